@@ -118,7 +118,7 @@ def tucker(windows, people=16):
         return torch.cat([loss.detach()[None], *(each.flatten() for each in gradients)])
 
     def ours():
-        return with_gradient(block.reconstruction_error(channels) + outside)
+        return with_gradient(block.reconstruction_error(block.gather(channels)) + outside)
 
     def peer():
         temporal, loss = torch.tensor(basis) @ block.temporal_factor(), 0

@@ -101,13 +101,14 @@ def test_coupling_maps_are_attended_diagonal_fibres_in_their_regions_rows(networ
 def responses_of(network, cores):
     """By the definition: each part's filter times the gated cores, summed within each pair."""
     filters = network.subspaces.filters.split(network.layout.core_sizes, dim=2)
-    sums = [torch.einsum("pcd,cbd->pbc", *pair) for pair in zip(filters, cores, strict=True)]
+    blocks = zip(filters, cores.split(network.layout.core_sizes, dim=2), strict=True)
+    sums = [torch.einsum("pcd,bcd->pbc", *pair) for pair in blocks]
     return (torch.stack(sums, dim=3) * network.subspaces.gains()[:, None]).flatten(2)
 
 
 def test_responses_and_their_gradients_are_those_of_the_cores(network, batch):
     seen = network(batch.channels)
-    both = seen.responses, responses_of(network, seen.cores)
+    both = seen.responses, responses_of(network, network.tucker(network(batch.channels).scans))
     torch.testing.assert_close(*both)
     weights = [*network.tucker.parameters(), *network.subspaces.parameters()]
     gradients = [torch.autograd.grad(each.sin().sum(), weights) for each in both]
@@ -116,14 +117,13 @@ def test_responses_and_their_gradients_are_those_of_the_cores(network, batch):
 
 def test_saliency_is_gradient_times_input_over_the_norm(network, batch):
     seen = network(batch.channels)
-    cores = [core.detach().requires_grad_() for core in seen.cores]
+    cores = network.tucker(seen.scans).detach().requires_grad_()
     outputs = network.nuisance.phenotype(responses_of(network, cores)[PHENOTYPE])
-    flat = torch.cat(cores, dim=2)
     saliency = sum(
-        (torch.cat(torch.autograd.grad(output.sum(), cores, retain_graph=True), dim=2) * flat).abs()
+        (torch.autograd.grad(output.sum(), cores, retain_graph=True)[0] * cores).abs()
         for output in outputs.T
-    ).sum(dim=(0, 2))
-    norms = (flat * network.subspaces.entry_gains(PHENOTYPE)[:, None]).norm(dim=(0, 2))
+    ).sum(dim=(1, 2))
+    norms = (cores * network.subspaces.entry_gains(PHENOTYPE)).norm(dim=(1, 2))
     torch.testing.assert_close(network.phenotype_saliency(seen), saliency / norms)
 
 

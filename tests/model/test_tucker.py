@@ -37,19 +37,20 @@ def test_cores_loss_and_gradient_equal_the_full_tensors(between):
     error, outside = 0, 0
     with tensorly.backend_context("pytorch"):
         temporal = torch.tensor(basis) @ block.temporal_factor()
-        for (m, n), cores in zip(layout.pairs, block(channels), strict=True):
+        by_pair = block(block.gather(channels)).split(layout.core_sizes, dim=2)
+        for (m, n), cores in zip(layout.pairs, by_pair, strict=True):
             factors, copies = [temporal, block.spatial[m], block.spatial[n]], 1 if m == n else 2
             for person in range(PEOPLE):
                 full = torch.tensor(logs[person][:, layout.members[m]][:, :, layout.members[n]])
                 core = multi_mode_dot(full, factors, transpose=True)
                 torch.testing.assert_close(
-                    cores[:, person], core.flatten(1) * copies**0.5, atol=1e-4, rtol=1e-4
+                    cores[person], core.flatten(1) * copies**0.5, atol=1e-4, rtol=1e-4
                 )
                 error += copies * (full - multi_mode_dot(core, factors)).square().sum() / PEOPLE
                 within = np.tensordot(basis.T, full.numpy(), 1)
                 outside += copies * (full.square().sum() - np.square(within).sum()) / PEOPLE
 
-    closed_form = block.reconstruction_error(channels) + outside
+    closed_form = block.reconstruction_error(block.gather(channels)) + outside
     torch.testing.assert_close(closed_form, error, rtol=1e-4, atol=0)
     expected = torch.autograd.grad(error, [*block.parameters()])
     found = torch.autograd.grad(closed_form, [*block.parameters()])
@@ -61,9 +62,27 @@ def test_lift_is_the_adjoint_of_lower_which_agrees_with_the_forward_pass(between
     block, rng = block_of(between_modules=between), torch.Generator().manual_seed(0)
     channels = torch.randn(2, 5, len(edges_of(len(MODULES))), generator=rng)
     lowered = block.lower(channels[:, 0])
-    torch.testing.assert_close(lowered, torch.cat(block(channels), dim=2)[0])
+    torch.testing.assert_close(lowered, block(block.gather(channels))[:, 0])
     filters = torch.randn(lowered.shape, generator=rng)
     torch.testing.assert_close(block.lift(filters) @ channels[:, 0].T, filters @ lowered.T)
+
+
+@pytest.mark.parametrize("between", [True, False])
+def test_the_written_gradient_of_a_lift_is_autograds_of_the_dense_product(between):
+    block, rng = block_of(between_modules=between), torch.Generator().manual_seed(0)
+    layout, edges = block.layout, edges_of(len(MODULES))
+    # Not symmetric within modules, as a random start is not.
+    filters = torch.randn(2, sum(layout.core_sizes), generator=rng, requires_grad=True)
+    rows, columns = layout.core_axes
+    sizes = torch.tensor([1 if m == n else 2**0.5 for m, n in layout.pairs])
+    cores = torch.zeros(2, *[sum(layout.ranks)] * 2)
+    cores[:, rows, columns] = filters * sizes.repeat_interleave(torch.tensor(layout.core_sizes))
+    basis = torch.block_diag(*block.spatial)[np.argsort(np.concatenate(layout.members))]
+    dense = basis @ (cores + cores.mT) @ basis.T / 2
+    both = block.lift(filters), dense[:, edges.rows, edges.columns] * torch.tensor(edges.weights)
+    torch.testing.assert_close(*both)
+    gradients = [torch.autograd.grad(each.sin().sum(), [filters, *block.spatial]) for each in both]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_the_temporal_factor_is_orthonormal_and_ranks_are_capped():

@@ -30,7 +30,7 @@ class TuckerEncoder(nn.Module):
         self.subspaces = Subspaces(layout, parts=1)
 
     def forward(self, channels: Tensor) -> Tensor:
-        responses: Tensor = self.subspaces(self.tucker, channels)
+        responses: Tensor = self.subspaces(self.tucker, self.tucker.gather(channels))
         return responses[DISEASE]
 
 

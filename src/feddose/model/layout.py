@@ -43,6 +43,10 @@ class Layout:
         return [(m, n) for m, n in every if self.between_modules or m == n]
 
     @cached_property
+    def within_pairs(self) -> list[int]:
+        return [pair for pair, (m, n) in enumerate(self.pairs) if m == n]
+
+    @cached_property
     def core_sizes(self) -> list[int]:
         return [self.ranks[m] * self.ranks[n] for m, n in self.pairs]
 
@@ -58,25 +62,22 @@ class Layout:
         own = [np.unique(edges) for edges in self.block_edges]
         return np.concatenate(own), [*map(len, own)]
 
+    def _packing_of(self, chosen: NDArray[np.intp] | slice) -> Packing:
+        """Of these edges, in N x N matrices whose regions are sorted by module."""
+        position, edges = np.argsort(np.concatenate(self.members)), edges_of(len(self.modules))
+        return Packing(position[edges.rows[chosen]], position[edges.columns[chosen]], len(position))
+
     @cached_property
     def edge_packing(self) -> Packing:
-        """Between edges and N x N matrices whose regions are sorted by module."""
-        order, edges = np.concatenate(self.members), edges_of(len(self.modules))
-        position, modules = np.argsort(order), np.sort(self.modules)
-        index = edges.index[np.ix_(order, order)]
-        modelled = self.between_modules | (modules[:, None] == modules)
-        places = position[edges.rows] * len(order) + position[edges.columns]
-        return Packing(index, modelled / edges.weights[index], places, edges.weights)
+        return self._packing_of(slice(None))
+
+    @cached_property
+    def pair_packing(self) -> Packing:
+        return self._packing_of(self.edges_by_pair[0])
 
     @cached_property
     def core_packing(self) -> Packing:
-        """Between flat cores and R x R matrices, whose lower blocks mirror the upper."""
-        (rows, columns), size = self.core_axes, sum(self.ranks)
-        weights = np.repeat([1 if m == n else math.sqrt(2) for m, n in self.pairs], self.core_sizes)
-        index, inverse = np.zeros((size, size), np.intp), np.zeros((size, size))
-        for place in (columns, rows), (rows, columns):
-            index[place], inverse[place] = np.arange(len(rows)), 1 / weights
-        return Packing(index, inverse, rows * size + columns, weights)
+        return Packing(*self.core_axes, sum(self.ranks))
 
     @cached_property
     def within_weights(self) -> list[Floats]:

@@ -9,12 +9,8 @@ from torch import Tensor, nn
 from feddose.model.layout import Layout
 from feddose.model.prototypes import CouplingMaps, prototype_loss
 from feddose.model.subspaces import DISEASE, PHENOTYPE, NuisanceHeads, Subspaces
-from feddose.model.tucker import TuckerBlock
+from feddose.model.tucker import Scans, TuckerBlock
 from feddose.study.spec.settings import ModelSettings, TrainingSettings
-
-#: The reconstruction term is estimated on this many people of each shuffled batch. One scan has
-#: thousands of entries, so the estimate is steady, and on everybody it would double a step's cost.
-_RECONSTRUCTED = 4
 
 
 @dataclass(frozen=True)
@@ -31,20 +27,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class Pass:
-    """What one pass through the network gives. Cores and maps are formed only if asked for."""
+    """What one pass through the network gives. The maps are formed only if asked for."""
 
     network: "FedDOSENetwork"
-    channels: Tensor
+    scans: Scans
     responses: Tensor
     logits: Tensor
 
     @cached_property
-    def cores(self) -> list[Tensor]:
-        return self.network.tucker.forward(self.channels)
-
-    @cached_property
     def _coupling(self) -> tuple[Tensor, Tensor]:
-        return self.network.couple(self.cores)
+        return self.network.couple(self.scans)
 
     @property
     def maps(self) -> Tensor:
@@ -71,22 +63,23 @@ class FedDOSENetwork(nn.Module):
         )
 
     def forward(self, channels: Tensor) -> Pass:
-        responses = self.subspaces(self.tucker, channels)
-        return Pass(self, channels, responses, responses[DISEASE].sum(dim=1) + self.bias)
+        scans = self.tucker.gather(channels)
+        responses = self.subspaces(self.tucker, scans)
+        return Pass(self, scans, responses, responses[DISEASE].sum(dim=1) + self.bias)
 
-    def couple(self, cores: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def couple(self, scans: Scans) -> tuple[Tensor, Tensor]:
         """The disease part's coupling maps, and the attention."""
-        within = [pair for pair, (m, n) in enumerate(self.layout.pairs) if m == n]
-        gains = self.subspaces.gains()[DISEASE].T[within]
-        fibres = self.tucker.diagonal_fibres(cores)
+        gains = self.subspaces.gains()[DISEASE].T[self.layout.within_pairs]
+        fibres = self.tucker.diagonal_fibres(scans)
         gated = [fibre * gain for fibre, gain in zip(fibres, gains, strict=True)]
         maps, attention = self.coupling(gated, list(self.tucker.spatial))
         return maps, attention
 
     def losses(self, seen: Pass, batch: Batch, prototypes: Tensor | None) -> dict[str, Tensor]:
         """Every term, unweighted. ``prototypes`` (2 x N x Q) are the global ones, if any yet."""
-        # The channels have unit mean norm, so the error is near a cross-entropy in size.
-        error = self.tucker.reconstruction_error(seen.channels[:_RECONSTRUCTED])
+        # The channels have unit mean norm, so the error is near a cross-entropy in size. One scan
+        # of the shuffled batch has thousands of entries, which is enough to estimate it.
+        error = self.tucker.reconstruction_error(seen.scans._replace(edges=seen.scans.edges[:1]))
         losses = {
             "disease": nn.functional.binary_cross_entropy_with_logits(seen.logits, batch.labels),
             "reconstruction": error + batch.residual,
@@ -103,14 +96,11 @@ class FedDOSENetwork(nn.Module):
         """Per person, ``|gradient x input|`` of the phenotype head over its input's norm."""
         if self.nuisance is None:
             return torch.zeros_like(seen.logits)
-        layout, gains = self.layout, self.subspaces.gains()[PHENOTYPE].T
-        slopes = self.nuisance.phenotype.weight.abs().sum(dim=0).view(layout.components, -1).T
-        filters = self.subspaces.filters[PHENOTYPE].abs().split(layout.core_sizes, dim=1)  # type: ignore[no-untyped-call]
-        saliency, energy = torch.zeros_like(seen.logits), torch.zeros_like(seen.logits)
-        for core, own, gain, slope in zip(seen.cores, filters, gains, slopes, strict=True):
-            saliency += (gain * slope) @ (own[:, None] @ core.abs().mT)[:, 0]
-            energy += gain.square() @ torch.linalg.vector_norm(core, dim=2).square()
-        return saliency / energy.sqrt().clamp(min=1e-12)
+        gated = self.tucker(seen.scans) * self.subspaces.entry_gains(PHENOTYPE)
+        slopes = self.nuisance.phenotype.weight.abs().sum(dim=0).view(self.layout.components, -1)
+        gradient = self.subspaces.by_entry(slopes) * self.subspaces.filters[PHENOTYPE].abs()
+        saliency: Tensor = gated.abs().flatten(1) @ gradient.flatten()
+        return saliency / gated.flatten(1).square().sum(dim=1).sqrt().clamp(min=1e-12)
 
     @torch.no_grad()
     def edge_filter(self) -> Tensor:

@@ -1,31 +1,92 @@
-"""Between flat vectors and square matrices, in PyTorch and on any device."""
+"""Symmetric matrices as flat vectors, and ``B' X B`` on them, in PyTorch and on any device."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 
 class Packing:
-    """A matrix is ``vector[index] * to_matrix``. A vector is ``flat[places] * to_vector``."""
+    """Entry k of a vector is a matrix's at ``rows[k], columns[k]``. Any other place is zero.
 
-    def __init__(
-        self,
-        index: NDArray[Any],
-        to_matrix: NDArray[Any],
-        places: NDArray[Any],
-        to_vector: NDArray[Any],
-    ) -> None:
-        self._index, self._places = torch.tensor(index.ravel()), torch.tensor(places)
-        self._to_matrix, self._to_vector = (
-            torch.tensor(each, dtype=torch.float32) for each in (to_matrix, to_vector)
-        )
+    An entry that also stands for its mirror image is sqrt(2) times the matrix's, so that inner
+    products are kept. A stack of F matrices is laid out as (n x F x n): then a block of rows, or of
+    columns, is one matrix for the whole stack.
+    """
+
+    def __init__(self, rows: NDArray[np.intp], columns: NDArray[np.intp], size: int) -> None:
+        listed = np.full((size, size), -1)
+        listed[rows, columns] = np.arange(len(rows))
+        mirrors, index = listed[columns, rows], np.where(listed < 0, listed.T, listed)
+        weights = np.where(mirrors < 0, np.sqrt(np.float32(2)), np.float32(1))
+        twins = np.where(mirrors < 0, np.arange(len(rows)), mirrors)
+        self._twins = torch.tensor(twins) if (twins != np.arange(len(rows))).any() else None
+        self._index = torch.tensor(index.clip(0).ravel())
+        self._places = torch.tensor(np.minimum(rows, columns) * size + np.maximum(rows, columns))
+        self._to_matrix = torch.tensor((index >= 0) / weights[index])[:, None]
+        self._to_vector = torch.tensor(weights)
 
     def unpack(self, vectors: Tensor) -> Tensor:
-        entries = vectors.index_select(1, self._index.to(vectors.device))
-        return entries.view(-1, *self._to_matrix.shape) * self._to_matrix.to(vectors.device)
+        """Where a place and its mirror image are both listed, each gets their mean."""
+        size, device = len(self._to_matrix), vectors.device
+        if self._twins is not None:
+            vectors = vectors.index_select(1, self._twins.to(device)).lerp_(vectors, 0.5)
+        entries = vectors.index_select(1, self._index.to(device)).view(-1, size, size)
+        stack = vectors.new_empty(size, len(vectors), size)
+        return torch.mul(entries.transpose(0, 1), self._to_matrix.to(device), out=stack)
 
-    def pack(self, matrices: Tensor) -> Tensor:
-        entries = matrices.flatten(1).index_select(1, self._places.to(matrices.device))
-        return entries * self._to_vector.to(matrices.device)
+    def pack(self, stack: Tensor) -> Tensor:
+        """It reads the upper triangles alone."""
+        entries = stack.transpose(0, 1).flatten(1).index_select(1, self._places.to(stack.device))
+        return entries.mul_(self._to_vector.to(stack.device))
+
+
+def _strips(matrix: Tensor, blocks: Sequence[Tensor], side: int, dim: int) -> Sequence[Tensor]:
+    return matrix.split_with_sizes([block.shape[side] for block in blocks], dim)
+
+
+def _products(stack: Tensor, blocks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """``B' X``, and the upper blocks of ``B' X B``."""
+    size, count = sum(block.shape[1] for block in blocks), stack.shape[1]
+    half, whole = stack.new_empty(size, count, len(stack)), stack.new_empty(size, count, size)
+    rows = _strips(stack.flatten(1), blocks, 0, 0), _strips(half.flatten(1), blocks, 1, 0)
+    for block, strip, out in zip(blocks, *rows, strict=True):
+        torch.mm(block.T, strip, out=out)
+    columns = _strips(half.flatten(0, 1), blocks, 0, 1), _strips(whole.flatten(0, 1), blocks, 1, 1)
+    end = 0
+    for block, strip, out in zip(blocks, *columns, strict=True):
+        end += block.shape[1] * count
+        torch.mm(strip[:end], block, out=out[:end])
+    return half, whole
+
+
+class _Sandwich(torch.autograd.Function):
+    """With its gradient written out: by symmetry, that takes half of what autograd would do."""
+
+    @staticmethod
+    def forward(
+        context: Any, vectors: Tensor, source: Packing, target: Packing, *blocks: Tensor
+    ) -> Tensor:
+        half, whole = _products(source.unpack(vectors), blocks)
+        context.save_for_backward(half, *blocks)
+        context.packings = source, target
+        return target.pack(whole)
+
+    @staticmethod
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        """For a slope G, that of X is ``B G B'``, and that of B is ``2 X B G``."""
+        (half, *blocks), (source, target) = context.saved_tensors, context.packings
+        stack = target.unpack(slopes)
+        of_vectors = source.pack(_products(stack, [block.T for block in blocks])[1])
+        ours = _strips(half.flatten(0, 1), blocks, 0, 1)
+        theirs = _strips(stack.flatten(0, 1), blocks, 1, 1)
+        return of_vectors, None, None, *(2 * (a.T @ b) for a, b in zip(ours, theirs, strict=True))
+
+
+def sandwich(vectors: Tensor, source: Packing, target: Packing, blocks: Sequence[Tensor]) -> Tensor:
+    """``B' X B`` for each row X, where B is block diagonal and has these blocks."""
+    result: Tensor = _Sandwich.apply(vectors, source, target, *blocks)  # type: ignore[no-untyped-call]
+    return result

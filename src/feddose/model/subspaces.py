@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from feddose.model.layout import Layout
-from feddose.model.tucker import TuckerBlock
+from feddose.model.tucker import Scans, TuckerBlock
 
 DISEASE, PHENOTYPE, SCANNER = range(3)
 
@@ -44,14 +44,18 @@ class Subspaces(nn.Module):
         """The gates, scaled so that with even gates a part has unit mean norm."""
         return self.gates() * len(self.gate_logits) * self.core_scale
 
+    def by_entry(self, by_pair: Tensor) -> Tensor:
+        """From (components x pairs) to (components x D)."""
+        sizes = torch.as_tensor(self.layout.core_sizes, device=self.filters.device)
+        return by_pair.repeat_interleave(sizes, dim=1, output_size=self.filters.shape[2])
+
     def entry_gains(self, part: int) -> Tensor:
         """What multiplies the flat cores (components x D) to give a part."""
-        sizes = torch.as_tensor(self.layout.core_sizes, device=self.filters.device)
-        return self.gains()[part].repeat_interleave(sizes, dim=1, output_size=self.filters.shape[2])
+        return self.by_entry(self.gains()[part])
 
-    def forward(self, tucker: TuckerBlock, channels: Tensor) -> Tensor:
+    def forward(self, tucker: TuckerBlock, scans: Scans) -> Tensor:
         """Each part's filter response in each block: (parts x B x components * pairs)."""
-        return (tucker.respond(channels, self.filters) * self.gains()[:, None]).flatten(2)
+        return (tucker.respond(scans, self.filters) * self.gains()[:, None]).flatten(2)
 
 
 class Affine(nn.Module):

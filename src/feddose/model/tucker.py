@@ -1,23 +1,21 @@
 """The modularity-guided Tucker block, in closed form on a scan's channels."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from feddose.connectivity.edges import edges_of
 from feddose.model.layout import Layout
+from feddose.model.packing import Packing, sandwich
 
 
-def _sandwich(matrices: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    """``(B' X B)'`` for each X, where B is block diagonal and has these blocks."""
-    sizes = [len(factor) for factor in factors]
+class Scans(NamedTuple):
+    """A batch's modelled edges (B x channels x edges), pair by pair, and its channels' mixing."""
 
-    def from_the_right(stack: Tensor) -> Tensor:
-        strips = stack.reshape(-1, stack.shape[2]).split(sizes, dim=1)  # type: ignore[no-untyped-call]
-        products = [strip @ factor for strip, factor in zip(strips, factors, strict=True)]
-        return torch.cat(products, dim=1).view(*stack.shape[:2], -1)
-
-    return from_the_right(from_the_right(matrices).mT)
+    edges: Tensor
+    mixing: Tensor
 
 
 class TuckerBlock(nn.Module):
@@ -46,54 +44,63 @@ class TuckerBlock(nn.Module):
         mixing: Tensor = torch.block_diag(whole, self.temporal_factor().T)  # type: ignore[no-untyped-call]
         return mixing
 
-    def _modelled(self, channels: Tensor) -> tuple[Tensor, Tensor]:
-        """The channels that the block reads (B x C x E), and their ``mixing``."""
-        first = int(not self.layout.whole_scan)
-        return channels[:, first : 1 + self.layout.cosines], self.mixing()[:, first:]
+    def gather(self, channels: Tensor) -> Scans:
+        """What the block reads of centred channels (B x 1 + P x E)."""
+        read = slice(int(not self.layout.whole_scan), 1 + self.layout.cosines)
+        order = torch.as_tensor(self.layout.edges_by_pair[0], device=channels.device)
+        edges = channels.flatten(0, 1).index_select(1, order).view(*channels.shape[:2], -1)
+        return Scans(edges[:, read].contiguous(), self.mixing()[:, read])
 
-    def forward(self, channels: Tensor) -> list[Tensor]:
-        """Each pair's core (components x B x R_m R_n), of centred channels (B x 1 + P x E).
+    def _by_pair(self, edges: Tensor) -> Sequence[Tensor]:
+        return edges.flatten(0, -2).split_with_sizes(self.layout.edges_by_pair[1], 1)
+
+    def forward(self, scans: Scans) -> Tensor:
+        """The cores (B x components x D).
 
         A between-module core counts for its transpose too, and so is sqrt(2) times ``U_m' X U_n``.
         """
-        layout, (read, mixing), cores = self.layout, self._modelled(channels), []
-        rows, factors = read.flatten(0, 1), list(self.spatial)
-        for (m, n), edges in zip(layout.pairs, layout.block_edges, strict=True):
-            block = rows.index_select(1, torch.as_tensor(edges, device=rows.device))
-            block = block.view(len(rows), len(factors[n]), len(factors[m]))
-            if m == n:
-                block = block * torch.as_tensor(layout.within_weights[m], device=rows.device)
-            core = ((block @ factors[m]).mT @ factors[n]).reshape(*read.shape[:2], -1)
-            cores.append(torch.tensordot(mixing, core, ([1], [1])))
-        return cores
+        packings = self.layout.pair_packing, self.layout.core_packing
+        # A few at a time, whose matrices stay in the processor's cache.
+        mixed = (scans.mixing @ scans.edges).flatten(0, 1).split(12)  # type: ignore[no-untyped-call]
+        cores = torch.cat([sandwich(few, *packings, list(self.spatial)) for few in mixed])
+        return cores.view(len(scans.edges), len(scans.mixing), -1)
 
-    def respond(self, channels: Tensor, filters: Tensor) -> Tensor:
+    def diagonal_fibres(self, scans: Scans) -> Sequence[Tensor]:
+        """For each module, ``S[r, q] = G_m[r, r, q]`` as (B x R_m x components)."""
+        blocks, sums = self._by_pair(scans.edges), []
+        for pair, factor in zip(self.layout.within_pairs, self.spatial, strict=True):
+            own = edges_of(len(factor))
+            rows, columns, weights = (
+                torch.as_tensor(each, device=factor.device)
+                for each in (own.rows, own.columns, own.weights)
+            )
+            squares = factor.index_select(0, rows) * factor.index_select(0, columns)
+            sums.append((blocks[pair] * weights) @ squares)
+        fibres = torch.cat(sums, dim=1).view(*scans.edges.shape[:2], -1).mT @ scans.mixing.T
+        return fibres.split_with_sizes(self.layout.ranks, 1)
+
+    def respond(self, scans: Scans, filters: Tensor) -> Tensor:
         """Filters (parts x components x D) times the cores: (parts x B x components x pairs).
 
         ``<W, U' X U>`` is taken as ``<U W U', X>``, since there are far fewer filters than scans.
         """
-        (read, mixing), (edges, sizes) = self._modelled(channels), self.layout.edges_by_pair
-        order = torch.as_tensor(edges, device=channels.device)
-        scans, lifted = (
-            each.index_select(1, order).split(sizes, dim=1)  # type: ignore[no-untyped-call]
-            for each in (read.flatten(0, 1), self.lift(filters.flatten(0, 1)))
-        )
-        sums = torch.stack([own @ block.T for own, block in zip(lifted, scans, strict=True)])
-        by_channel = sums.view(len(sizes), *filters.shape[:2], *read.shape[:2])
-        return (by_channel * mixing[:, None]).sum(dim=4).permute(1, 3, 2, 0)
+        lifted = self._by_pair(self._lift(filters.flatten(0, 1), self.layout.pair_packing))
+        blocks = zip(lifted, self._by_pair(scans.edges), strict=True)
+        sums = torch.stack([own @ block.T for own, block in blocks])
+        by_channel = sums.view(len(sums), *filters.shape[:2], *scans.edges.shape[:2])
+        return (by_channel * scans.mixing[:, None]).sum(dim=4).permute(1, 3, 2, 0)
 
-    def reconstruction_error(self, channels: Tensor) -> Tensor:
+    def reconstruction_error(self, scans: Scans) -> Tensor:
         """``|X - X_hat|^2`` averaged over the batch, but for what lies outside the cosines.
 
         The mixing has orthonormal rows, so with its mixtures Y and ``P = U U'`` that is
         ``|X|^2 - |Y|^2 + |Y - P Y P|^2``, or ``|X|^2 + <P Y P, P Y P - 2 Y>``.
         """
-        read, mixing = self._modelled(channels)
-        whole = self.layout.edge_packing.unpack(read.flatten(0, 1))
-        mixed = (mixing @ whole.view(*read.shape[:2], -1)).view(-1, *whole.shape[1:])
-        rebuilt = _sandwich(mixed, [factor @ factor.T for factor in self.spatial]).flatten()
-        energy = whole.flatten() @ whole.flatten()
-        return (energy + rebuilt @ rebuilt.sub(mixed.flatten(), alpha=2)) / len(read)
+        mixed, packing = (scans.mixing @ scans.edges).flatten(0, 1), self.layout.pair_packing
+        projections = [factor @ factor.T for factor in self.spatial]
+        rebuilt = sandwich(mixed, packing, packing, projections).flatten()
+        energy = scans.edges.flatten() @ scans.edges.flatten()
+        return (energy + rebuilt @ rebuilt.sub(mixed.flatten(), alpha=2)) / len(scans.edges)
 
     def orthonormality_error(self) -> Tensor:
         """The sum over modules of ``|U_m'U_m - I|^2``."""
@@ -103,21 +110,14 @@ class TuckerBlock(nn.Module):
         ]
         return torch.stack(errors).sum()
 
-    def diagonal_fibres(self, cores: Sequence[Tensor]) -> list[Tensor]:
-        """For each module, ``S[r, q] = G_m[r, r, q]`` as (B x R_m x components)."""
-        return [
-            core[:, :, :: self.layout.ranks[m] + 1].permute(1, 2, 0)
-            for (m, n), core in zip(self.layout.pairs, cores, strict=True)
-            if m == n
-        ]
+    def _lift(self, filters: Tensor, target: Packing) -> Tensor:
+        return sandwich(filters, self.layout.core_packing, target, [own.T for own in self.spatial])
 
     def lift(self, filters: Tensor) -> Tensor:
         """Carry filters on the cores (F x D) back to edges (F x E): the adjoint of ``lower``."""
-        cores = self.layout.core_packing.unpack(filters)
-        lifted = _sandwich(cores, [factor.T for factor in self.spatial])
-        return self.layout.edge_packing.pack(lifted + lifted.mT) / 2
+        return self._lift(filters, self.layout.edge_packing)
 
     def lower(self, vectors: Tensor) -> Tensor:
         """Project vectors of edges (F x E) on the spatial factors alone (F x D)."""
-        matrices = self.layout.edge_packing.unpack(vectors)
-        return self.layout.core_packing.pack(_sandwich(matrices, list(self.spatial)))
+        layout = self.layout
+        return sandwich(vectors, layout.edge_packing, layout.core_packing, list(self.spatial))

@@ -53,10 +53,9 @@ class FedDOSELearner(Learner[FedDOSENetwork]):
         seen = self.network(batch.channels)
         terms = self.network.losses(seen, batch, self.targets)
         if self.last_epoch and self.method.aligns(self.request.epoch):
-            sums = {
-                "prototypes": class_sums(seen.maps, batch.labels),
-                "saliency": self.network.phenotype_saliency(seen).sum(),
-            }
+            sums = {"prototypes": class_sums(seen.maps, batch.labels)}
+            if self.method.model_settings.site_weights == "phenotype":
+                sums["saliency"] = self.network.phenotype_saliency(seen).sum()
             self.sums.append({name: to_array(value) for name, value in sums.items()})
         weights = loss_weights(self.method.settings.training)
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum(), terms
