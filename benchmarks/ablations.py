@@ -15,6 +15,7 @@ ABLATIONS = {
     "whole method": [],
     "no phenotype and scanner subspaces": ["model.subspaces=false"],
     "no site penalty": ["model.site_projection=false"],
+    "no prototypes": ["model.prototypes=false"],
     "no modules": ["model.modules=false", "model.rank=2000"],
     "static in place of dynamic": ["model.dynamic=false"],
 }

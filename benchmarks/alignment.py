@@ -18,9 +18,9 @@ COHORTS = 6
 NONE, EVEN, WHOLE = "No prototypes", "Aligned, even weights", "Aligned"
 STEPS = {
     NONE: ["model.prototypes=false"],
-    "Averaged": ["model.prototypes=true", "model.alignment=false", "model.site_weights=uniform"],
-    WHOLE: ["model.prototypes=true"],
-    EVEN: ["model.prototypes=true", "model.site_weights=uniform"],
+    "Averaged": ["model.alignment=false", "model.site_weights=uniform"],
+    WHOLE: ["model.alignment=true", "model.site_weights=phenotype"],
+    EVEN: ["model.alignment=true", "model.site_weights=uniform"],
 }
 FORMS = {
     "default": ("feddose", ()),

@@ -25,9 +25,8 @@ def scan(volumes=100, regions=70, tr=2.0, seed=0, empty=()):
     return scan_from_array(series, tr=tr)
 
 
-def read(features, regions=70):
-    out = np.empty((4, len(edges_of(regions))), dtype=np.float32)
-    return out, features.read_into(out)
+def read(features):
+    return features.read(4)
 
 
 @pytest.mark.parametrize("regions", [12, 70])

@@ -28,7 +28,7 @@ def aucs(cohort, *methods):
     [
         "model.subspaces=false",
         "model.site_projection=false",
-        "model.prototypes=true",
+        "model.prototypes=false",
         "model.modules=false",
         "model.dynamic=false",
         "model.whole_scan=false",

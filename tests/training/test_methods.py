@@ -279,7 +279,7 @@ def test_centralised_asks_no_site_but_to_score(make_cohort, fit_model):
 
 
 def test_a_class_under_the_minimum_sends_no_prototype(make_cohort, rounds_of):
-    cohort = make_cohort(["model.prototypes=true"], confounding=0.8)
+    cohort = make_cohort(confounding=0.8)
     extras = next(r.extras for name, _, r, _ in rounds_of("feddose", cohort=cohort) if r.extras)
     assert (extras["sites"].tolist(), extras["weights"][1]) == ([1, 0], 0)
     assert not extras["carried"][1].any()

@@ -1,5 +1,7 @@
 """The paper's method has all its parts, and the calibration that the baselines have."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from feddose.cohort.splits import Split
 from feddose.report.page import _environment
+from feddose.training import alignment
 from feddose.training.catalogue import find_method
 from feddose.training.trial import AskTrialScores
 
@@ -18,18 +21,20 @@ QUICK = ["paper.rounds=3", "training.align_every=1"]
     ("name", "setting", "expected"),
     [
         ("feddose", [], False),
-        ("feddose", ["model.prototypes=true"], True),
+        ("feddose", ["model.alignment=true"], True),
         (PAPER, [], True),
-        (PAPER, ["model.prototypes=false"], False),
+        (PAPER, ["model.alignment=false"], False),
     ],
 )
-def test_prototypes_follow_the_method_unless_the_study_says(
+def test_the_alignment_follows_the_method_unless_the_study_says(
     name, setting, expected, make_cohort, fit_model
 ):
     cohort = make_cohort([*QUICK, *setting])
-    assert (fit_model(cohort, name).weights.prototypes is not None) == expected
+    with patch.object(alignment, "transport", wraps=alignment.transport) as transport:
+        assert fit_model(cohort, name).weights.prototypes is not None
+    assert transport.called == expected
     parts = _environment().get_template("parts.html.j2").module
-    assert ("prototypes" in parts.method_in_words(name, cohort.agreement.settings)) == expected
+    assert ("transport" in parts.method_in_words(name, cohort.agreement.settings)) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The command line: parse, call the library, print. Commands import the library late."""
 
+import gc
 import sys
 
 import typer
@@ -24,6 +25,8 @@ consortium.register(app)
 
 def main() -> None:
     """Run a command. A user's mistake exits 2, and a run that could not finish exits 1."""
+    # The libraries make a million objects as they load, which are not worth searching for cycles.
+    gc.set_threshold(50_000)
     try:
         with plain_output():
             app(prog_name="feddose")

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from feddose.cohort.frame import Agreement
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split, least_class
-from feddose.connectivity.cache import FeatureCache
+from feddose.cohort.spool import Spool
+from feddose.connectivity.cache import FeatureCache, cache_folder
 from feddose.progress import Progress, silent
 from feddose.study.checks.screen import screen
 from feddose.study.load import Study
@@ -34,6 +36,8 @@ class SiteData:
     head_count: int = 0
     #: In a simulation, one site draws the noise of all, which is as wide and much quicker.
     simulated: bool = False
+    #: The folder of the people's features, unless they are in memory.
+    cache: Path | None = None
 
     def trains(self, split: Split) -> NDArray[np.bool_]:
         """Who trains on this split: no class that is too few, and no site under the minimum."""
@@ -58,6 +62,14 @@ class SiteData:
         """Every round of a fit asks for the same people."""
         return {}
 
+    def spool(self, split: Split) -> Spool:
+        """Of the training people."""
+        return self._spools.setdefault(split, Spool(self.training(split), self.cache))
+
+    @cached_property
+    def _spools(self) -> dict[Split, Spool]:
+        return {}
+
 
 @dataclass(frozen=True)
 class Cohort:
@@ -69,6 +81,7 @@ class Cohort:
     device: str = "cpu"
     excluded: tuple[Exclusion, ...] = ()
     warnings: tuple[str, ...] = ()
+    cache: Path | None = None
 
     def site_data(self, name: str, people: People) -> SiteData:
         excluded = [each for each in self.excluded if each.site == name]
@@ -76,7 +89,7 @@ class Cohort:
         listed = {each.participant.participant_id for each in people.members}
         listed |= {each.participant_id for each in excluded}
         data = SiteData(name, people, self.agreement, self.minimum_group, self.device, kinds)
-        return replace(data, head_count=len(listed))
+        return replace(data, head_count=len(listed), cache=self.cache)
 
     def listed_sites(self) -> list[str]:
         """With those whose every scan was left out, unless the study file leaves out the site."""
@@ -108,4 +121,5 @@ def read_cohort(
         device,
         screening.excluded,
         screening.warnings,
+        cache_folder(),
     )

@@ -112,11 +112,9 @@ class People:
 
     def read(self, channels: int) -> tuple[Floats, Floats]:
         """The first channels as they are stored (B x channels x E), and the residual energies."""
-        edges = edges_of(len(self.members[0].features.present_regions))
-        values = np.empty((len(self), channels, len(edges)), dtype=np.float32)
-        rows = zip(self.members, values, strict=True)
-        residuals = [person.features.read_into(row) for person, row in rows]
-        return values, np.array(residuals, dtype=np.float32)
+        read = (person.features.read(channels) for person in self.members)
+        values, residuals = zip(*read, strict=True)
+        return np.stack(values), np.array(residuals, dtype=np.float32)
 
     def centred(self, frame: Frame, channels: int | None = None) -> tuple[Floats, Floats]:
         """As ``read``, in the frame."""
@@ -124,8 +122,9 @@ class People:
         values, residuals = np.empty((len(self), *mean.shape), np.float32), []
         for person, row in zip(self.members, values, strict=True):
             # One scan at a time, since it is then in the core's cache.
-            residuals.append(person.features.read_into(row))
-            row -= mean
+            stored, residual = person.features.read(len(mean))
+            residuals.append(residual)
+            np.subtract(stored, mean, out=row)
             row *= scale
         return self._masked(values, frame), np.array(residuals, np.float32) * frame.scale[-1] ** 2
 
@@ -133,13 +132,12 @@ class People:
         """``mixing @ channels`` for each chunk of ``stream``, with no pass over the channels."""
         mean = frame.mean[: mixing.shape[1]]
         weights = (mixing * frame.scale[: len(mean)]).astype(np.float32)
-        stored, centre = np.empty(mean.shape, np.float32), weights @ mean
+        centre = weights @ mean
         for rows, chunk in self.chunks(centre.size):
             values = np.empty((len(chunk), *centre.shape), np.float32)
             for person, row in zip(chunk.members, values, strict=True):
-                person.features.read_into(stored)
-                np.dot(weights, stored, out=row)
-                row -= centre
+                np.dot(weights, person.features.read(len(mean))[0], out=row)
+            values -= centre
             yield rows, chunk._masked(values, frame)
 
     def _masked(self, values: Floats, frame: Frame) -> Floats:

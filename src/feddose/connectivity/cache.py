@@ -42,12 +42,18 @@ class CachedSummary:
     path: Path
     present_regions: NDArray[np.bool_]
 
-    def read_into(self, out: Floats) -> float:
-        with self.path.open("rb", buffering=0) as file:
-            residual = file.read(4)
-            if file.readinto(out.data) != out.nbytes:
-                raise InputError(f"{self.path} was cut short during the run. Run it again.")
-        return float(np.frombuffer(residual, dtype=np.float32)[0])
+    def read(self, channels: int) -> tuple[Floats, float]:
+        size = 4 * (1 + channels * len(edges_of(len(self.present_regions))))
+        # A fit reads each scan some thirty times, and a file object's own calls would add a sixth.
+        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            content = os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+        if len(content) != size:
+            raise InputError(f"{self.path} was cut short during the run. Run it again.")
+        numbers = np.frombuffer(content, dtype=np.float32)
+        return numbers[1:].reshape(channels, -1), float(numbers[0])
 
 
 class FeatureCache:

@@ -32,8 +32,8 @@ class Features(Protocol):
     @property
     def present_regions(self) -> NDArray[np.bool_]: ...
 
-    def read_into(self, out: Floats) -> float:
-        """Fill ``out`` with the first channels. Return the energy per window that P leaves out."""
+    def read(self, channels: int) -> tuple[Floats, float]:
+        """The first channels, not to be changed, and the energy per window that P leaves out."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ class Summary:
     residual: float
     present_regions: NDArray[np.bool_]
 
-    def read_into(self, out: Floats) -> float:
-        out[:] = self.channels[: len(out)]
-        return self.residual
+    def read(self, channels: int) -> tuple[Floats, float]:
+        return self.channels[:channels], self.residual
 
 
 @dataclass(frozen=True)
@@ -155,11 +154,8 @@ class MeanOfRuns:
     def present_regions(self) -> NDArray[np.bool_]:
         return np.asarray(np.all([run.present_regions for run in self.runs], axis=0))
 
-    def read_into(self, out: Floats) -> float:
-        total, residual = np.zeros(out.shape), 0.0
-        for run in self.runs:
-            residual += run.read_into(out)
-            total += out
+    def read(self, channels: int) -> tuple[Floats, float]:
+        values, residuals = zip(*(run.read(channels) for run in self.runs), strict=True)
         present = self.present_regions
-        out[:] = total * edges_of(len(present)).among(present) / len(self.runs)
-        return residual / len(self.runs)
+        total = np.sum(values, axis=0, dtype=np.float64) * edges_of(len(present)).among(present)
+        return (total / len(values)).astype(np.float32), sum(residuals) / len(values)

@@ -39,8 +39,9 @@ class ProbeCounts(Message):
 
 def _grams(features: Array) -> list[Array]:
     """For each component and for all together, the people's products, at unit mean norm."""
-    grams = [own @ own.T for own in (features - features.mean(axis=0)).transpose(1, 0, 2)]
-    every = (gram.astype(np.float64) for gram in (*grams, np.sum(grams, axis=0)))
+    centring = np.eye(len(features)) - 1 / len(features)
+    grams = [centring @ (own @ own.T) @ centring for own in features.transpose(1, 0, 2)]
+    every = (*grams, np.sum(grams, axis=0))
     return [gram / max(gram.diagonal().mean(), 1e-30) for gram in every]
 
 
@@ -78,9 +79,7 @@ def _named_rightly(gram: Array, targets: Array, folds: Array) -> int:
 
 @torch.no_grad()
 def _gated_cores(network: FedDOSENetwork, channels: Array) -> Array:
-    mixing = network.tucker.mixing()
-    mixed = mixing @ torch.from_numpy(channels[:, : mixing.shape[1]])
-    cores = torch.stack([*map(network.tucker.lower, mixed)])
+    cores = network.tucker(network.tucker.gather(torch.from_numpy(channels)))
     return to_array(cores * network.subspaces.entry_gains(DISEASE))
 
 

@@ -85,8 +85,8 @@ class TuckerBlock(nn.Module):
         ``<W, U' X U>`` is taken as ``<U W U', X>``, since there are far fewer filters than scans.
         """
         lifted = self._by_pair(self._lift(filters.flatten(0, 1), self.layout.pair_packing))
-        blocks = zip(lifted, self._by_pair(scans.edges), strict=True)
-        sums = torch.stack([own @ block.T for own, block in blocks])
+        blocks = scans.edges.flatten(0, 1).T.split_with_sizes(self.layout.edges_by_pair[1])
+        sums = torch.stack([*map(torch.mm, lifted, blocks)])
         by_channel = sums.view(len(sums), *filters.shape[:2], *scans.edges.shape[:2])
         return (by_channel * scans.mixing[:, None]).sum(dim=4).permute(1, 3, 2, 0)
 
@@ -104,11 +104,9 @@ class TuckerBlock(nn.Module):
 
     def orthonormality_error(self) -> Tensor:
         """The sum over modules of ``|U_m'U_m - I|^2``."""
-        errors = [
-            (factor.T @ factor - torch.eye(factor.shape[1], device=factor.device)).square().sum()
-            for factor in self.spatial
-        ]
-        return torch.stack(errors).sum()
+        basis = torch.block_diag(*self.spatial)  # type: ignore[no-untyped-call]
+        identity = torch.eye(basis.shape[1], device=basis.device)
+        return torch.addmm(identity, basis.T, basis, beta=-1).square().sum()
 
     def _lift(self, filters: Tensor, target: Packing) -> Tensor:
         return sandwich(filters, self.layout.core_packing, target, [own.T for own in self.spatial])

@@ -16,8 +16,8 @@ Rounds = Annotated[int, Field(ge=1, le=1000)]
 Epochs = Annotated[int, Field(ge=1, le=100)]
 Rank = Annotated[int, Field(ge=1, le=2000)]
 #: The defaults that have changed since version 1, as they were.
-_FIRST_DEFAULTS: dict[str, dict[str, int]] = {
-    "model": {"prototypes": True},
+_FIRST_DEFAULTS: dict[str, dict[str, object]] = {
+    "model": {"alignment": True, "site_weights": "phenotype"},
     "paper": {"rank": 8, "rounds": 20},
     "baselines": {"rounds": 12},
 }
@@ -50,10 +50,10 @@ class ModelSettings(Table):
     whole_scan: bool = True
     subspaces: bool = True
     site_projection: bool = True
-    #: Left out, ``feddose-paper`` has them and the default has not.
-    prototypes: bool | None = None
-    alignment: bool = True
-    site_weights: Literal["phenotype", "uniform"] = "phenotype"
+    prototypes: bool = True
+    #: Left out, these two follow the method: only ``feddose-paper`` aligns and weights prototypes.
+    alignment: bool | None = None
+    site_weights: Literal["phenotype", "uniform"] | None = None
 
 
 class TrainingSettings(Table):

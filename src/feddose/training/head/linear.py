@@ -17,6 +17,7 @@ from feddose.cohort.columns import confound_ranks
 from feddose.cohort.frame import Agreement, Frame
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
+from feddose.cohort.splits import Split
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.request import Quantities, Reply, Terms, TrainingRequest
 from feddose.federation.state import Address, Memory
@@ -85,14 +86,15 @@ class Heads(Message):
         return Harmoniser(combat.slopes, state["shift"], state["scale"])
 
     def passes(
-        self, people: People, device: str, memory: Memory
+        self, site: SiteData, split: Split, memory: Memory
     ) -> Iterator[tuple[slice, torch.Tensor]]:
         """A chunk of people at a time, their components (B x components x E)."""
+        people = site.training(split)
         harmonise = self._harmoniser(self.combat, people, memory) if self.combat else None
-        for rows, values in people.mixtures(self.frame, self.mixing):
+        for rows, values in site.spool(split).mixtures(self.frame, self.mixing):
             if harmonise:
                 values[:, 0] = harmonise(values[:, 0], kept_covariates(people, self.frame)[rows])
-            yield rows, torch.as_tensor(values, device=device)
+            yield rows, torch.as_tensor(values, device=site.device)
 
     def readers(self) -> dict[int, slice | list[int]]:
         """The views of each component. One product serves them all, and reads the scans once."""
@@ -192,7 +194,7 @@ class AskGradients(_HeadsRequest[Gradients]):
         stacked = {component: filters[views].flatten(0, 1) for component, views in readers.items()}
         sums = {component: torch.zeros_like(own) for component, own in stacked.items()}
         logits, errors = torch.empty_like(shifts), torch.empty_like(shifts)
-        for rows, mixed in heads.passes(people, site.device, memory):
+        for rows, mixed in heads.passes(site, self.at.split, memory):
             for component, views in readers.items():
                 scores = stacked[component] @ mixed[:, component].T
                 found = shifts[views, :, rows] + scores.view(-1, len(counted), len(mixed))
@@ -224,10 +226,11 @@ class AskValidation(_HeadsRequest[ScoreMoments]):
         heads, folds = self.heads, self.heads.inner_folds(people, site, self.at)
         filters = torch.as_tensor(heads.filters, device=site.device)
         scores = np.empty((len(people), len(filters)))
-        for rows, mixed in heads.passes(people, site.device, memory):
+        for rows, mixed in heads.passes(site, self.at.split, memory):
             for j, component in enumerate(heads.components):
                 by_head = to_array(filters[j] @ mixed[:, component].T)
                 scores[rows, j] = by_head[folds[rows], np.arange(len(mixed))]
+        site.spool(self.at.split).close()  # This is a head's last pass.
         labels = people.labels.astype(np.float64)
         if heads.within_site:
             for own in people.by_site().values():

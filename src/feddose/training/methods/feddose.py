@@ -61,7 +61,8 @@ class FedDOSELearner(Learner[FedDOSENetwork]):
         return torch.stack([weights[name] * term for name, term in terms.items()]).sum(), terms
 
     def adjust(self, name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
-        return gradient.div_((gradient.norm() / _LONGEST_GRADIENT).clamp(min=1))
+        length = float(torch.linalg.vector_norm(gradient))
+        return gradient if length <= _LONGEST_GRADIENT else gradient / (length / _LONGEST_GRADIENT)
 
     def finish(self) -> Arrays:
         if not self.sums:
@@ -83,15 +84,14 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
     learner = FedDOSELearner
     server_momentum = 0.5
     sums_suffice = True
-    #: What ``model.prototypes`` falls back on. They help only on synthetic dynamic effects.
-    default_prototypes: ClassVar[bool] = False
+    #: For settings that are left out. Neither adds to plain averaging in any measurement.
+    fallbacks: ClassVar[dict[str, object]] = {"alignment": False, "site_weights": "uniform"}
 
     @property
     def model_settings(self) -> ModelSettings:
         chosen = self.settings.model
-        if chosen.prototypes is None:
-            return chosen.model_copy(update={"prototypes": self.default_prototypes})
-        return chosen
+        unset = {key: own for key, own in self.fallbacks.items() if getattr(chosen, key) is None}
+        return chosen.model_copy(update=unset)
 
     @property
     def rounds(self) -> int:
@@ -125,7 +125,7 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
     def aligns(self, epoch: int) -> bool:
         """Prototypes travel every ``align_every`` rounds, and in the last."""
         due = (epoch + 1) % self.settings.training.align_every == 0 or epoch + 1 == self.rounds
-        return bool(self.model_settings.prototypes) and due
+        return self.model_settings.prototypes and due
 
     def extras(self, request: TrainEpoch) -> Shapes:
         if not self.aligns(request.epoch):

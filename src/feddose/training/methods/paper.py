@@ -1,5 +1,7 @@
 """FedDOSE as the paper describes it: within-module cores of low rank, and rounds alone."""
 
+from typing import ClassVar
+
 from feddose.cohort.frame import Agreement, Frame
 from feddose.federation.coordinator import Coordinator
 from feddose.message import Arrays
@@ -19,7 +21,7 @@ class FedDOSEPaper(FedDOSE):
     name = "feddose-paper"
     server_momentum = 0.0
     has_trial = True
-    default_prototypes = True
+    fallbacks: ClassVar[dict[str, object]] = {"alignment": True, "site_weights": "phenotype"}
 
     def __init__(self, agreement: Agreement) -> None:
         super().__init__(agreement)

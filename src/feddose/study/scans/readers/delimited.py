@@ -8,6 +8,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 
 import numpy as np
@@ -229,21 +230,30 @@ def _comment_header(
     return None
 
 
+def _plain_numbers(lines: list[str], separator: str | None, width: int) -> NDArray[np.float64]:
+    """As ``np.loadtxt`` gives them, but four times as fast, and without holding Python's lock."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    rows = pc.ascii_trim(pa.array(lines), " " if separator else " \t")
+    cells = pc.split_pattern(rows, separator) if separator else pc.ascii_split_whitespace(rows)
+    if pc.list_value_length(cells).unique().to_pylist() != [width]:
+        raise ValueError("The rows differ in length.")
+    words = pc.ascii_trim_whitespace(cells.flatten())
+    numbers = pc.if_else(pc.equal(words, "n/a"), "nan", words).cast(pa.float64())
+    return np.array(numbers).reshape(-1, width)
+
+
 def _parse(
     lines: list[tuple[int, str]], separator: str | None, width: int, text_columns: int
 ) -> NDArray[np.float64]:
     plain = [line for _, line in lines]
     if max(map(len, plain)) < 100 * width:
-        try:
-            if text_columns:
-                plain = [line.split(separator, text_columns)[-1] for line in plain]
-            plain = [line.replace("n/a", "nan") for line in plain]
-            values = np.loadtxt(plain, delimiter=separator, comments=None, ndmin=2)
-            if values.shape == (len(lines), width - text_columns):
-                return values
-        except ValueError:
-            pass
-    # NumPy is ten times faster, but takes no gap or decimal comma, and cannot name the line.
+        if text_columns:
+            plain = [line.split(separator, text_columns)[-1] for line in plain]
+        with suppress(ValueError):
+            return _plain_numbers(plain, separator, width - text_columns)
+    # Arrow is far faster, but takes no empty cell or decimal comma, and cannot name the line.
     values = np.empty((len(lines), width - text_columns))
     for place, (number, line) in enumerate(lines):
         cells = _cells(line, separator)
