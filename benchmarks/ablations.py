@@ -1,7 +1,5 @@
 """Ablations and sensitivity, on both collections and on synthetic cohorts whose truth is known."""
 
-from importlib.metadata import version
-
 import numpy as np
 from common import arguments, cohort_of, load, save, with_settings
 from scipy.stats import rankdata
@@ -93,4 +91,3 @@ if __name__ == "__main__":
     chosen = arguments(__doc__, ("synthetic", "adhd200", "abide1"))
     for part in chosen.parts:
         on_simulator() if part == "synthetic" else on_collection(chosen, part)
-        save("ablation_releases", part, version("feddose"))

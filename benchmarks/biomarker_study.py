@@ -1,19 +1,15 @@
-"""Time ``explain`` on a real study, and keep its aggregates, with the pairs that the paper names.
+"""What ``explain`` finds in both collections, with the pairs that the paper names."""
 
-python benchmarks/biomarker_study.py STUDY --out DIR --summary FILE
-"""
-
-import argparse
-import json
-import os
-import time
+import tempfile
 from pathlib import Path
 
-from measure import peak_gb
+from common import DOCS, arguments, save
 
-from feddose.api.explain import explain
+from feddose import explain
 from feddose.biomarkers.explanation import LEVEL, Explanation
+from feddose.files import write_atomically
 
+FIGURES = ("network_matrix", "strata", "glass_brain")
 PAPER_PAIRS = ({"Somatomotor", "DorsalAttention"}, {"Somatomotor", "Limbic"})
 PAPER_SITES = ("NYU", "UM", "UCLA")
 
@@ -34,35 +30,22 @@ def paper_pairs(found: Explanation) -> list[dict[str, object]]:
     return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--summary", type=Path, required=True)
-    parser.add_argument("--jobs", type=int, default=2)
-    options, started = parser.parse_args(), time.perf_counter()
-    found = explain(options.study, options.out, jobs=options.jobs)
-    summary = {
-        "format_version": 1,
-        "seconds": round(time.perf_counter() - started),
-        "processor_seconds": round(time.process_time()),
-        "peak_gigabytes": round(peak_gb(), 2),
-        "jobs": options.jobs,
-        "load_average": round(os.getloadavg()[0], 1),
-        **found.model_dump(include={"study", "seed", "permutations", "compared", "versions"}),
-        **found.model_dump(include={"settings", "motion_effect", "within_site_auc", "checks"}),
-        "pairs": len(found.network_pairs),
-        "findings": [
-            row.model_dump()
-            for row in found.network_pairs
-            if row.p_value <= LEVEL or {row.network_a, row.network_b} in PAPER_PAIRS
-        ],
-        "differences": [r.model_dump() for r in found.strata if (r.difference_p or 1) <= LEVEL],
+def summary(found: Explanation) -> dict[str, object]:
+    kept = {"study", "compared", "motion_effect", "within_site_auc", "checks"}
+    return found.model_dump(include=kept) | {
+        "pairs": [row.model_dump() for row in found.network_pairs],
+        "differences": sum((row.difference_p or 1) <= LEVEL for row in found.strata),
         "paper_pairs": paper_pairs(found),
     }
-    rounded = json.loads(json.dumps(summary), parse_float=lambda text: round(float(text), 4))
-    options.summary.write_text(json.dumps(rounded, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    options = arguments(__doc__, ("abide1", "adhd200"))
+    for name in options.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            out = Path(scratch) / "out"
+            found = explain(options.data / name / "study.toml", out, jobs=options.jobs)
+            save("biomarkers", name, summary(found))
+            for figure in FIGURES if name == "abide1" else ():
+                drawn = (out / "figures" / f"{figure}.svg").read_text()
+                write_atomically(DOCS / "figures" / f"{name}_{figure}.svg", drawn)

@@ -1,10 +1,8 @@
 """Run the evaluations behind docs/evidence.md. ``evidence_page.py`` then writes its tables."""
 
 import shutil
-import time
 
-from common import BASELINES, RESULTS, WORK, arguments, hardware, save
-from measure import peak_gb
+from common import BASELINES, RESULTS, WORK, arguments
 
 import feddose
 from feddose.files import write_atomically
@@ -34,7 +32,6 @@ if __name__ == "__main__":
         study, out = options.data / name.split("-")[0] / "study.toml", WORK / name
         if (out / "results.json").exists():
             shutil.rmtree(out)
-        started = time.perf_counter()
         results = feddose.evaluate(study, out, jobs=options.jobs, **EVALUATIONS[name])
         trimmed = {
             "methods": {key: own.model_copy(update=BULKY) for key, own in results.methods.items()},
@@ -46,10 +43,3 @@ if __name__ == "__main__":
         write_atomically(
             RESULTS / f"{name}.json", results.model_copy(update=trimmed).model_dump_json()
         )
-        cost = {
-            "seconds": round(time.perf_counter() - started),
-            "peak_gb": round(peak_gb(), 2),
-            "jobs": options.jobs,
-            "hardware": hardware(),
-        }
-        save("evidence_costs", name, cost)

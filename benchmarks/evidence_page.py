@@ -2,6 +2,7 @@
 
 import numpy as np
 from common import DOCS, RESULTS, fill_page, load, table
+from evidence import EVALUATIONS
 
 from feddose import read_results
 from feddose.files import write_atomically
@@ -163,12 +164,11 @@ def headline_table():
 def collection_page(key, title):
     sections = [f"# Results on {title}", LEGEND]
     for part, heading in PARTS.items():
-        if (name := f"{key}-{part}") not in load("evidence_costs"):
+        if (name := f"{key}-{part}") not in EVALUATIONS:
             continue
-        folds, cost = part in ("repeats", "kfold"), load("evidence_costs")[name]
+        folds = part in ("repeats", "kfold")
         sections += [
             f"## {heading}",
-            f"Release {results_of(name).versions['feddose']}, on {cost['hardware']}.",
             methods_table(name, TITLES if folds else UNSEEN, with_bytes=part == "kfold"),
             differences_table(name, HEADLINE if folds else UNSEEN),
         ]
@@ -176,19 +176,16 @@ def collection_page(key, title):
 
 
 def ablation_page():
-    releases = load("ablation_releases")
     return [
         "# Ablations",
         "Written by `benchmarks/evidence_page.py`, and explained in "
         "[Evidence](../evidence.md#which-parts-help).",
         "## Real data",
-        f"Release {releases['abide1']} on ABIDE-I, and {releases['adhd200']} on ADHD-200.",
         "Three folds at seed 0, so the figures are lower than those of five. Brackets hold the "
         "interval of the change in AUC\nfrom the whole method. The probe names the site from the "
         "disease part.",
         ablation_table(),
         "## Synthetic cohorts",
-        f"Release {releases['synthetic']}.",
         "`feddose` over five folds: the AUC, and then the within-site AUC. A cell is the mean of "
         "three cohorts of four sites and\n160 people (240 for switching). Its standard error is "
         "about 0.02, or more near chance, but a column's rows share their folds.",

@@ -9,16 +9,11 @@ import subprocess
 import sys
 import time
 
-
-def peak_gb(who=resource.RUSAGE_SELF):
-    # Linux counts in units of 1,024 bytes.
-    return resource.getrusage(who).ru_maxrss * 1024 / 1e9
-
-
 if __name__ == "__main__":
     started = time.perf_counter()
     subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-    peak = peak_gb(resource.RUSAGE_CHILDREN)
     seconds, used = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
     cores = (used.ru_utime + used.ru_stime) / seconds
+    # Linux counts in units of 1,024 bytes.
+    peak = used.ru_maxrss * 1024 / 1e9
     print(json.dumps({"seconds": seconds, "peak_gb": peak, "cores": cores}))

@@ -1,16 +1,11 @@
-"""How well the checks of resemblance tell spoilt sites and scans from sound ones, on real data.
+"""How well the checks of resemblance tell spoilt sites and scans from sound ones, on real data."""
 
-python benchmarks/resemblance.py STUDY [STUDY ...] --summary FILE
-"""
-
-import argparse
-import json
 from collections import Counter, defaultdict
 from copy import copy
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
+from common import arguments, save
 
 from feddose.connectivity.edges import edges_of
 from feddose.connectivity.resemblance import unlike_consortium
@@ -118,6 +113,9 @@ def measure(path):
     as_is = in_one_study(sound, networks)
     result = {
         "scans": len(ids),
+        "sites": len(sound),
+        "repeats": DRAWS,
+        "draws": {},
         "networks do not show": as_is.ignores_networks,
         "flagged sites": list(as_is.odd_sites),
         "flagged scans": {ids[at]: why for at, why in sorted(as_is.odd_scans.items())},
@@ -137,22 +135,19 @@ def measure(path):
                 for where, odd in named.items():
                     tally[fault][f"{where}: named"] += victim in odd
                     tally[fault][f"{where}: others named"] += len(set(odd) - {victim})
-        result[f"{size} sites, {DRAWS} draws"] = tally
+        result["draws"][size] = tally
+    found = 0
     for fault in "permuted", "shifted by one":
         # One scan in each site, spoilt in place of a sound one.
         sites = {name: copy(site) for name, site in sound.items()}
         for name, site in sites.items():
             site.samples = [spoilt[fault][name].samples[0], *sound[name].samples[1:]]
         firsts = np.cumsum([0] + [len(site.samples) for site in sites.values()])[:-1]
-        found = len(set(firsts.tolist()) & set(in_one_study(sites, networks).odd_scans))
-        result[f"single scans, {fault}"] = f"{found} of {len(firsts)}"
-    return result
+        found += len(set(firsts.tolist()) & set(in_one_study(sites, networks).odd_scans))
+    return result | {"single scans": (found, 2 * len(sound))}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="+", type=Path)
-    parser.add_argument("--summary", type=Path, required=True)
-    given = parser.parse_args()
-    results = {load_study(path).name: measure(path) for path in given.studies}
-    given.summary.write_text(json.dumps(results, indent=1) + "\n")
+    options = arguments(__doc__, ("abide1", "adhd200"))
+    for path in (options.data / name / "study.toml" for name in options.parts):
+        save("resemblance", load_study(path).name, measure(path))

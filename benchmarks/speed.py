@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,10 +29,17 @@ def process(*words, cache=""):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-def from_empty_cache(command, study, *options):
+def in_turn(command, study, *options, times=1):
+    """From an empty cache, and then from the one that the first run filled."""
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        out, cache = Path(scratch) / "out", Path(scratch) / "cache"
-        return process("-m", "feddose", command, study, "--out", out, *options, cache=cache)
+        words, cache = ("-m", "feddose", command, study, *options), Path(scratch) / "cache"
+        suffix = ".html" if command == "check" else ""
+        outs = [Path(scratch) / f"out{turn}{suffix}" for turn in range(times)]
+        return [process(*words, "--out", out, cache=cache) for out in outs]
+
+
+def from_empty_cache(command, study, *options):
+    return in_turn(command, study, *options)[0]
 
 
 def on_synthetic(command, **scenario):
@@ -51,8 +57,9 @@ def evaluation(options):
     study = options.data / "abide1" / "study.toml"
     before = from_empty_cache("evaluate", study)
     peer = process(HERE / "tangent_peer.py", study.parent)
-    runs = {"ours": [before, from_empty_cache("evaluate", study)], "peer": peer}
-    save("speed", "evaluate", runs)
+    after, cached = in_turn("evaluate", study, times=2)
+    runs = {"ours": [before, after], "peer": peer, "cached": cached}
+    runs["check"] = from_empty_cache("check", study)
     runs["permutations"] = from_empty_cache("evaluate", study, "--permutations", "200")
     runs["unseen"] = from_empty_cache("evaluate", study, "--protocol", "leave-one-site-out")
     save("speed", "evaluate", runs)
@@ -149,5 +156,4 @@ if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
     for part in chosen.parts:
         PARTS[part](chosen)
-        where = {part: f"{version('feddose')} on {hardware()}"}
-        save("speed", "measured", load("speed").get("measured", {}) | where)
+        save("speed", "machines", load("speed").get("machines", {}) | {part: hardware()})

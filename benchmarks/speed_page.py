@@ -55,31 +55,19 @@ def study_rows(saved):
         f"{ratios[0]:.1f}x to {ratios[-1]:.1f}x as fast as nilearn",
         verdict("12x, 1.5 GB", ratios[0] >= 12 and all(run["peak_gb"] <= 1.5 for run in ours)),
     ]
-    plain = min(run["seconds"] for run in ours)
-    others = {
-        "permutations": ("With `--permutations 200`", 10),
-        "unseen": ("Leave-one-site-out, 20 fits", 2.5),
-    }
-    for key, (name, most) in others.items():
-        yield against(name, runs[key], plain, most) if key in runs else unmeasured(name, most)
-    if base := saved.get("scaling", {}).get("base"):
-        name = "`evaluate` of 200 synthetic people at 5 sites, N = 100"
-        yield [name, cost(base), busy(base), "", ""]
+    yield ["The same, with the cache full", cost(runs["cached"]), busy(runs["cached"]), "", ""]
+    plain = sum(run["seconds"] for run in ours) / len(ours)
+    yield against("With `--permutations 200`", runs["permutations"], plain, 10)
+    yield against("Leave-one-site-out, 20 fits", runs["unseen"], plain, 2.5)
+    yield ["`check`, with its page", cost(runs["check"]), busy(runs["check"]), "", ""]
+    base = saved["scaling"]["base"]
+    yield ["`evaluate` of 200 synthetic people at 5 sites, N = 100", cost(base), busy(base), "", ""]
     for key in ("people", "sites"):
-        name = f"Ten times the {key}"
-        yield (
-            against(name, saved["scaling"][key], base["seconds"], 11)
-            if base
-            else unmeasured(name, 11)
-        )
+        yield against(f"Ten times the {key}", saved["scaling"][key], base["seconds"], 11)
 
 
 def busy(run):
-    return f"{run['cores']:.1f}" if "cores" in run else "n/a"
-
-
-def unmeasured(name, most):
-    return [name, "not measured", "", "", f"{most}x"]
+    return f"{run['cores']:.1f}"
 
 
 def against(name, run, seconds, most):
@@ -127,12 +115,8 @@ def command_rows(saved):
 if __name__ == "__main__":
     results = load("speed")
     kernel_header = ["Work", "Ours", "Peer", "Faster by", "Error", "Share of peak", "Target"]
-    parts = results["measured"]
-    machines = {
-        own: ", ".join(f"`{k}`" for k in parts if parts[k] == own) for own in parts.values()
-    }
     blocks = {
-        "hardware": table(["Release and machine", "Parts"], machines.items()),
+        "hardware": f"Measured on {' and '.join(sorted(set(results['machines'].values())))}.",
         "study": table(["Work", "Cost", "Cores busy", "Ratio", "Target"], study_rows(results)),
         "profile": table(["Step", "Rounds", "Seconds", "Share"], profile_rows(results["profile"])),
         "kernels": table(kernel_header, kernel_rows(results)),

@@ -99,8 +99,9 @@ class FedDOSENetwork(nn.Module):
         gated = self.tucker(seen.scans) * self.subspaces.entry_gains(PHENOTYPE)
         slopes = self.nuisance.phenotype.weight.abs().sum(dim=0).view(self.layout.components, -1)
         gradient = self.subspaces.by_entry(slopes) * self.subspaces.filters[PHENOTYPE].abs()
-        saliency: Tensor = gated.abs().flatten(1) @ gradient.flatten()
-        return saliency / gated.flatten(1).square().sum(dim=1).sqrt().clamp(min=1e-12)
+        norms = gated.flatten(1).square().sum(dim=1).sqrt().clamp(min=1e-12)
+        saliency: Tensor = gated.abs().flatten(1) @ gradient.flatten() / norms
+        return saliency
 
     @torch.no_grad()
     def edge_filter(self) -> Tensor:
