@@ -16,7 +16,7 @@ def check_study(
     *,
     out: Path | str | None = None,
     overrides: Sequence[str] = (),
-    jobs: int | None = 1,
+    jobs: int | None = None,
     progress: Progress = silent,
 ) -> StudyCheck:
     """Read a whole study and describe it. Its mistakes are returned in ``problems``, not raised.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from feddose.cli.console import (
+    JobsOption,
     SetOption,
     StudyArgument,
     note,
@@ -90,8 +91,7 @@ def check(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     overrides: SetOption = None,
-    # Parsing holds Python's lock, so more threads help only to hide a slow disk.
-    jobs: Annotated[int, typer.Option(min=1, max=64, help="Files to read at once.")] = 1,
+    jobs: JobsOption = None,
 ) -> None:
     """Read a whole study, describe it and list every problem. Exits 2 if it cannot run."""
     from feddose.api.check import check_study
