@@ -134,7 +134,6 @@ class AskWeightedUpdate(FramedRequest[WeightedUpdate]):
 class FedGMKD(FedAvg):
     name = "fedgmkd"
     learner = FedGMKDLearner
-    default_learning_rate = 0.1
     default_strength = 0.06
 
     def expected_rounds(self, sites: int) -> int:
