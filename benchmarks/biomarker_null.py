@@ -9,8 +9,9 @@ import numpy as np
 from common import save
 
 from feddose.biomarkers.explanation import LEVEL
-from feddose.biomarkers.permutation import permutation_tests
+from feddose.biomarkers.permutation import FIRST_BAND, SITE, corrected, highest, permutation_tests
 from feddose.biomarkers.run import pair_space
+from feddose.biomarkers.sites import AskConsistency, AskSiteFindings
 from feddose.cohort.in_memory import synthetic_cohort
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
@@ -40,7 +41,15 @@ def least_p_values(scenario: Scenario) -> dict[str, float]:
         coordinator = simulation.federation.coordinator("feddose", Split(seed=scenario.seed))
         space, _ = pair_space(cohort.agreement, measure_frame(coordinator), scenario.seed)
         tests = permutation_tests(coordinator, space, PERMUTATIONS)
-    return {name: float(np.fmin.reduce(p, axis=None)) for name, p in tests.p_values.items()}
+        everyone, bands = tests.sums[SITE], tests.sums[FIRST_BAND : len(tests.people)]
+        gaps = coordinator.sum(AskConsistency(space=space, everyone=everyone, bands=bands)).gaps
+        stated = coordinator.collect(AskSiteFindings(space=space, everyone=everyone, model=None))
+    at_sites = {
+        "site": np.array([row.z for own in stated.values() for row in own.rows]),
+        "site difference": highest(gaps),
+    }
+    p_values = tests.p_values | {k: corrected(z, tests.maxima[k]) for k, z in at_sites.items()}
+    return {name: float(np.fmin.reduce(p, axis=None)) for name, p in p_values.items()}
 
 
 if __name__ == "__main__":

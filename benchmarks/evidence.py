@@ -17,8 +17,7 @@ UNSEEN = {"methods": ELSEWHERE, "protocol": "leave-one-site-out"}
 EVALUATIONS = {
     "abide1-kfold": {"methods": EVERY},
     "abide1-repeats": {"methods": RIVALS, "seed": 1, "repeats": 3},
-    # Twenty fits of the paper's method would take as long as all the others'.
-    "abide1-unseen": UNSEEN | {"methods": [name for name in ELSEWHERE if name != "feddose-paper"]},
+    "abide1-unseen": UNSEEN,
     "abide1-vendor": {"methods": ELSEWHERE, "hold_out_by": "scanner_vendor"},
     "adhd200-kfold": {"methods": EVERY},
     "adhd200-repeats": {"methods": RIVALS, "seed": 1, "repeats": 3},
