@@ -46,6 +46,8 @@ EpsilonOption = Annotated[
         metavar="E", help="Train with differential privacy. Lower is safer, and 1 to 8 is usual."
     ),
 ]
+#: For the exact analyses, which refuse it with their reason.
+RefusedEpsilonOption = Annotated[float | None, typer.Option(hidden=True)]
 DeltaOption = Annotated[
     float | None,
     typer.Option(metavar="D", help="The guarantee's delta, with --epsilon.", show_default="1e-5"),

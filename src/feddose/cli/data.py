@@ -265,19 +265,24 @@ def _span(low: float, high: float) -> str:
 
 
 def _show_check(found: "StudyCheck") -> None:
+    from feddose.study.problems import counted
+    from feddose.study.spec.groups import Groups
+
+    groups = Groups(*found.groups)
     if found.sites:
         cases, controls = (
             sum(s[key] for s in found.sites.values()) for key in ("cases", "controls")
         )
-        whom = f"{cases + controls:,} usable people ({cases:,} cases, {controls:,} controls)"
+        people, whom = cases + controls, f"({groups.counted(controls, cases)})"
         if found.outcome:
             people = sum(own.people for own in found.outcomes.values())
-            whom = f"{people:,} usable people with a known {found.outcome}"
+            whom = f"with a known {found.outcome}"
+        usable = counted(people, "usable person", "usable people")
         say(
-            f"{found.name}: {whom}, sites: {len(found.sites)}, regions: {found.regions}, "
+            f"{found.name}: {usable} {whom}, sites: {len(found.sites)}, regions: {found.regions}, "
             f"networks: {found.networks}."
         )
-        _show_sites(found)
+        _show_sites(found, groups.titles[::-1])
     if found.confounds:
         say_table(
             [f"{found.outcome or 'Diagnosis'} and", "Strength", "p", ""],
@@ -303,15 +308,13 @@ def _show_check(found: "StudyCheck") -> None:
         say("No problems: the study can run.")
 
 
-def _show_sites(found: "StudyCheck") -> None:
+def _show_sites(found: "StudyCheck", classes: tuple[str, ...]) -> None:
     def whom(site: str) -> list[str]:
         if own := found.outcomes.get(site):
             return [str(own.people), f"{own.mean:.3g} ({own.lowest:g} to {own.highest:g})"]
         return [*map(str, found.sites[site].values())]
 
-    counts = (
-        ("People", f"{found.outcome}: mean (range)") if found.outcome else ("Cases", "Controls")
-    )
+    counts = ("People", f"{found.outcome}: mean (range)") if found.outcome else classes
     header = "Site", *counts, "Scans", "TR", "Volumes", "Seconds", "Censored", "FD"
     say_table(
         [*header, "Empty*"],
@@ -334,5 +337,5 @@ def _show_sites(found: "StudyCheck") -> None:
             for site, scans in found.scans.items()
         ),
     )
-    empty = "A scan's most" if found.outcome else "Cases / controls who have"
+    empty = "A scan's most" if found.outcome else f"{' / '.join(classes)} with"
     say(f"FD is the median of mean FD, in mm. *{empty} empty regions.")

@@ -8,6 +8,7 @@ import typer
 from feddose.cli.console import (
     JobsOption,
     OnlyOption,
+    RefusedEpsilonOption,
     SeedOption,
     SetOption,
     StudyArgument,
@@ -40,7 +41,7 @@ def states(
     ] = None,
     seed: SeedOption = 0,
     only: OnlyOption = None,
-    epsilon: Annotated[float | None, typer.Option(hidden=True)] = None,
+    epsilon: RefusedEpsilonOption = None,
     overrides: SetOption = None,
     jobs: JobsOption = None,
 ) -> None:

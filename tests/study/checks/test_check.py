@@ -21,6 +21,12 @@ def test_a_clean_study_is_counted_by_person(lab, run):
     assert (site["cases_with_empty_regions"], site["controls_with_empty_regions"]) == (0, 1)
 
 
+def test_the_terminal_names_the_groups_as_the_study_does(lab, run):
+    _, output, _ = run("check", lab.study(lab.rows(20)))
+    assert "20 usable people (10 in the ASD group and 10 " in output
+    assert "Cases" not in output
+
+
 def test_every_problem_is_listed_at_once(lab, run):
     rows = lab.rows(12)
     rows[0]["age"], rows[1]["diagnosis"], rows[2]["tr"] = "old", "unsure", 2000

@@ -18,6 +18,7 @@ from feddose.study.checks.screen import Survey, survey
 from feddose.study.load import Study, load_with_problems
 from feddose.study.outcome import require_learnable, with_outcome
 from feddose.study.records import Exclusion, Participant, Scan, UsableScan
+from feddose.study.spec.groups import Groups
 from feddose.study.tables.columns import Column
 from feddose.study.tables.meanings import LIKELY_CODES
 from feddose.study.tables.selection import Selection
@@ -79,6 +80,8 @@ class StudyCheck:
     #: Where the study predicts a number: its column, and its values at each site.
     outcome: str | None = None
     outcomes: dict[str, OutcomeSummary] = field(default_factory=dict)
+    #: What the study calls its controls and its cases.
+    groups: tuple[str, ...] = tuple(Groups())
 
 
 class _Measures(NamedTuple):
@@ -140,6 +143,7 @@ def inspect_study(
         duplicates=[(ids[first], ids[second]) for first, second in found.findings.duplicates],
         excluded=list(screening.excluded),
         warnings=list(dict.fromkeys([*screening.warnings, *codes[:_COLUMNS_WITH_CODES]])),
+        groups=tuple(study.settings.reporting.groups),
         unlike_sites=sorted(alike.odd_sites),
         unlike_scans=[ids[at] for at in sorted(alike.odd_scans)],
         outcome=outcome,

@@ -174,7 +174,7 @@ def _duplicate_warnings(duplicates: Sequence[tuple[Participant, Participant]]) -
         outcome = (
             "In cross-validation they share a fold."
             if one.site == other.site
-            else "They are at two sites, so one may be tested after the other was trained on: "
+            else "They are at two sites, so they count as two independent people: "
             "list one under exclude.participants."
         )
         warnings.append(

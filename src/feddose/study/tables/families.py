@@ -36,8 +36,8 @@ def family_columns(sheet: Sheet, id_place: int) -> list[str]:
 def unused_family_warnings(sheet: Sheet, id_place: int) -> list[str]:
     return [
         f"The column {quote(heading)} looks like a family's id, and is not used. Relatives "
-        "resemble each other, so in different folds they make a model look better than it is. "
-        f'Write family = {quote(heading)} under [columns], or family = "" if it is none.'
+        "resemble each other, so treating them as strangers makes results look better than they "
+        f'are. Write family = {quote(heading)} under [columns], or family = "" if it is none.'
         for heading in family_columns(sheet, id_place)[:1]
     ]
 
@@ -52,15 +52,15 @@ def family_warnings(rows: Sequence[Participant]) -> list[str]:
     if apart := sorted(family for family, sites in members.items() if len(sites) > 1):
         warnings.append(
             f"{counted(len(apart), 'family is', 'families are')} at two sites or more: "
-            f"{some(apart, 5)}. Relatives share a fold within a site only, so one may be tested "
-            "after another was trained on. Keep each family's people of one site, and list the "
-            "others under exclude.participants. If sites number their own families, put the site "
-            "before each id."
+            f"{some(apart, 5)}. Relatives are kept together within a site only, so these count "
+            "as strangers, and results may look better than they are. Keep each family's people "
+            "of one site, and list the others under exclude.participants. If sites number their "
+            "own families, put the site before each id."
         )
     sizes = {family: max(map(len, sites.values())) for family, sites in members.items()}
     if large := sorted(family for family, size in sizes.items() if size > _LARGEST_FAMILY):
         warnings.append(
-            f"The family {quote(large[0])} has {sizes[large[0]]:,} people, who all share one fold. "
+            f"The family {quote(large[0])} has {sizes[large[0]]:,} people, who are kept together. "
             "If that id stands for no family, list it as family = [...] under [gaps]."
         )
     return warnings
