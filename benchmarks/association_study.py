@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from association_peer import FORMULA, TERMS, design_of, read_people
-from common import HERE, WORK, arguments, hardware, load, save, table
+from common import HERE, WORK, arguments, hardware, load, process, save, table
 from pymare import Dataset
 from pymare.estimators import DerSimonianLaird
-from speed import process
 from statsmodels.regression.linear_model import OLS
 
 import feddose

@@ -5,6 +5,8 @@ import json
 import os
 import platform
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +43,13 @@ def cohort_of(data, collection, jobs):
 def with_settings(cohort, overrides):
     settings = parse_settings({}, overrides, source="the benchmark")
     return replace(cohort, agreement=cohort.agreement.model_copy(update={"settings": settings}))
+
+
+def process(*words, cache=""):
+    """The wall time and peak memory of a fresh Python process."""
+    command = [sys.executable, HERE / "measure.py", sys.executable, *words]
+    environment = os.environ | {"FEDDOSE_CACHE": str(cache)}
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def load(name):

@@ -1,16 +1,12 @@
 """Measure what docs/performance.md reports. ``speed_page.py`` then writes its tables."""
 
-import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from common import HERE, WORK, arguments, cohort_of, hardware, load, save, with_settings
+from common import HERE, WORK, arguments, cohort_of, hardware, load, process, save, with_settings
 from speed_kernels import KERNELS, seconds
 
 import feddose
@@ -20,13 +16,6 @@ from feddose.evaluation.run import fit_fold
 from feddose.federation.simulation import LocalChannel, simulate_consortium
 from feddose.training.catalogue import find_method
 from feddose.training.rounds import RoundMethod
-
-
-def process(*words, cache=""):
-    """The wall time and peak memory of a fresh Python process."""
-    command = [sys.executable, HERE / "measure.py", sys.executable, *words]
-    environment = os.environ | {"FEDDOSE_CACHE": str(cache)}
-    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def in_turn(command, study, *options, times=1, writes=True):

@@ -9,8 +9,8 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from common import HERE, WORK, arguments, hardware, load, save, table
-from speed import from_empty_cache, process
+from common import HERE, WORK, arguments, hardware, load, process, save, table
+from speed import from_empty_cache
 from states_peers import chosen_people
 
 import feddose
