@@ -42,6 +42,7 @@ def rehearsed(study, out, overrides, sealed):
     status = rehearse(
         study,
         out,
+        exact=True,
         overrides=overrides,
         sealed=sealed,
         progress=lambda task, done, total: began.setdefault(task, time.perf_counter() - started),
@@ -61,11 +62,11 @@ def measure(study, folder):
     sizes = Counter(entry.participant.site for entry in load_study(study).entries).most_common()
     overrides = [f"exclude.sites={[site for site, _ in sizes[SITES:]]}"]
     # Fills the cache, so that neither timed run computes features.
-    train(study, folder / "warm-up", method="confounds", overrides=overrides)
+    train(study, folder / "warm-up", exact=True, method="confounds", overrides=overrides)
     load = os.getloadavg()[0]
 
     started = time.perf_counter()
-    train(study, folder / "simulated", overrides=overrides)
+    train(study, folder / "simulated", exact=True, overrides=overrides)
     simulation = time.perf_counter() - started
 
     unsealed, sealed = (rehearsed(study, folder / str(on), overrides, on) for on in (False, True))

@@ -30,9 +30,9 @@ def from_empty_cache(command, study, *options):
     return in_turn(command, study, *options)[0]
 
 
-def on_synthetic(command, **scenario):
+def on_synthetic(command, *options, **scenario):
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        return from_empty_cache(command, feddose.simulate(scratch, **scenario))
+        return from_empty_cache(command, feddose.simulate(scratch, **scenario), *options)
 
 
 def kernels(options):
@@ -122,7 +122,7 @@ def latency(options):
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         folder = Path(scratch)
         study = feddose.simulate(folder / "study", sites=2, people_per_site=15, regions=200, tr=2)
-        model = feddose.load_model(feddose.train(study, folder / "model"))
+        model = feddose.load_model(feddose.train(study, folder / "model", exact=True))
         scans = []
         for path in sorted((folder / "study" / "series").iterdir()):
             scans.append(path.with_suffix(".1D"))
@@ -135,14 +135,15 @@ def latency(options):
 
 def many_people(options):
     sizes = [
-        on_synthetic("train", sites=sites, people_per_site=100, regions=200) for sites in (10, 100)
+        on_synthetic("train", "--exact", sites=sites, people_per_site=100, regions=200)
+        for sites in (10, 100)
     ]
     save("speed", "people", sizes)
 
 
 def many_regions(options):
     scenario = {"sites": 4, "people_per_site": 25, "regions": 1000, "volumes": 1200, "tr": 0.72}
-    save("speed", "regions", on_synthetic("train", **scenario))
+    save("speed", "regions", on_synthetic("train", "--exact", **scenario))
 
 
 PARTS = {

@@ -33,6 +33,6 @@ if __name__ == "__main__":
     options = arguments(__doc__, ["abide1"])
     study = options.data / "abide1" / "study.toml"
     with tempfile.TemporaryDirectory() as scratch:
-        folder = train(study, Path(scratch) / "model", jobs=options.jobs)
+        folder = train(study, Path(scratch) / "model", exact=True, jobs=options.jobs)
         for name, notes in noted(study, folder, options.jobs).items():
             save("unlike", name, [sum(map(bool, notes)), len(notes)])

@@ -33,7 +33,9 @@ with tempfile.TemporaryDirectory() as scratch:
     print(f"Rank correlation with head motion: {ours.dependence['mean_fd'].rho.value:+.2f}")
     print(f"Against shuffled labels: p = {results.permutation_test.p_value:.3f}")
 
-    model = feddose.train(study, folder / "model", adjust_for=["mean_fd"], overrides=QUICK)
+    model = feddose.train(
+        study, folder / "model", exact=True, adjust_for=["mean_fd"], overrides=QUICK
+    )
     # Another synthetic study's third site has a name, and a scanner, that the model never saw.
     other = feddose.simulate(folder / "other", sites=3, seed=1, confounding=0.5, **SMALL)
     outside = feddose.validate(model, other, folder / "validation", only=["site=site03"])

@@ -37,6 +37,8 @@ purpose = "To try the guides on synthetic scans."
 responsible = "The study office, office@example.org"
 ends = 2999-12-31
 regions = "study/regions.tsv"
+[privacy]
+exact = true
 [tasks.train]
 [tasks.evaluate]
 folds = 2
@@ -114,7 +116,7 @@ def agree(lead, sites, plan):
         lead.send(plan, site)
     previews = at_once(sites, f"consortium preview site {plan}")
     neighbours = [after("with the code", each) for each in previews[1:] + previews[:1]]
-    approve = f"consortium approve site {plan} --by 'The data officer' --code"
+    approve = f"consortium approve site {plan} --exact --by 'The data officer' --code"
     at_once(sites, [f"{approve} {code}" for code in neighbours])
 
 
@@ -146,7 +148,7 @@ def study(lead, sites):
     agree(lead, sites, "plan.json")
     lead.run("consortium run hub plan.json evaluate --out results", says="was sealed")
     lead.run("consortium run hub plan.json train --out model --results results/results.json")
-    lead.run("train study/study.toml --out simulated")
+    lead.run("train study/study.toml --exact --out simulated")
     require_simulated_bits(lead, "model")
     card = (lead.folder / "model" / "MODEL_CARD.md").read_text()
     copies = [next(site.folder.glob("site/results/*/model/*.md")).read_text() for site in sites]

@@ -163,7 +163,7 @@ def sections(model):
 
 
 def settings_page():
-    own = ("name", "purpose", "responsible", "ends", "sites", "seed")
+    own = ("name", "purpose", "responsible", "ethics", "retention", "ends", "sites", "seed")
     return page(
         "Settings",
         "These are all the keys of FedDOSE's TOML files. `--set KEY=VALUE` overrides a key of the "
@@ -186,7 +186,7 @@ def settings_page():
             *key_rows(proposal._Regions, ["regions"]),
             *key_rows(Plan, own),
             *key_rows(proposal._Protections, ["sealing"]),
-            *key_rows(proposal._Budget, ["epsilon", "delta", "colluding"], "privacy."),
+            *key_rows(proposal._Budget, ["epsilon", "delta", "colluding", "exact"], "privacy."),
         ),
         *section("faults", Faults),
         *(

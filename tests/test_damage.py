@@ -25,7 +25,7 @@ STORED = Path(__file__).parent / "stored" / "v1"
 def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("made")
     study = feddose.simulate(root / "study", sites=2, people_per_site=24, regions=12, volumes=80)
-    feddose.train(study, root / "model", **QUICK)
+    feddose.train(study, root / "model", exact=True, **QUICK)
     feddose.evaluate(study, root / "results", **EVALUATION)
     feddose.explain(study, root / "explained", permutations=20, **QUICK)
     feddose.predict(root / "model", study, root / "scores.tsv", jobs=1)

@@ -88,7 +88,7 @@ def test_a_model_from_either_device_scores_alike_on_both(study, on_both, method)
 
 
 def test_validate_gives_the_cpu_s_scores(study, on_both, tmp_path):
-    feddose.train(study, tmp_path / "model", method="fedavg", overrides=SHORT)
+    feddose.train(study, tmp_path / "model", exact=True, method="fedavg", overrides=SHORT)
     assert_same_tables(
         on_both(feddose.validate, tmp_path / "model", study), "predictions.tsv", 1e-4
     )

@@ -21,7 +21,7 @@ print("torch" in sys.modules)
 
 def test_checking_and_scoring_import_no_pytorch(tmp_path, run_python):
     study = feddose.simulate(tmp_path / "study", sites=2, people_per_site=30, regions=12)
-    model = feddose.train(study, tmp_path / "model", method="static-federated")
+    model = feddose.train(study, tmp_path / "model", exact=True, method="static-federated")
     done = run_python("-c", SCRIPT, study, model, tmp_path)
     assert done.stdout == "False\n", done.stderr
 

@@ -90,10 +90,10 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _make_folder(path: Path) -> None:
+def _make_folder(path: Path, mode: int) -> None:
     if not path.is_dir():
-        _make_folder(path.absolute().parent)
-        path.mkdir(exist_ok=True)
+        _make_folder(path.absolute().parent, 0o777)
+        path.mkdir(mode, exist_ok=True)
         _sync(path.absolute().parent)
 
 
@@ -106,7 +106,7 @@ def write_atomically(
     """
     temporary = _temporary_in(path.parent)
     with writing(path):
-        _make_folder(path.parent)
+        _make_folder(path.parent, 0o700 if private else 0o777)
         _sweep_once(path.parent)
         try:
             temporary.touch(0o600 if private else 0o666)

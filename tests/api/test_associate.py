@@ -97,7 +97,7 @@ def test_a_study_without_a_diagnosis_takes_its_options_from_its_file(study, tmp_
 
 
 def test_one_site_has_no_heterogeneity_and_a_few_carriers_are_warned_of(study, tmp_path):
-    table = people_of(study).assign(site="one", rare=np.arange(72) < 4)
+    table = people_of(study).assign(site="one", rare=np.arange(72) < 5)
     table.loc[10, "diagnosis"] = None
     copy = edited(study, tmp_path, table)
     found = feddose.associate(

@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
     """A model, and an older site with a quarter of cases."""
     root = tmp_path_factory.mktemp("synthetic")
     study = feddose.simulate(root / "study", sites=2, people_per_site=40, **SMALL)
-    feddose.train(study, root / "model", overrides=["training.rounds=1"], jobs=1)
+    feddose.train(study, root / "model", exact=True, overrides=["training.rounds=1"], jobs=1)
     feddose.simulate(root / "new", sites=1, people_per_site=90, seed=1, tr=3, **SMALL)
     people = table(root / "new" / "participants.tsv")[30:].assign(site="far")
     people.assign(age=people.age + 30).to_csv(
@@ -118,7 +118,7 @@ def test_a_model_that_no_step_betters_comes_back_unchanged(planted, fit_model):
         ("adapt model new/study.toml --set analysis.only=['diagnosis=case']", "--prevalence"),
         ("validate new new/study.toml", "no model.json"),
         ("validate model new/study.toml --subgroup hand", "no column 'hand'"),
-        ("train study/study.toml --adjust-for scanner_vendor", "nothing to adjust for"),
+        ("train study/study.toml --exact --adjust-for scanner_vendor", "nothing to adjust for"),
         ("explain study/study.toml --only sex=X", "Its values are 'F', 'M'"),
         ("train study/study.toml --adjust-for age --epsilon 4", "--adjust-for has no private"),
         ("evaluate study/study.toml --learning-curve --epsilon 4", "--learning-curve has no"),

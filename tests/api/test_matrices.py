@@ -24,7 +24,7 @@ def studies(tmp_path_factory, as_matrices):
 
 @pytest.fixture(scope="module")
 def model(studies):
-    return feddose.train(studies["series"], studies["series"].parent / "model", **QUICK)
+    return feddose.train(studies["series"], studies["series"].parent / "model", exact=True, **QUICK)
 
 
 def chances(model, scans, **options):
@@ -51,7 +51,9 @@ def test_a_matrix_gets_the_probability_of_its_series(studies, model):
 
 @pytest.mark.parametrize("name", ["matrices", "mixed"])
 def test_a_model_of_matrices_is_that_of_their_series(studies, model, tmp_path, name):
-    own = feddose.train(studies[name], tmp_path / "own", jobs=1, overrides=["training.rounds=2"])
+    own = feddose.train(
+        studies[name], tmp_path / "own", exact=True, jobs=1, overrides=["training.rounds=2"]
+    )
     expected = chances(model, studies["series"])
     assert chances(own, studies["series"]) == pytest.approx(expected, abs=0.02)
 
@@ -91,10 +93,12 @@ def test_matrices_train_a_private_model(studies, tmp_path):
 
 
 def test_what_needs_dynamics_says_why_not(studies, tmp_path):
-    dynamic = feddose.train(studies["series"], tmp_path / "m", overrides=["training.rounds=1"])
+    dynamic = feddose.train(
+        studies["series"], tmp_path / "m", exact=True, overrides=["training.rounds=1"]
+    )
     matrices, out = studies["mixed"], tmp_path / "out"
     for call in (
-        lambda: feddose.train(matrices, out, overrides=["model.dynamic=true"]),
+        lambda: feddose.train(matrices, out, exact=True, overrides=["model.dynamic=true"]),
         lambda: feddose.predict(dynamic, matrices),
         lambda: feddose.validate(dynamic, matrices, out),
         lambda: feddose.adapt(dynamic, matrices, out),

@@ -53,7 +53,7 @@ def aged(study):
 
 @pytest.fixture(scope="module")
 def model(study):
-    return feddose.train(study, study.with_name("model"), outcome="age", **QUICK)
+    return feddose.train(study, study.with_name("model"), exact=True, outcome="age", **QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +166,7 @@ def test_the_diagnosis_can_be_adjusted_for(study, tmp_path):
 )
 def test_an_outcome_that_cannot_be_learned_is_refused(study, tmp_path, asked, said):
     with pytest.raises(InputError, match=said):
-        feddose.train(study, tmp_path / "model", jobs=1, **asked)
+        feddose.train(study, tmp_path / "model", exact="epsilon" not in asked, jobs=1, **asked)
     assert not (tmp_path / "model").exists()
 
 
@@ -227,7 +227,7 @@ def test_adapt_refuses_a_reversed_scale_and_a_prevalence(model, elsewhere, tmp_p
 
 
 def test_a_classifier_is_validated_on_the_diagnosis_whatever_the_study_predicts(study, tmp_path):
-    classifier = feddose.train(study, tmp_path / "model", method="confounds", jobs=1)
+    classifier = feddose.train(study, tmp_path / "model", exact=True, method="confounds", jobs=1)
     other = shutil.copy(study, study.with_name("other.toml"))
     other.write_text(other.read_text() + '[outcome]\ncolumn = "rare"\n')
     results = feddose.validate(classifier, other, tmp_path / "out", jobs=1)

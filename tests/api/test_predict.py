@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
         study = simulate(folder / "study", effect=0.4, **SIZE)
         evaluate(study, folder / "results", folds=2, overrides=QUICK, jobs=1)
         results = folder / "results" / "results.json"
-        train(study, folder / "model", results=results, overrides=QUICK, jobs=1)
+        train(study, folder / "model", exact=True, results=results, overrides=QUICK, jobs=1)
         yield folder
 
 
@@ -158,11 +158,13 @@ def test_mistaken_arguments_are_refused_and_nothing_is_overwritten(study, model,
             predict(model, inputs, **options)
     assert (tmp_path / "kept.tsv").read_text() == "kept"
     with pytest.raises(InputError, match="seed"):
-        train(study, tmp_path / "model", seed=-1)
+        train(study, tmp_path / "model", exact=True, seed=-1)
 
 
 def test_a_baseline_predicts_but_has_no_shares_and_no_figures(study, scans, tmp_path):
-    saved = train(study, tmp_path / "m", method="fedavg", overrides=["baselines.rounds=2"], jobs=1)
+    saved = train(
+        study, tmp_path / "m", exact=True, method="fedavg", overrides=["baselines.rounds=2"], jobs=1
+    )
     assert 0 < load_model(saved).score(scans[0], tr=2).probability < 1
     assert "has not been measured" in (saved / CARD).read_text(encoding="utf-8")
     with pytest.raises(InputError, match="not a sum over network pairs"):
@@ -187,14 +189,16 @@ def test_figures_of_another_run_stay_off_the_card(folder, study, tmp_path):
         ("other sites, people", fewer, {"overrides": QUICK}),
     ]:
         with pytest.raises(InputError, match=message):
-            train(source, tmp_path / "model", results=results, jobs=1, **options)
+            train(source, tmp_path / "model", exact=True, results=results, jobs=1, **options)
     assert not (tmp_path / "model").exists()
 
 
 def test_the_commands_train_and_print_a_table(study, scans, tmp_path):
     runner, model = CliRunner(), str(tmp_path / "model")
     settings = [word for each in QUICK for word in ("--set", each)]
-    trained = runner.invoke(app, ["train", str(study), "--out", model, "--jobs", "1", *settings])
+    trained = runner.invoke(
+        app, ["train", str(study), "--exact", "--out", model, "--jobs", "1", *settings]
+    )
     assert trained.exit_code == 0
     printed = runner.invoke(app, ["predict", model, str(scans[0]), str(scans[-1]), "--tr", "2"])
     case, control = pd.read_csv(io.StringIO(printed.stdout), sep="\t").probability

@@ -97,7 +97,7 @@ def test_a_method_is_private_with_epsilon_or_refused(study, tmp_path):
     with pytest.raises(InputError, match="no private form of 'fedavg'"):
         evaluate(study, tmp_path / "out", methods=["feddose", "fedavg"], epsilon=3)
     with pytest.raises(InputError, match="needs a budget"):
-        train(study, tmp_path / "out", method="feddose-private")
+        train(study, tmp_path / "out", method="feddose-private", exact=True)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,10 @@ def test_train_says_in_one_line_whether_the_model_can_be_shared(study, tmp_path)
         done = CliRunner().invoke(app, ["train", str(study), "--out", str(out), *options])
         return done.output, (out / "MODEL_CARD.md").read_text()
 
-    assert all("as sensitive as the data" in text for text in run("--method", "static-federated"))
+    assert all(
+        "as sensitive as the data" in text
+        for text in run("--exact", "--method", "static-federated")
+    )
     for text in run("--epsilon", "1e-4", "--delta", "1e-6"):
         assert "epsilon 0.0001 and delta 1e-06" in text and "too small" in text
 

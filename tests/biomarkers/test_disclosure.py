@@ -1,81 +1,69 @@
-"""What may leave a site."""
+"""What a site sends, and which effects may be written."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from feddose.biomarkers.effects import AskEffects
-from feddose.biomarkers.groups import SiteGroups, fold_splits
 from feddose.biomarkers.measures import MOST_NETWORKS, PairSpace
-from feddose.biomarkers.permutation import SITE, AskPermuted
-from feddose.cohort.outcome import Scale
+from feddose.biomarkers.permutation import FIRST_BAND, SITE, AskPermuted
+from feddose.biomarkers.sites import AskSiteFindings
+from feddose.errors import TooFewPeopleError
 from feddose.federation.request import Withheld
 from feddose.federation.site import Site
 from feddose.message import arrays_in
-
-any_site = given(st.integers(0, 45), st.integers(1, 45), st.integers(1, 8), st.integers(0, 999))
-quickly = settings(
-    max_examples=120,
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
 
 
 def some_ages(site, label, rng):
     return {"age": rng.uniform(7, 24) if rng.random() < 0.95 else None}
 
 
-@quickly
-@any_site
-def test_no_band_and_no_remainder_has_a_small_class(drawn, cases, controls, minimum, seed):
-    site = drawn([(cases, controls)], seed, facts=some_ages).sites()[0]
-    groups = SiteGroups(replace(site, minimum_group=minimum), Scale())
-    bands = [band.members for band in groups.age_bands() if band]
-    assert np.sum(bands, axis=0).max() <= 1
-    for members in [*bands, ~np.any(bands, axis=0)] if bands else []:
-        sizes = np.bincount(site.people.labels[members].astype(int))
-        assert not ((sizes > 0) & (sizes < minimum)).any()
+def test_a_small_class_is_in_the_total_but_its_site_states_no_effect_of_its_own(
+    drawn, space_of, tested
+):
+    cohort = drawn([(4, 30), (10, 10)])
+    assert tested(cohort).people[SITE] == 54
+    asked = AskSiteFindings.model_construct(space=space_of(cohort))
+    assert Site(cohort.sites()[0]).handle(asked) == Withheld()
+    with pytest.raises(TooFewPeopleError, match="withheld"):
+        tested(drawn([(4, 30)]))
 
 
-@quickly
-@any_site
-def test_those_left_out_with_a_fold_are_never_few(drawn, cases, controls, minimum, seed):
-    site = replace(drawn([(cases, controls)], seed).sites()[0], minimum_group=minimum)
-    pairs = zip(SiteGroups(site, Scale()).without_folds(seed), fold_splits(seed), strict=True)
-    left_out = [(~group.members, split) for group, split in pairs if group]
-    for out, split in left_out:
-        assert out.sum() >= minimum
-        assert out[split.held_out(site.people)].all()
-        assert all((out == other).all() or not (out & other).any() for other, _ in left_out)
-
-
-def test_a_site_with_a_small_class_says_nothing(drawn, space_of):
-    cohort = drawn([(4, 30)])
-    site, space = Site(cohort.sites()[0]), space_of(cohort)
-    for request in AskEffects(space=space), AskPermuted(space=space, batch=0, permutations=5):
-        assert isinstance(site.handle(request), Withheld)
-
-
-@pytest.mark.parametrize(("unmedicated", "compared"), [(0, False), (1, False), (2, True)])
-def test_an_effect_is_never_that_of_one_person(drawn, unmedicated, compared):
-    cases = iter(range(15))
+@pytest.mark.parametrize("young", [(3, 3), (0, 3), (4, 0)])
+def test_an_age_band_needs_its_people_over_all_the_sites(drawn, tested, young):
+    """Each number is of the cases, and of the controls, under 12 at one site."""
+    seen = Counter()
 
     def facts(site, label, rng):
-        return {"columns": {"medicated": str(int(label and next(cases) >= unmedicated))}}
+        seen[site, label] += 1
+        return {
+            "age": rng.uniform(7, 11) if seen[site, label] <= young[site] else rng.uniform(20, 30)
+        }
 
-    cohort = drawn([(15, 15)], facts=facts, analysis={"adjust_for": ["medicated"]})
-    assert bool(SiteGroups(cohort.sites()[0], Scale()).everyone()) == compared
+    found = tested(drawn([(12, 12), (12, 12)], facts=facts))
+    is_given = young == (3, 3)
+    assert found.withheld_bands == (() if is_given else ("under 12",))
+    assert (found.people[FIRST_BAND] == 12) == found.sums[FIRST_BAND].any() == is_given
 
 
-def test_an_outlying_outcome_is_drawn_in_before_it_weights_a_scan(drawn):
+def test_an_effect_is_never_that_of_one_person(drawn, tested):
+    def adjusted(unmedicated):
+        cases = iter(range(15))
+
+        def facts(site, label, rng):
+            return {"columns": {"medicated": str(int(label and next(cases) >= unmedicated))}}
+
+        return drawn([(15, 15)], facts=facts, analysis={"adjust_for": ["medicated"]})
+
     values = iter([500.0, *range(19)])
-    cohort = drawn([(10, 10)], facts=lambda *_: {"outcome": next(values)})
-    assert SiteGroups(cohort.sites()[0], Scale()).everyone().target.max() < 20
+    for cohort in adjusted(1), drawn([(10, 10)], facts=lambda *_: {"outcome": next(values)}):
+        with pytest.raises(TooFewPeopleError, match="one person would dominate"):
+            tested(cohort)
+        assert tested(replace(cohort, minimum_group=1)).people[SITE] == len(cohort.people)
+    assert tested(adjusted(5)).people[SITE] == 30
 
 
 def test_the_secret_changes_the_permutations_and_nothing_else(drawn, space_of):

@@ -190,7 +190,7 @@ def test_an_effect_in_the_dynamics_alone_is_found(kind, measure):
 def test_a_bare_study_of_one_small_site_is_explained(drawn, tmp_path):
     settings = {"connectivity": {"cosines": 1}, "model": {"dynamic": False, "modules": False}}
     bare = Settings.model_validate(QUICK.model_dump() | settings)
-    cohort = drawn([(5, 5)])
+    cohort = replace(drawn([(3, 3)]), minimum_group=3)
     agreement = cohort.agreement.model_copy(
         update={"settings": bare, "atlas": atlas_of([None] * 9)}
     )

@@ -72,9 +72,9 @@ def test_a_confound_is_numbers_or_two_words(make_cohort):
         confound(with_column(make_cohort, ["1", "2", "low"]), "x")
 
 
-def test_a_few_people_who_differ_weight_no_sum():
-    assert not centred_ranks(np.array([0.0] * 20 + [1] * 4), 5).any()
-    assert centred_ranks(np.array([0.0] * 20 + [1] * 5), 5).any()
+def test_a_column_is_adjusted_for_wherever_it_varies():
+    assert centred_ranks(np.array([0.0] * 20 + [1])).any()
+    assert not centred_ranks(np.array([0.0] * 20 + [np.nan])).any()
 
 
 def test_shares_of_the_training_people_are_nested_and_spare_the_held_out(make_cohort):

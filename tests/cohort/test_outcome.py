@@ -1,38 +1,23 @@
-"""A number's folds, and the rules on what it may show of one person."""
+"""A number's folds, halves and sums."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feddose.cohort.disclosure import band_edges, halves, least_class, tamed
+from feddose.cohort.outcome import CONTINUOUS
 from feddose.cohort.splits import Split
+from feddose.evaluation.number_tally import band_edges
 from feddose.privacy.fixed_point import from_wide, to_wide, wide
-
-VALUES = st.lists(st.integers(-50, 50) | st.just(0) | st.just(10**6), min_size=5, max_size=30)
-
-
-@given(VALUES, st.integers(1, 9))
-def test_nobody_weighs_more_than_a_least_class_of_people_do(values, minimum):
-    values, least = np.array(values, dtype=float), least_class(minimum)
-    drawn = tamed(values, minimum)
-    distances = np.abs(drawn - np.median(values))
-    assert (distances == distances.max()).sum() >= least
-    assert (drawn != values).sum() < least
-
-
-def test_two_people_who_differ_from_all_the_others_are_hidden_and_three_are_not():
-    assert not tamed(np.array([0.0] * 8 + [1, 7]), 5).any()
-    assert tamed(np.array([0.0] * 7 + [1, 1, 7]), 5).tolist() == [0] * 7 + [1] * 3
 
 
 @pytest.mark.parametrize("values", [[1, 2, 3, 4], [0, 0, 0, 5, 9], [1, 2, 9, 9, 9]])
 def test_both_halves_have_people_at_a_floor_and_at_a_ceiling(values):
-    upper = halves(values := np.array(values)) == 1
+    upper = CONTINUOUS.classes(values := np.array(values)) == 1
     assert min(upper.sum(), (~upper).sum()) == 2 and values[upper].min() > values[~upper].max()
 
 
-def test_a_lead_cannot_move_a_band_a_little():
+def test_the_edges_of_the_bands_are_round():
     edges = {edge for mean in np.linspace(15, 19, 41) for edge in band_edges(mean, 8 + mean / 9)}
     assert all(edge % 5 == 0 for edge in edges)
 

@@ -3,12 +3,13 @@
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from feddose.consortium import member
 from feddose.consortium.lead.conduct import conduct
-from feddose.consortium.lead.proposal import read_proposal
+from feddose.consortium.lead.proposal import read_proposal, without_paths
 from feddose.consortium.shared.folders import LeadFolder, Membership, SiteFolder
 from feddose.consortium.shared.messages import FORMALITIES
 from feddose.consortium.shared.runs import new_run
@@ -27,6 +28,19 @@ def synthetic_study(tmp_path_factory):
     study = simulate(folder, sites=3, people_per_site=24, regions=12, volumes=80)
     study.write_text(study.read_text() + QUICK)
     return study
+
+
+def approved(folder, plan_file, **options):
+    """As an officer who signs the page, compares the code and consents. The dry run is skipped."""
+    with mock.patch.object(member, "dry_run", return_value=[]):
+        plan = member.preview(folder, plan_file).plan
+    consent = {"code": plan.code, "exact": bool(plan.exact_tasks())}
+    return member.approve(folder, plan_file, **consent | options)
+
+
+@pytest.fixture(scope="package")
+def approve():
+    return approved
 
 
 @dataclass
@@ -54,15 +68,23 @@ class Direct:
         self.gates = {name: Gate(folder) for name, folder in self.sites.items()}
 
     def propose(self, text="", approvers=None, settings=QUICK, regions=None):
+        """It is exact, unless the text has a table [privacy]. ``regions=False`` names none."""
         source = self.root / "lead.toml"
-        regions = regions or f"'{self.study.with_name('regions.tsv')}'"
-        source.write_text(f"regions = {regions}\n{text}\n{settings}")
-        self.plan = read_proposal(source, self.names, self.keys)
+        regions = f"'{self.study.with_name('regions.tsv')}'" if regions is None else regions
+        atlas = f"regions = {regions}" if regions else ""
+        chosen = "" if "[privacy]" in text + settings else "[privacy]\nexact = true"
+        source.write_text(f"{atlas}\n{text}\n{settings}\n{chosen}")
+        self.plan = without_paths(read_proposal(source, self.names, self.keys), self.lead)
         self.plan_file = self.root / f"{self.plan.digest}.json"
         self.plan.write(self.plan_file)
         for name in self.names if approvers is None else approvers:
-            member.approve(self.sites[name].root, self.plan_file)
+            self.approve(name)
         return self.plan
+
+    consent = staticmethod(approved)
+
+    def approve(self, name, **options):
+        return approved(self.sites[name].root, self.plan_file, **options)
 
     def new_run(self, task="train"):
         return new_run(self.lead, self.plan, task, self.root / f"out-{secrets.token_hex(4)}")

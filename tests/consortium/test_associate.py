@@ -1,12 +1,10 @@
 """``associate`` in a consortium: the simulation's results, and all that its sites refuse."""
 
-import tomllib
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-import tomli_w
 
 import feddose
 from feddose.consortium import member
@@ -95,61 +93,38 @@ def test_a_site_answers_only_the_approved_model(five):
     assert refusal(direct, pairs, block=1) == refusal(direct, flips, batch=1) == "form"
 
 
-def test_a_later_round_is_answered_once(five):
-    direct, _, asked = five
-    errors, spread = asked["AskEdgesErrors"], asked["AskEdgesHeterogeneity"]
-    slopes = errors.slopes.model_copy(update={"estimates": errors.slopes.estimates + 1})
-    assert refusal(direct, errors, slopes=slopes) == "repeated"
-    assert refusal(direct, spread, between=spread.between + 1) == "repeated"
-    dropped = spread.at.model_copy(update={"dropped": 1})
-    assert refusal(direct, spread, between=spread.between + 1, at=dropped) == "repeated"
-
-
-def test_heterogeneity_is_not_summed_over_four_sites(five):
-    direct, _, asked = five
-    request = asked["AskEdgesHeterogeneity"]
-    assert (
-        refusal(direct, request, among=request.among.model_copy(update={"idle": FIVE[4:]}))
-        == "form"
-    )
-
-
-def test_an_inverse_that_would_weight_one_person_halts_the_plan(five):
-    direct, _, asked = five
-    member.approve(direct.sites["site01"].root, direct.plan_file)
-    errors = asked["AskEdgesErrors"]
-    slopes = errors.slopes.model_copy(update={"inverse": errors.slopes.inverse * 20})
-    assert refusal(direct, errors, slopes=slopes) == "error"
-    assert refusal(direct, errors) == "halted"
-
-
 @pytest.fixture
 def three(study, make_direct, tmp_path):
     return make_direct(tmp_path, study, FIVE[:3])
 
 
-def test_three_sites_have_heterogeneity_only_if_each_agrees_to_its_own_rows(three):
+def test_a_site_that_keeps_its_own_estimates_is_still_in_the_heterogeneity(three):
     three.propose(plan_of())
-    assert not any("Heterogeneity" in name for name in three.plan.requests())
-    assert result(three.run("associate"))["i_squared"].notna().all()
-    path = three.sites["site02"].policy
-    policy = tomllib.loads(path.read_text())
-    policy["studies"][three.plan.digest]["apart"] = []
-    path.write_text(tomli_w.dumps(policy))
-    three.asked.clear()
+    before = result(three.run("associate"))
+    three.approve("site02", keep_own_results=True)
     run = three.run("associate")
-    assert result(run)["i_squared"].isna().all()
+    assert before["i_squared"].notna().all() and result(run).equals(before)
     assert set(result(run, "site_effects.tsv")["site"]) == {"site01", "site03"}
-    assert "AskEdgesOwnRows" not in {type(three.read(body)).__name__ for _, body in three.asked}
+
+
+def test_edges_too_many_for_one_message_stay_with_the_lead_and_the_sites_are_told(
+    three, monkeypatch
+):
+    monkeypatch.setattr("feddose.tasks.associate._MOST_SENT", 100)
+    three.propose(plan_of())
+    run = three.run("associate")
+    home = three.sites["site01"].results(run.root.name)
+    assert len(result(run)) == 2 * 66 and not (home / "edges.tsv").exists()
+    assert "Ask the lead for it" in (home / "report.html").read_text()
 
 
 def test_a_plan_without_rows_does_without_and_reports_only_the_total_left_out(three):
     three.propose(plan_of("score", "site_rows = false"))
     run = three.run("associate")
     assert not three.plan.apart()
-    assert (result(run)["people"] == 43).all() and not (run.result / "site_effects.tsv").exists()
+    assert (result(run)["people"] == 47).all() and not (run.result / "site_effects.tsv").exists()
     page = (run.result / "report.html").read_text()
-    assert "5 more had a usable scan" in page and "no forest plots" in page
+    assert "A few more had a usable scan" in page and "no forest plots" in page
 
 
 def test_the_page_shows_the_formula_and_what_exact_results_tell(three):
@@ -159,34 +134,9 @@ def test_the_page_shows_the_formula_and_what_exact_results_tell(three):
     found = member.preview(three.sites["site01"].root, three.plan_file)
     page = found.page.read_text()
     assert "Formula: hand + age" in page and "Levels of hand: R, L" in page
-    assert "tell that this person took part, and their values in the formula" in page
-    assert "also has &#39;Right&#39;" in page and "leaves out 5 of this site&#39;s 16" in page
+    assert "could rebuild" in page
+    assert "also has &#39;Right&#39;" in page and "leaves out 1 of this site&#39;s 16" in page
     assert {"Products", "Errors", "Draws", "OwnRows"} <= {each.type for each in found.replies}
-
-
-def test_a_site_remembers_its_sets_of_people_across_tasks_and_withdrawn_plans(three):
-    def warned(text):
-        three.propose(text, approvers=[])
-        found = member.preview(three.sites["site01"].root, three.plan_file).warnings
-        return [warning for warning in found if "differ by only" in warning]
-
-    folder = three.sites["site01"]
-    three.propose(plan_of())
-    assert not warned(plan_of("score"))
-    member.withdraw(folder.root)
-    membership = folder.membership()
-    first = pd.read_csv(three.study.with_name("participants.tsv"), sep="\t")["participant_id"][0]
-    fewer = {"overrides": (f"exclude.participants=['{first}']",)}
-    membership.model_copy(update=fewer).write(folder.record)
-    (warning,) = warned('[tasks.train]\nmethod = "confounds"')
-    assert "train sums over people who differ by only 1 person from those of associate" in warning
-
-
-def test_a_run_under_an_old_approval_is_remembered_too(three):
-    three.propose(plan_of())
-    (record := three.sites["site01"].root / "summed.json").unlink()
-    three.run("associate")
-    assert record.exists()
 
 
 @pytest.mark.parametrize(

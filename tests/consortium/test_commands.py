@@ -34,8 +34,14 @@ def test_a_data_officer_previews_approves_verifies_and_withdraws(command, direct
     folder = direct.sites["site01"]
     status, output = command("preview", folder.root, direct.plan_file)
     assert status == 0
-    assert all(text in output for text in (plan.digest, "channels [4 x 78]", "in 2 ways"))
-    assert command("approve", folder.root, direct.plan_file)[0] == 0
+    assert all(text in output for text in (plan.digest, "channels [4 x 78]", "5 folds, 2 repeats"))
+    assert f"the code {plan.code}" in output and "--exact --code CODE" in output
+    approving = "approve", folder.root, direct.plan_file, "--code", plan.code
+    status, output = command(*approving)
+    assert status == 2 and "could rebuild" in output
+    assert plan.digest not in folder.policy.read_text()
+    assert command(*approving, "--exact", "--keep-own-results", "--most-epsilon", "20")[0] == 0
+    assert "most_epsilon = 20" in folder.policy.read_text()
     assert plan.digest in folder.policy.read_text()
     assert command("withdraw", folder.root, "abc")[0] == 2
     assert command("withdraw", folder.root) == (0, f"Withdrawn: {plan.digest}\n")
@@ -59,7 +65,10 @@ def test_a_data_officer_previews_approves_verifies_and_withdraws(command, direct
         ("approve {site} 0123abcd", "This site has: none"),
         ("approve {site} {study}", "not a plan"),
         ("verify-log {new}", "not a site's folder"),
-        ("rehearse {study} --out {new} --method centralised", "everyone's data in one place"),
+        (
+            "rehearse {study} --exact --out {new} --method centralised",
+            "everyone's data in one place",
+        ),
     ],
 )
 def test_a_mistake_exits_2_with_its_cure_and_leaves_nothing(command, direct, words, message):

@@ -9,7 +9,6 @@ import pytest
 import feddose
 from feddose.cohort.splits import Split
 from feddose.consortium import member
-from feddose.consortium.lead.proposal import read_proposal
 from feddose.exporting.harmonisation import FILE, read_harmonisation
 from feddose.federation.state import Address
 from feddose.linear.requests import AskMeans, about
@@ -41,7 +40,9 @@ def edges(folders):
 def test_the_sites_write_the_simulation_s_files_and_the_lead_gets_none(direct, tmp_path):
     direct.propose(f'{HARMONISE}fit_on = "controls"')
     lead, sites = exported(direct)
-    feddose.export(direct.study, tmp_path / "one", harmonise=True, keep="age", fit_on="controls")
+    feddose.export(
+        direct.study, tmp_path / "one", harmonise=True, keep="age", fit_on="controls", exact=True
+    )
     assert np.array_equal(edges(sites), edges([tmp_path / "one"]))
     rows = [line for own in sites for line in (own / "people.tsv").read_text().splitlines()[1:]]
     assert rows == (tmp_path / "one" / "people.tsv").read_text().splitlines()[1:]
@@ -65,29 +66,31 @@ def test_the_sites_write_the_simulation_s_files_and_the_lead_gets_none(direct, t
         altered = saved.model_copy(update=change)
         sent = Exported(networks=saved.networks, network_names=(), harmonisation=altered)
         with pytest.raises(UnfitError, match="harmonisation"):
-            task.at_site(tmp_path, [], task.closing(sent))
+            task.at_site(tmp_path, [], sent, at)
 
-    (direct.root / "lead.toml").write_text(f"[tasks.export]\njoin = '{lead}'")
-    direct.plan = read_proposal(direct.root / "lead.toml", direct.names, direct.keys)
-    direct.plan.write(direct.plan_file)
-    for own in direct.sites.values():
-        member.approve(own.root, direct.plan_file)
-    assert not direct.plan.requests()
+    direct.propose(f"[tasks.export]\njoin = '{lead}'\n[privacy]", settings="", regions=False)
+    assert not direct.plan.requests() and str(tmp_path) not in direct.plan_file.read_text()
+    # A site has none of the lead's files.
+    away = lead.rename(tmp_path / "away")
+    assert member.preview(direct.sites["site01"].root, direct.plan_file).replies == []
+    away.rename(lead)
     assert np.array_equal(edges(exported(direct)[1]), edges(sites))
+    saved.without(["age"]).write(lead)
+    assert "no longer the harmonisation" in direct.run("export").status().reason
 
 
-def test_a_plain_export_asks_for_nothing(direct):
-    assert not direct.propose("[tasks.export]").requests()
+def test_a_plain_export_asks_for_nothing_and_needs_no_choice(direct):
+    assert not direct.propose("[tasks.export]\n[privacy]").requests()
     assert edges(exported(direct)[1]).shape == (72, 66)
 
 
-def test_one_person_without_an_age_is_not_left_out_alone(direct):
+def test_one_person_without_an_age_is_left_out_of_the_fit_alone(direct):
     table = pd.read_csv(path := direct.study.with_name("participants.tsv"), sep="\t")
     table.loc[0, "age"] = np.nan
     table.to_csv(path, sep="\t", index=False)
     direct.propose(HARMONISE)
     lead, sites = exported(direct)
-    assert read_harmonisation(lead).people == 72 - 5
+    assert read_harmonisation(lead).people == 71
     assert np.isfinite(edges(sites)).all()
-    assert "leave out 4 more people" in (sites[0] / "README.md").read_text()
-    assert "leave out" not in (lead / "README.md").read_text()
+    assert "has people with no usable value" in (sites[0] / "README.md").read_text()
+    assert "no usable value" not in (lead / "README.md").read_text()

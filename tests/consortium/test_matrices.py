@@ -22,7 +22,7 @@ def test_sites_mix_kinds_and_no_total_holds_one_sites_windows(
     setup = read_model(run.result).model.setup
     assert setup.mean[0].any()
     assert not setup.mean[1:].any()
-    simulated = feddose.train(study, tmp_path / "simulated", jobs=1)
+    simulated = feddose.train(study, tmp_path / "simulated", exact=True, jobs=1)
     ours, theirs = (
         [each.probability for each in feddose.predict(model, synthetic_study, jobs=1).scores]
         for model in (run.result, simulated)

@@ -57,7 +57,9 @@ def test_it_writes_each_persons_rows_and_counts_who_was_too_short(study, first):
     assert np.load(out / "matrices.npy").shape == (3, 12, 12)
     assert (out / "people.tsv").stat().st_mode & 0o077 == 0
     page = (out / "report.html").read_text()
-    assert "1 person was left out" in page and "<bdi>ASD</bdi> minus <bdi>control</bdi>" in page
+    assert (
+        "A few people were left out" in page and "<bdi>ASD</bdi> minus <bdi>control</bdi>" in page
+    )
 
 
 def test_saved_states_give_the_same_people_the_same_rows_in_their_own_windows(

@@ -9,7 +9,6 @@ from scipy.special import expit
 from sklearn import metrics
 
 from feddose import InputError
-from feddose.cohort.disclosure import reportable
 from feddose.cohort.splits import Split
 from feddose.evaluation import histograms
 from feddose.evaluation.protocol import Protocol
@@ -140,15 +139,6 @@ def test_one_class_is_refused(make_cohort):
     cases = replace(cohort, people=cohort.people.take(cohort.people.labels == 1))
     with pytest.raises(InputError, match="all cases or all controls"):
         evaluate_cohort(cases, Protocol())
-
-
-@given(st.lists(st.integers(-1, 2), min_size=5, max_size=40))
-def test_no_small_group_is_reported_or_left_to_subtraction(groups):
-    members = reportable(np.array(groups), 3, 5)
-    sizes = [*members.sum(axis=1), len(groups) - members.sum()]
-    assert all(size == 0 or size >= 5 for size in sizes)
-    if min(np.bincount(np.array(groups) + 1, minlength=4)) >= 5:
-        assert members.any(axis=1).all()
 
 
 def test_the_leak_is_how_well_signed_log_odds_tell_training_people(make_cohort, fit_model):

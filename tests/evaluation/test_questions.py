@@ -12,10 +12,11 @@ from sklearn.metrics import roc_auc_score
 
 from feddose import InputError
 from feddose.cohort.questions import with_groups_spelled_out
+from feddose.cohort.splits import Split
 from feddose.evaluation import histograms
 from feddose.evaluation.calibration import calibration_line
 from feddose.evaluation.chance import permutation_test
-from feddose.evaluation.characteristics import moments
+from feddose.evaluation.characteristics import described
 from feddose.evaluation.intervals import null_variance, widened, widening
 from feddose.evaluation.protocol import Protocol
 from feddose.evaluation.results import estimate
@@ -71,12 +72,15 @@ def test_on_one_machine_the_groups_hold_everybody(asked):
     assert (found.mean, found.deviation) == pytest.approx((ages.mean(), ages.std()))
 
 
-def test_a_site_describes_no_class_of_a_few_people(make_cohort):
-    site = make_cohort().sites()[0]
-    few = moments(replace(site, people=site.people.take(slice(12, None))), 5)
-    assert not few[:2].any()
-    assert few[2, 0, 0] == 18
-    assert moments(site, 5)[:2, 0, 0].tolist() == [15, 15]
+def test_no_class_of_a_few_people_is_described_and_a_few_at_one_site_count(make_cohort):
+    def sizes(people):
+        with simulate_consortium(replace(make_cohort(), people=people)) as simulation:
+            found = described(simulation.federation.coordinator("", Split(seed=0)))
+        return {group: own.people for group, own in found["age"].items()}
+
+    people = make_cohort().people
+    assert sizes(people.take(slice(12, 30))) == {"all": 18}
+    assert sizes(people.take(slice(12, 60))) == {"controls": 30, "cases": 18, "all": 48}
 
 
 def test_a_site_s_gain_is_its_auc_less_its_auc_alone(asked):

@@ -20,7 +20,7 @@ SWAPPED = ["diagnosis.case=['control']", "diagnosis.control=['case']"]
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("synthetic")
     study = feddose.simulate(root / "study", sites=2, people_per_site=30, **SMALL)
-    feddose.train(study, root / "model", overrides=["training.rounds=1"], jobs=1)
+    feddose.train(study, root / "model", exact=True, overrides=["training.rounds=1"], jobs=1)
     feddose.simulate(root / "new", sites=3, people_per_site=24, seed=1, **SMALL)
     people = pd.read_csv(root / "new" / "participants.tsv", sep="\t")
     other = people.diagnosis.map({"case": "control", "control": "case"})
@@ -46,13 +46,26 @@ def test_a_refit_against_the_given_order_is_refused_whatever_the_auc(folder, tmp
     monkeypatch.setattr(adaptation, "reversals", lambda *_: [])
     with pytest.raises(feddose.InputError, match="against the given one's order"):
         feddose.adapt(
-            folder / "model", folder / "new" / "study.toml", tmp_path / "out", overrides=SWAPPED
+            folder / "model",
+            folder / "new" / "study.toml",
+            tmp_path / "out",
+            exact=True,
+            overrides=SWAPPED,
         )
 
 
 def test_adapt_turns_a_model_round_when_asked_and_says_so(folder, tmp_path, monkeypatch):
     study, out = folder / "new" / "study.toml", tmp_path / "out"
-    options = ["--allow-reversal", "--out", out, "--set", SWAPPED[0], "--set", SWAPPED[1]]
+    options = [
+        "--allow-reversal",
+        "--exact",
+        "--out",
+        out,
+        "--set",
+        SWAPPED[0],
+        "--set",
+        SWAPPED[1],
+    ]
     monkeypatch.setattr(
         sys, "argv", [*map(str, ["feddose", "adapt", folder / "model", study, *options])]
     )

@@ -38,7 +38,9 @@ def plain(kit, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def harmonised(kit, plain):
-    feddose.export(plain.study, out := plain.folder.with_name("combat"), harmonise=True, jobs=1)
+    feddose.export(
+        plain.study, out := plain.folder.with_name("combat"), harmonise=True, exact=True, jobs=1
+    )
     return kit.read(out)
 
 

@@ -21,16 +21,16 @@ def draw():
 
 @pytest.fixture(scope="session")
 def fitted():
-    """With ``guarded``, the sites keep a consortium's rules."""
+    """With ``deployed``, the sites are a consortium's, and no simulation's."""
 
-    def fit(cohort, formula, responses=None, *, guarded=False, **asked):
+    def fit(cohort, formula, responses=None, *, deployed=False, **asked):
         responses = responses or Edges(measure="correlation")
         with simulate_consortium(cohort) as simulation:
-            if guarded:
+            if deployed:
                 simulation.sites.update({data.name: Site(replace(data)) for data in cohort.sites()})
             coordinator = simulation.federation.coordinator("model", Split(seed=0))
             settled = Formula.parse(formula).settled(rows_of(cohort.people))
-            design = centre(coordinator, settled, responses).design
-            return Regression(responses, **asked).fit(coordinator, design)
+            centred = centre(coordinator, settled, responses)
+            return Regression(responses, **asked).fit(coordinator, centred)
 
     return fit

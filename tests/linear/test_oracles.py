@@ -101,10 +101,9 @@ def test_a_factor_gets_one_wald_test(study, fit):
     assert np.isnan(fit.columns["estimate"][at]).all()
 
 
-@pytest.mark.parametrize("route", [{"spread": True, "least_sites": 2}, {"own_rows": True}])
-def test_heterogeneity_is_pymares(study, draw, fitted, route):
+def test_heterogeneity_is_pymares(study, draw, fitted):
     table, *_, z = study
-    fit, varying = fitted(draw.cohort(*study[:3]), FORMULA, **route), 0
+    fit, varying = fitted(draw.cohort(*study[:3]), FORMULA, spread=True), 0
     for edge in 0, 20, 65:
         sites = table["site"][np.isfinite(z[:, edge])].unique()
         own = [pooled(table, z[:, edge], (table["site"] == site).to_numpy()) for site in sites]
@@ -184,12 +183,12 @@ def test_a_columns_units_change_only_its_estimate(study, draw, fitted, fit, fact
     )
 
 
-def test_a_term_that_one_person_carries_has_no_test_and_spoils_no_other(study, draw, fitted):
+def test_a_term_that_one_person_carries_has_no_estimate_and_spoils_no_other(study, draw, fitted):
     table, edges, *_ = study
     table = table.assign(odd=(table.index == 3).astype(int))
     fit = fitted(draw.cohort(table, edges), "odd + age", resamples=19)
     without = fitted(draw.cohort(table.drop(3), np.delete(edges, 3, 0)), "age")
-    assert np.isfinite(fit.columns["estimate"]).all()
-    for name in "standard_error", "p_value", "p_corrected":
+    assert np.isfinite(fit.columns["estimate"][1]).all()
+    for name in "estimate", "standard_error", "p_value", "p_corrected":
         assert np.isnan(fit.columns[name][0]).all()
     np.testing.assert_allclose(fit.columns["p_value"][1], without.columns["p_value"][0], 1e-3)

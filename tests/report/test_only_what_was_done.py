@@ -64,8 +64,10 @@ def folder(tmp_path_factory, as_matrices):
             feddose.evaluate(studies[study], folder / name, folds=2, jobs=1, **options)
         quick = {"overrides": QUICK, "jobs": 1}
         results = folder / "bare" / "results.json"
-        feddose.train(studies["bare"], folder / "bare-model", results=results, **quick)
-        feddose.train(studies["full"], folder / "static-model", method="static-pooled", **quick)
+        feddose.train(studies["bare"], folder / "bare-model", exact=True, results=results, **quick)
+        feddose.train(
+            studies["full"], folder / "static-model", exact=True, method="static-pooled", **quick
+        )
         feddose.train(studies["bare"], folder / "private-model", epsilon=8, jobs=1)
         quick["permutations"] = 39
         feddose.explain(studies["bare"], folder / "explain-bare", **quick)
@@ -143,11 +145,13 @@ def test_the_checklist_points_to_sections_that_exist(folder, name):
     assert {"Performance"} < named <= set(re.findall(r"<h[23]>(.*?)</h", page))
 
 
-def test_the_result_and_its_picture_come_first_and_people_last(folder):
+def test_the_result_and_its_picture_come_first_and_nobody_is_named(folder):
     page = (folder / "still" / "report.html").read_text()
-    places = map(page.index, ('class="result"', "<figure>", "<h2>", "Methods</h2>", "<details>"))
+    places = map(
+        page.index, ('class="result"', "<figure>", "<h2>", "Methods</h2>", "not for sharing")
+    )
     assert (places := list(places)) == sorted(places)
-    assert page.index("synthetic-site") > places[-1]
+    assert "synthetic-site" not in page
 
 
 def test_a_frozen_models_intervals_are_not_widened(folder):

@@ -62,7 +62,7 @@ def folder(tmp_path_factory):
         results = evaluate(
             study, folder / "evaluation", methods=["feddose", "local"], folds=2, **options
         )
-        train(study, folder / "model", **options)
+        train(study, folder / "model", exact=True, **options)
         words = ["explain", str(study), "--out", str(folder / "explanation"), "--jobs", "1"]
         words += ["--permutations", "99", *(word for each in QUICK for word in ("--set", each))]
         assert "report.html" in CliRunner().invoke(app, words, catch_exceptions=False).stdout
@@ -152,7 +152,7 @@ def test_the_evaluation_report_states_the_runs_own_figures_and_settings(folder):
     for words in (f"classified {accuracy:.1%} of 95 people", "1 federated round.", "2 folds"):
         assert words in page
     assert "--set training.rounds=1" in page
-    assert "&lt;script&gt;" in page
+    assert "throw(1)" not in page
     assert "gave no results" in (folder / "empty" / "report.html").read_text(encoding="utf-8")
 
 

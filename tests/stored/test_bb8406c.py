@@ -88,7 +88,10 @@ def test_a_model_predicts_what_it_did(name):
 
 
 def test_a_sites_records_open_whole():
-    assert holds(read_policy(SITE).model_dump(mode="json"), tomllib.loads(SITE.policy.read_text()))
+    policy = tomllib.loads(SITE.policy.read_text())
+    # That rule is now always in force, and so is a cap.
+    del policy["require_code"]
+    assert holds(read_policy(SITE).model_dump(mode="json"), policy | {"most_epsilon": 10})
     for path, read in (ledger_path(SITE), read_ledger), (SITE.partners, read_partners):
         assert holds(read(SITE).model_dump(mode="json"), json.loads(read_checked(path)))
     assert read_ledger(SITE).spent() == pytest.approx(RHO)
@@ -105,7 +108,11 @@ def test_a_sites_records_open_whole():
         ("validate", "validate"),
     ],
 )
-def test_an_approval_still_runs(run, name, task):
+def test_an_exact_task_runs_only_once_each_site_has_consented(run, name, task):
+    assert run(name, task).reason.count("has not consented to exact results") == 3
+    for site in "site01", "site02", "site03":
+        plan = member.preview(site, f"{name}.json").plan
+        member.approve(site, f"{name}.json", code=plan.code, exact=True)
     status = run(name, task)
     assert (status.state, status.sealed, status.reason) == ("complete", True, "")
 
@@ -135,4 +142,6 @@ def test_a_new_log_does_not_reset_its_ledger(withdrawn):
     SITE.audit_log.unlink()
     member.new_log(SITE.root, by="The officer")
     with pytest.raises(feddose.InputError, match="new-ledger"):
-        member.approve(SITE.root, "private.json")
+        member.approve(
+            SITE.root, "private.json", code=read_plan(Path("private.json")).code, exact=True
+        )

@@ -32,9 +32,13 @@ def trained(carried_out):
     return lambda plan: carried_out(new_run(LeadFolder(Path("lead")), plan, "train", Path("out")))
 
 
-def test_the_plan_keeps_its_hash_and_approvals_and_runs_unsealed_saying_so(trained):
+def test_the_plan_keeps_its_hash_and_with_consent_runs_unsealed_saying_so(trained):
     plan = read_plan(Path("plan.json"))
     assert plan.digest == HASH
+    assert "has not consented to exact results" in trained(plan).reason
+    for site in SITES:
+        member.preview(site, HASH)
+        member.approve(site, HASH, exact=True)
     status = trained(plan)
     assert (status.state, status.sealed) == ("complete", False)
     assert "unsealed" in status.warnings[0]
@@ -44,7 +48,8 @@ def test_the_plan_keeps_its_hash_and_approvals_and_runs_unsealed_saying_so(train
 
 def test_old_site_folders_leave_a_new_plan_unsealed_until_their_keys_are_added(trained):
     Path("lead.toml").write_text(
-        "regions = 'study/regions.tsv'\n[training]\nrounds = 2\nhead_rounds = 3"
+        "regions = 'study/regions.tsv'\n"
+        "[training]\nrounds = 2\nhead_rounds = 3\n[privacy]\nexact = true"
     )
     lead.propose("lead", "lead.toml", "unsealed.json")
     warning = member.preview("site01", "unsealed.json").warnings[0]
@@ -53,7 +58,8 @@ def test_old_site_folders_leave_a_new_plan_unsealed_until_their_keys_are_added(t
         lead.add_key("lead", member.seal(site))
     plan = lead.propose("lead", "lead.toml", "sealed.json")
     for site in SITES:
-        member.approve(site, "sealed.json", code=plan.sealing.code)
+        member.preview(site, "sealed.json")
+        member.approve(site, "sealed.json", code=plan.sealing.code, exact=True)
     status = trained(plan)
     assert (status.state, status.sealed) == ("complete", True)
 

@@ -134,25 +134,12 @@ def test_a_tiny_site_sends_nothing_and_a_site_may_lack_a_class(method, make_coho
 @pytest.mark.parametrize(
     ("method", "cases"), [("feddose", 1), ("fedavg", 2), ("static-federated", 1), ("confounds", 2)]
 )
-def test_a_sites_only_cases_are_in_none_of_its_replies(method, cases, make_cohort, fit_model):
-    cohort, others = make_cohort(QUICK), make_cohort(seed=9).people.members
-    people = cohort.people
+def test_a_sites_only_cases_train_with_everybody_else(method, cases, make_cohort, fit_model):
+    people = (cohort := make_cohort(QUICK)).people
     own_cases = np.flatnonzero((people.sites == "site01") & (people.labels == 1))
-
-    def replies_with(source):
-        members, sent = list(people.members), []
-        for at in own_cases[:cases]:
-            members[at] = replace(source[at], participant=members[at].participant)
-        kept = People(tuple(members)).take(np.delete(np.arange(len(people)), own_cases[cases:]))
-
-        def tap(site, request):
-            sent.append(site.handle(request))
-            return sent[-1]
-
-        fit_model(replace(cohort, people=kept), method, split=Split(seed=0), tap=tap)
-        return [*map(encode, sent)]
-
-    assert replies_with(people.members) == replies_with(others)
+    kept = people.take(np.delete(np.arange(len(people)), own_cases[cases:]))
+    setup = fit_model(replace(cohort, people=kept), method, split=Split(seed=0)).setup
+    assert (setup.people, setup.case_share) == (75 + cases, (30 + cases) / (75 + cases))
 
 
 def test_only_methods_that_need_it_by_definition_see_sites_apart():

@@ -14,7 +14,6 @@ from feddose.connectivity.edges import edges_of
 from feddose.connectivity.summary import Summary
 from feddose.evaluation.protocol import Protocol
 from feddose.evaluation.simulated import evaluate_cohort
-from feddose.message import arrays_in
 from feddose.training.catalogue import find_method
 
 
@@ -104,24 +103,17 @@ def test_too_many_networks_are_refused(make_cohort, fit_model):
         fit_model(replace(cohort, agreement=named))
 
 
-def test_a_region_that_few_of_a_sites_people_have_is_in_none_of_its_replies(make_cohort, fit_model):
+@pytest.mark.parametrize("having", [range(4), [0, 1, 2, 30, 31]])
+def test_a_region_is_in_the_model_if_five_people_of_all_the_sites_have_it(
+    make_cohort, fit_model, having
+):
     cohort, present = make_cohort(), np.arange(24) != 7
-    shared = edges_of(24).among(present)
-
-    def replies_with(rare_value):
-        members, sent = list(cohort.people.members), []
-        for at, person in enumerate(members[:30]):
-            channels = np.where(shared, person.features.channels, np.float32(rare_value * (at < 4)))
-            members[at] = replace(person, features=Summary(channels, 1.0, present | (at < 4)))
-
-        def tap(site, request):
-            sent.append(site.handle(request))
-            return sent[-1]
-
-        fit_model(replace(cohort, people=People(tuple(members))), tap=tap)
-        return [(place, array.tolist()) for reply in sent for place, array in arrays_in(reply)]
-
-    assert replies_with(0.3) == replies_with(-2)
+    members, shared = list(cohort.people.members), edges_of(24).among(present)
+    for at in set(range(90)) - set(having):
+        features = Summary(members[at].features.channels * shared, 1.0, present)
+        members[at] = replace(members[at], features=features)
+    setup = fit_model(replace(cohort, people=People(tuple(members))), split=Split(seed=0)).setup
+    assert setup.mean[:, ~shared].any() == (len(having) == 5) == (not len(setup.unseen_edges))
 
 
 def test_sites_mean_scores_follow_their_shares_of_cases_and_not_their_scanners(

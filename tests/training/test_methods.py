@@ -279,12 +279,10 @@ def test_centralised_asks_no_site_but_to_score(make_cohort, fit_model):
     assert asked == {"ScoreHeldOut", "AskTrainingCount"}
 
 
-def test_a_class_under_the_minimum_sends_no_prototype(make_cohort, rounds_of):
+def test_a_small_class_sends_its_prototype(make_cohort, rounds_of):
     cohort = make_cohort(confounding=0.8)
     extras = next(r.extras for name, _, r, _ in rounds_of("feddose", cohort=cohort) if r.extras)
-    assert (extras["sites"].tolist(), extras["weights"][1]) == ([1, 0], 0)
-    assert not extras["carried"][1].any()
-    assert extras["carried"][0].any()
+    assert extras["sites"].tolist() == [1, 1] and extras["carried"].any(axis=(1, 2)).all()
 
 
 def test_a_users_hook_on_updates_shows_sites_apart_unless_it_says_that_sums_suffice():

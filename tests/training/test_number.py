@@ -78,13 +78,11 @@ def test_the_unit_and_the_origin_change_nothing(cohort, fit_model):
         assert (predicted(other, fit_model(other)) - origin) / unit == pytest.approx(plain, abs=0.3)
 
 
-def test_no_reply_in_training_follows_an_outlying_value(cohort, fit_model):
-    values, models = cohort.people.truth.copy(), []
-    for outlier in 1e3, 1e6:
-        values[0] = outlier
-        models.append(fit_model(with_values(cohort, values), split=Split(seed=0)))
-    assert np.array_equal(*(each.edge_filter for each in models))
-    assert models[0].setup.outcome == models[1].setup.outcome
+def test_an_outlying_value_trains_as_it_is(cohort, fit_model):
+    values = cohort.people.truth.copy()
+    values[0] = 1e3
+    scale = fit_model(with_values(cohort, values), split=Split(seed=0)).setup.outcome
+    assert (scale.mean, scale.deviation) == pytest.approx((values.mean(), values.std()))
 
 
 def test_the_scanner_does_not_pass_for_the_outcome(make_cohort):

@@ -18,6 +18,8 @@ from feddose.evaluation.adaptation import (
 from feddose.files import new_folder, require_free, write_json
 from feddose.progress import Progress, silent
 from feddose.report.adapted_card import write_adapted_card
+from feddose.study.cautions import for_readers
+from feddose.training.private.budget import budget_overrides
 from feddose.training.saved import SavedModel, read_model, write_model
 from feddose.training.scoring import scorer_of
 
@@ -30,6 +32,7 @@ def adapt(
     outcome: str | None = None,
     prevalence: float | None = None,
     allow_reversal: bool = False,
+    exact: bool = False,
     seed: int = 0,
     overrides: Sequence[str] = (),
     device: str = "cpu",
@@ -40,8 +43,10 @@ def adapt(
 
     With ``prevalence``, the share of cases among the study's people, no diagnosis is read.
     Without, the diagnoses are used, and the gain is measured by cross-validation. A model that
-    is far worse than chance on them is refused, unless ``allow_reversal`` lets it be turned round.
+    is far worse than chance on them is refused, unless ``allow_reversal`` is given.
     A model of a number uses its true values. ``outcome`` names them if this study's column differs.
+    Only a slope and a shift are fitted, unless ``exact`` lets the weights be refitted too. The
+    model can then tell who these people are.
     """
     source, out, jobs = Path(model), Path(out), job_count(jobs)
     check_seed(seed)
@@ -57,20 +62,21 @@ def adapt(
             f"This model predicts {saved.agreement.settings.outcome.column}, which has no "
             "prevalence. Leave out --prevalence, and give the people's true values."
         )
-    overrides = [*overrides, *renamed_outcome(saved, outcome)]
+    overrides = [*overrides, *renamed_outcome(saved, outcome), *budget_overrides(None, None, exact)]
     loaded, cohort = open_for_model(
         study, saved, overrides, device, jobs, progress, need_diagnosis=labelled
     )
     method, people = scorer_of(saved.model.method, saved.agreement), cohort.people
     if column := cohort.agreement.settings.outcome.column:
         cohort.require_learnable()
+    exact = loaded.schema.privacy.exact
     step: Step = "recalibrated"
     trials: dict[Step, Trial] = {}
     sites, warnings = tuple(people.by_site()), list(cohort.warnings)
     with one_thread_each():
         if prevalence is None:
             # New weights would learn again what the model was adjusted for.
-            refit = not saved.agreement.settings.analysis.adjust_for
+            refit = exact and not saved.agreement.settings.analysis.adjust_for
             adapted, step, trials = to_labels(method, saved.model, people, seed, refit=refit)
             if allow_reversal:
                 warnings[:0] = reversals(method.logits(saved.model, people), people)
@@ -98,6 +104,7 @@ def adapt(
     agreement = saved.agreement.model_copy(update={"guarantee": None})
     with new_folder(out, private=True) as staging:
         write_model(staging, SavedModel(agreement, adapted))
-        write_json(staging / "adaptation.json", done)
-        write_adapted_card(staging, done, saved, source)
+        shared = done.model_copy(update={"warnings": for_readers(warnings)})
+        write_json(staging / "adaptation.json", shared)
+        write_adapted_card(staging, shared, saved, source, exact=exact)
     return done

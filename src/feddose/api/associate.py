@@ -35,9 +35,7 @@ def associate(
     There is no private form, so ``epsilon`` is refused.
     """
     given = {"formula": formula, "measure": measure, "permutations": permutations}
-    command = command_line(
-        "associate", study, out=out, **given, seed=seed, only=only, set=overrides
-    )
+    command = command_line("associate", "STUDY", out="DIR", **given, seed=seed, set=overrides)
     overrides = [*overrides, *question_overrides(only=only), *budget_overrides(epsilon, None)]
     call = Call(study, seed, overrides, device, jobs, progress, command)
     return run_task(Associate, options_of(Associate, call, **given), call, out)

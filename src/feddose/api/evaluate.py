@@ -55,19 +55,19 @@ def evaluate(
         seed=seed,
         hold_out_by=hold_out_by,
     )
-    asked: dict[str, Any] = {"only": only, "adjust_for": adjust_for}
+    asked: dict[str, Any] = {"adjust_for": adjust_for}
     asked |= {"permutations": permutations, "learning_curve": learning_curve}
     whole = [
         *outcome_overrides(outcome),
         *overrides,
-        *question_overrides(**asked, subgroups=subgroups),
+        *question_overrides(**asked, only=only, subgroups=subgroups),
     ]
     whole += budget_overrides(epsilon, delta)
     options = plan.model_dump(exclude={"methods"}) | {"epsilon": epsilon, "delta": delta}
     command = command_line(
         "evaluate",
-        study,
-        out=out,
+        "STUDY",
+        out="DIR",
         outcome=outcome,
         method=plan.methods,
         **options,

@@ -32,7 +32,9 @@ def explain(
     """
     asked = {"only": only, "adjust_for": adjust_for}
     given = {"outcome": outcome, "permutations": permutations, "seed": seed}
-    command = command_line("explain", study, out=out, **given, **asked, set=overrides)
+    command = command_line(
+        "explain", "STUDY", out="DIR", **given, adjust_for=adjust_for, set=overrides
+    )
     overrides = [*outcome_overrides(outcome), *overrides, *question_overrides(**asked)]
     call = Call(study, seed, overrides, device, jobs, progress, command)
     return run_task(Explain, ExplainOptions(permutations=permutations), call, out)

@@ -19,6 +19,7 @@ def export(
     keep: Sequence[str] | None = None,
     fit_on: str | None = None,
     join: str | Path | None = None,
+    exact: bool = False,
     seed: int = 0,
     only: Sequence[str] = (),
     epsilon: float | None = None,
@@ -33,10 +34,15 @@ def export(
     effects by ComBat, which keeps the effects of the columns in ``keep`` and is fitted on
     ``"everybody"`` or on ``"controls"``. ``join`` names an earlier export's harmonisation to apply
     instead. What is ``None`` follows ``[tasks.export]`` in the study file. ``epsilon`` is refused.
+    Only with ``exact`` is the harmonisation saved for later sites: it can tell who took part.
 
     The result has the number of ``people``, the ``network_names`` and the ``warnings``.
     """
-    overrides = [*overrides, *question_overrides(only=only), *budget_overrides(epsilon, None)]
+    overrides = [
+        *overrides,
+        *question_overrides(only=only),
+        *budget_overrides(epsilon, None, exact),
+    ]
     call = Call(study, seed, overrides, device, jobs, progress)
     options = options_of(
         Export,

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from feddose.cohort.columns import selected
 from feddose.cohort.holding import Cohort, read_cohort
@@ -13,6 +14,7 @@ from feddose.compute import check_device, one_thread_each
 from feddose.errors import InputError
 from feddose.progress import Progress
 from feddose.study.load import Study, load_study
+from feddose.study.spec.settings import Settings
 from feddose.study.spec.study_file import outcome_overrides, read_study_file
 from feddose.training.saved import SavedModel
 from feddose.training.scoring import scorer_of
@@ -86,10 +88,19 @@ def question_overrides(**options: Sequence[str] | int | None) -> list[str]:
     ]
 
 
-def command_line(name: str, *paths: str | Path, **options: object) -> str:
-    """An option that is a sequence is repeated, and one that is ``None`` is left out, as is a flag
-    that is false."""
-    words = ["feddose", name, *map(str, paths)]
+def _without_names(override: str) -> str:
+    """A ``--set`` string, without a value that could be an id or a path."""
+    key = override.partition("=")[0].strip().split(".")
+    plain = key[0] in (*Settings.model_fields, "privacy", "exclude") and len(key) == 2
+    named = key[-1] in ("only", "participants")
+    return override if plain and not named else f"{'.'.join(key[:2])}=..."
+
+
+def command_line(*start: str, **options: Any) -> str:
+    """For a report. An option that is a sequence is repeated, and one that is ``None`` is left out,
+    as is a flag that is false."""
+    words = ["feddose", *start]
+    options["set"] = [*map(_without_names, options.get("set", ()))]
     for option, given in options.items():
         for value in given if isinstance(given, list | tuple) else [given]:
             if value is not None and value is not False:

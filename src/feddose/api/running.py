@@ -1,5 +1,6 @@
 """Any task on one machine: read the study, simulate its consortium, and write the results."""
 
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -25,8 +26,9 @@ from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 from feddose.study.spec.study_file import parse_table, read_study_file
 from feddose.study.tables.participants import Need
+from feddose.study.tables.selection import without_names
 from feddose.tasks.task import Options, Result, Scope, Task
-from feddose.training.private.budget import guarantee_of
+from feddose.training.private.budget import NO_CHOICE, guarantee_of
 
 _UNFINISHED = "feddose-checkpoints"
 
@@ -42,7 +44,7 @@ class Call:
     device: str = "cpu"
     jobs: int | None = None
     progress: Progress = silent
-    #: The command that repeats the call.
+    #: The command that repeats the call, without its paths and its selection.
     command: str = ""
 
 
@@ -54,6 +56,16 @@ def options_of(kind: type[Task[Options, Any]], call: Call, **given: object) -> O
     return cast(Options, parse_table(kind.options_type, kind.proposed(table, path), source=source))
 
 
+def _stating(cohort: Cohort, only: tuple[str, ...]) -> Cohort:
+    """With the selection in the words that results and models may repeat."""
+    settings = cohort.agreement.settings
+    if only == settings.analysis.only:
+        return cohort
+    analysis = settings.analysis.model_copy(update={"only": only})
+    stated = {"settings": settings.model_copy(update={"analysis": analysis})}
+    return replace(cohort, agreement=cohort.agreement.model_copy(update=stated))
+
+
 def open_task(
     kind: type[Task[Options, Result]], options: Options, call: Call
 ) -> tuple[Task[Options, Result], Cohort]:
@@ -61,7 +73,9 @@ def open_task(
     check_seed(call.seed)
     check_device(call.device)
     jobs, path = job_count(call.jobs), Path(call.study)
-    asked = read_study_file(path, call.overrides)[1]
+    schema, asked = read_study_file(path, call.overrides)
+    if kind.is_handed_on and schema.privacy.epsilon is None and not schema.privacy.exact:
+        raise InputError(NO_CHOICE)
     fixed = kind.fixed_agreement(options, asked)
     # A task that predicts nothing must not lose the people who lack the file's outcome.
     outcome = (fixed.settings if fixed else asked if kind.needs_diagnosis else Settings()).outcome
@@ -74,9 +88,10 @@ def open_task(
         )
     guarantee = guarantee_of(study.schema.privacy.epsilon, study.schema.privacy.delta, ["any"])
     agreed = fixed or Agreement(settings=study.settings, atlas=study.atlas or Atlas.numbered(0))
-    scope = Scope(study.name, agreed, (), call.seed, command=call.command)
+    scope = Scope(study.name, agreed, (), call.seed, exact=schema.privacy.exact)
     draft = kind(options, scope.under(guarantee))
     draft.check()
+    rows = [entry.participant for entry in study.entries]
     study = selected(replace(study, settings=agreed.settings)).doubting(draft.summed_columns())
     draft.check_table(study)
     with one_thread_each():
@@ -90,9 +105,12 @@ def open_task(
             kept=draft.keeps(),
         )
     require_adjustable(cohort)
-    cohort = draft.prepare(cohort)
+    only = without_names(study.settings.analysis.only, study.columns, rows)
+    cohort = draft.prepare(_stating(cohort, only))
+    selection = (f"--only {shlex.quote(each)}" for each in only)
+    command = call.command and " ".join([call.command, *selection])
     sites = tuple(site.name for site in cohort.sites())
-    scope = replace(scope, agreement=cohort.agreement, sites=sites)
+    scope = replace(scope, agreement=cohort.agreement, sites=sites, command=command)
     return kind(draft.settled(cohort), scope), cohort
 
 
@@ -104,7 +122,8 @@ def _require_destination(kind: type[Task[Any, Any]], out: Path) -> None:
 
 @contextmanager
 def _checkpoints(out: Path) -> Iterator[Path]:
-    (folder := out / _UNFINISHED).mkdir(parents=True, exist_ok=True)
+    for folder in out, out / _UNFINISHED:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     try:
         with FileLock(folder / "lock", timeout=0):
             yield folder
@@ -120,7 +139,10 @@ def run_task(
     out: str | Path,
     results: str | Path | None = None,
 ) -> Result:
-    """Write the results into ``out``, and return them. ``results`` is for ``Task.citing``."""
+    """Write the results into ``out``, for their owner alone. ``results`` is for ``Task.citing``.
+
+    What is returned keeps the warnings and small counts that the files leave out.
+    """
     with claiming(out := Path(out), partial(_require_destination, kind)):
         task, cohort = open_task(kind, options, call)
         if results is not None:
@@ -128,11 +150,11 @@ def run_task(
         with _checkpoints(out) if kind.resumable else nullcontext() as checkpoints:
             with simulate_consortium(cohort, job_count(call.jobs), checkpoints) as simulation:
                 result = task.simulate(simulation, call.progress)
-            destination = new_folder(out, private=kind.confidential)
+            destination = new_folder(out, private=True)
             with nullcontext(out) if kind.resumable else destination as folder:
-                if kind.lists_people:
-                    closing = task.addressed_closing(result, simulation.federation)
-                    task.at_site(folder, list(simulation.sites.values()), closing)
+                if not kind.is_handed_on:
+                    sites, federation = list(simulation.sites.values()), simulation.federation
+                    task.at_site(folder, sites, result, task.last_address(federation))
                     write_atomically(folder / "excluded.tsv", cohort.excluded_table(), private=True)
-                task.write(folder, result, cohort.excluded)
+                task.write(folder, task.for_readers(result, cohort.minimum_group))
     return result

@@ -36,7 +36,13 @@ def states(
     """
     given = {"states": states, "formula": formula, "permutations": permutations}
     command = command_line(
-        "states", study, out=out, **given, against=against, seed=seed, only=only, set=overrides
+        "states",
+        "STUDY",
+        out="DIR",
+        **given,
+        against=against and "STATES",
+        seed=seed,
+        set=overrides,
     )
     overrides = [*overrides, *question_overrides(only=only), *budget_overrides(epsilon, None)]
     call = Call(study, seed, overrides, jobs=jobs, progress=progress, command=command)

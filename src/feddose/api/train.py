@@ -24,6 +24,7 @@ def train(
     adjust_for: Sequence[str] = (),
     epsilon: float | None = None,
     delta: float | None = None,
+    exact: bool = False,
     results: str | Path | None = None,
     overrides: Sequence[str] = (),
     device: str = "cpu",
@@ -34,13 +35,21 @@ def train(
 
     ``outcome`` names a column of numbers to predict in place of the diagnosis.
     ``results`` names the ``results.json`` of the same study, method and settings, whose metrics
-    then go on the model card. With ``epsilon``, the whole folder is differentially private, and
-    no seed repeats it. Without, the model is as sensitive as the data.
+    then go on the model card.
+
+    It needs ``epsilon`` or ``exact``, here or under ``[privacy]`` in the study file. With
+    ``epsilon`` the whole folder is differentially private, and no seed repeats it. An ``exact``
+    model is as sensitive as the data.
     """
     if results is not None:
         read_results(results)  # A wrong file is refused before the scans are read.
     asked = question_overrides(only=only, adjust_for=adjust_for)
-    overrides = [*outcome_overrides(outcome), *overrides, *asked, *budget_overrides(epsilon, delta)]
+    overrides = [
+        *outcome_overrides(outcome),
+        *overrides,
+        *asked,
+        *budget_overrides(epsilon, delta, exact),
+    ]
     call = Call(study, seed, overrides, device, jobs, progress)
     warn(run_task(Train, TrainOptions(method=method), call, out, results).warnings)
     return Path(out)

@@ -32,12 +32,11 @@ def validate(
     """
     options = {
         "outcome": outcome,
-        "only": only,
         "subgroup": subgroups,
         "seed": seed,
         "set": overrides,
     }
-    command = command_line("validate", model, study, out=out, **options)
+    command = command_line("validate", "MODEL", "STUDY", out="DIR", **options)
     overrides = [*overrides, *question_overrides(only=only, subgroups=subgroups)]
     overrides += renamed_outcome(read_model(Path(model)), outcome)
     call = Call(study, seed, overrides, device, jobs, progress, command)

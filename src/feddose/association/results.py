@@ -6,8 +6,8 @@ from pydantic import Field
 
 from feddose.linear.connectome import Measure
 from feddose.linear.fit import LEVEL
-from feddose.linear.formula import Design
-from feddose.message import Arrays, Message
+from feddose.linear.formula import Formula
+from feddose.message import Arrays, Message, added
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 
@@ -56,6 +56,17 @@ class TermSummary(Message):
     #: The median over the edges.
     freedom: float | None
     i_squared: float | None
+    #: Why the term has no estimate, if the rule on small groups withholds it.
+    withheld: str = added("")
+
+
+class StatedDesign(Message):
+    """A formula, with the mean and the standard deviation of each of its parts, as a paper would
+    print them. A level's mean is its share. ``None`` marks one that is withheld."""
+
+    formula: Formula
+    centres: tuple[float | None, ...]
+    scales: tuple[float | None, ...]
 
 
 class Association(Message):
@@ -64,7 +75,7 @@ class Association(Message):
     seed: int
     permutations: int
     measure: Measure
-    design: Design
+    design: StatedDesign
     settings: Settings
     atlas: Atlas
     #: The networks' names and measures, and each region's place among the names.
@@ -72,7 +83,10 @@ class Association(Message):
     measures: tuple[str, ...]
     networks: tuple[int, ...]
     people: int
-    left_out: int
+    #: Those who lack a column of the formula. In a file it is ``None`` where they are few.
+    left_out: int | None
+    #: The scans that the study leaves out, by kind, where they are on one machine.
+    excluded: dict[str, int | None] = added({})
     #: Each site that added anybody. Its number of people is known only on one machine.
     sites: dict[str, int | None]
     #: Whether any people were relatives, which too is known only on one machine.

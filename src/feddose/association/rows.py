@@ -1,14 +1,15 @@
 """From the fits to the rows of the tables, and the warnings that they give."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from feddose.association.results import NUMBERS, PairResult, TermSummary
+from feddose.association.results import NUMBERS, PairResult, StatedDesign, TermSummary
+from feddose.cohort.disclosure import as_printed, shareable_parts
 from feddose.linear.connectome import NetworkPairs
-from feddose.linear.fit import LEVEL, Centred, Fit, false_discovery, holm
+from feddose.linear.fit import LEVEL, Centred, Fit, false_discovery, holm, withheld_warnings
 from feddose.message import Array, Arrays
 from feddose.study.problems import quote, some
 
@@ -60,14 +61,34 @@ def edge_results(fit: Fit) -> tuple[Arrays, tuple[TermSummary, ...]]:
             edges_by_holm=(columns["p_corrected"][at] <= LEVEL).sum(),
             freedom=_median(columns["freedom"][at]),
             i_squared=_median(columns["i_squared"][at]),
+            withheld=fit.withheld.get(term, ""),
         )
         for at, term in enumerate(fit.tests)
     )
 
 
+def stated_design(centred: Centred, withheld: Collection[str], minimum: int) -> StatedDesign:
+    """A number whose estimate is ``withheld`` has no mean, which one person would dominate."""
+    design, parts = centred.design, centred.design.formula.parts
+    shown = np.array([name not in withheld for name, _ in parts])
+    for factor in design.formula.levels:
+        own = [at for at, (name, _) in enumerate(parts) if name == factor]
+        sizes = (centred.people * np.array(design.centres)[own]).round()
+        levels = shareable_parts(np.append(sizes, centred.people - sizes.sum()), minimum)
+        # The other levels' shares would give the reference's.
+        shown[own] = levels[:-1] & levels[-1] | (sizes == 0)
+
+    def stated(values: Sequence[float]) -> list[float | None]:
+        return [as_printed(v) if given else None for v, given in zip(values, shown, strict=True)]
+
+    centres, scales = stated(design.centres), stated(design.scales)
+    return StatedDesign(formula=design.formula, centres=centres, scales=scales)
+
+
 def model_warnings(centred: Centred, terms: Sequence[TermSummary]) -> Iterator[str]:
     formula = centred.design.formula
-    if untested := [each.term for each in terms if not each.edges]:
+    yield from withheld_warnings({each.term: each.withheld for each in terms if each.withheld})
+    if untested := [each.term for each in terms if not (each.edges or each.withheld)]:
         yield (
             f"There is no test of {some(untested)}. Within sites, too few people differ in it from "
             "the others to give it a standard error."

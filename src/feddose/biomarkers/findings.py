@@ -159,7 +159,8 @@ class Evidence:
         bands = self.agreement.settings.reporting.band_names()
         strata = {("site", site): list(own.edges) for site, own in self.stated.items()}
         for band, effects in zip(bands, self.edge_effects(BANDS), strict=True):
-            strata["age", band] = strongest_edges(np.nan_to_num(effects[0]))
+            if band not in self.tests.withheld_bands:
+                strata["age", band] = strongest_edges(np.nan_to_num(effects[0]))
         return [
             StratumEdge(
                 kind=kind,

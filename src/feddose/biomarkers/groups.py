@@ -1,4 +1,4 @@
-"""The groups of a site's people that may be compared, under the site's minimum group size."""
+"""The groups of a site's people that may be compared."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,16 +6,8 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import orth
 
-from feddose.cohort.columns import confound
-from feddose.cohort.disclosure import (
-    class_sizes,
-    cover_remainder,
-    enough,
-    joined_folds,
-    least_compared,
-    rests_on_one,
-    varies,
-)
+from feddose.cohort.columns import confound, varies
+from feddose.cohort.disclosure import class_sizes, dominated, enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
@@ -24,6 +16,8 @@ from feddose.cohort.splits import Split
 from feddose.message import Array
 
 FOLDS = 5
+#: Of each class at a site. Its variance cannot be told from fewer.
+LEAST_COMPARED = 3
 _PEOPLE_PER_COVARIATE = 5
 #: In people. Under it, the covariates all but give the outcome away.
 _LEAST_CONTRAST = 1.0
@@ -40,7 +34,6 @@ class Group:
     #: Which of the site's people are in it.
     members: Array
     people: People
-    minimum: int
     #: The labels, or the number in standard deviations. Its classes are then the site's halves.
     target: Array
     classes: Array
@@ -52,8 +45,8 @@ class Group:
         return self._standardised(self.people.covariate(name))
 
     def _standardised(self, values: Array) -> Array | None:
-        """With missing values at the mean. ``None`` unless enough people differ in it."""
-        if not varies(values, self.minimum):
+        """With missing values at the mean. ``None`` unless people differ in it."""
+        if not varies(values):
             return None
         column: Array = np.nan_to_num((values - np.nanmean(values)) / np.nanstd(values))
         return column
@@ -102,51 +95,54 @@ class Group:
     def freedom(self) -> int:
         return len(self.people) - int(self.basis.shape[1]) - 2
 
+    @property
+    def support(self) -> Array:
+        """For ``shareable``, and adding over sites: the people of each class, the sum of their
+        weights in an effect's variance, and that of the weights' squares."""
+        return np.array([*class_sizes(self.classes), self.weight, (self.contrast**4).sum()])
+
     def class_counts(self, rows: Array, known: Array) -> Array:
         """(2 x F): how many of these people, in each class, have each measure."""
         return np.stack([known[self.classes[rows] == each].sum(axis=0) for each in (0, 1)])
 
     def has_both(self, counts: Array) -> Array:
-        return np.asarray(enough(counts.min(axis=0), self.minimum))
+        return np.asarray(counts.min(axis=0) >= LEAST_COMPARED)
+
+
+def shareable(support: Array, minimum: int) -> Array:
+    """Whether the effects of each total of ``Group.support`` (... x 4) may be written."""
+    has_both = enough(support[..., :2].min(axis=-1), minimum)
+    return np.asarray(has_both & ~dominated(support[..., 2], support[..., 3], minimum))
 
 
 @dataclass(frozen=True)
 class SiteGroups:
-    """Of one site. Each is ``None`` where its people may not be compared."""
+    """Of one site. Each is ``None`` where its people cannot be compared."""
 
     site: SiteData
     #: Of the outcome, over all the sites.
     scale: Scale
 
     def _of(self, members: Array, with_motion: bool = False) -> Group | None:
-        site, minimum = self.site, self.site.minimum_group
-        classes = site.people.classes[members]
-        if not enough(class_sizes(classes).min(), least_compared(minimum)):
+        site, classes = self.site, self.site.people.classes[members]
+        if not site.is_large_enough or class_sizes(classes).min() < LEAST_COMPARED:
             return None
-        values = site.people.outcome.tamed(site.people.truth, minimum)[members]
+        values = site.people.truth[members]
         target = self.scale.standard(values.astype(np.float64))
         confounds, people = site.agreement.settings.analysis.adjust_for, site.people.take(members)
-        group = Group(members, people, minimum, target, classes, with_motion, confounds)
+        group = Group(members, people, target, classes, with_motion, confounds)
         varied = group.weight > _LEAST_CONTRAST * target.var() > 0 and group.freedom > 0
-        return group if varied and not rests_on_one(group.contrast) else None
+        return group if varied else None
 
     def everyone(self, *, with_motion: bool = False) -> Group | None:
         return self._of(np.ones(len(self.site.people), dtype=bool), with_motion)
 
     def age_bands(self) -> list[Group | None]:
         people, edges = self.site.people, self.site.agreement.settings.reporting.age_bands
-        ages, minimum = people.covariate("age"), self.site.minimum_group
+        ages = people.covariate("age")
         places = np.where(np.isfinite(ages), np.searchsorted(edges, ages, side="right"), -1)
-        bands = np.arange(len(edges) + 1)[:, None] == places
-        bands[[self._of(band) is None for band in bands]] = False
-        while (covered := cover_remainder(bands, people.classes, minimum)) is None:
-            sizes = bands.sum(axis=1)
-            bands[np.where(sizes > 0, sizes, np.inf).argmin()] = False
-        return [*map(self._of, covered)]
+        return [self._of(places == band) for band in range(len(edges) + 1)]
 
     def without_folds(self, seed: int) -> list[Group | None]:
         """For each fold, people outside it."""
-        folds: Array = np.array([split.held_out(self.site.people) for split in fold_splits(seed)])
-        parts = joined_folds(folds.sum(axis=1), self.site.minimum_group)
-        groups = [self._of(folds[part].sum(axis=0) == 0) for part in parts]
-        return [group for group, part in zip(groups, parts, strict=True) for _ in part]
+        return [self._of(~split.held_out(self.site.people)) for split in fold_splits(seed)]

@@ -7,7 +7,6 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from feddose.biomarkers.groups import SiteGroups
-from feddose.cohort.disclosure import MOST_NETWORKS
 from feddose.cohort.holding import SiteData
 from feddose.cohort.pairs import pairs_of
 from feddose.cohort.people import People
@@ -17,6 +16,7 @@ from feddose.federation.request import Reply, Request, Terms
 from feddose.federation.state import Memory
 from feddose.linear.connectome import DRIFT, measure_names, pair_measures, seen_edges
 from feddose.message import Array, Message
+from feddose.study.limits import MOST_NETWORKS
 
 
 def edge_measure_names(agreement: Agreement) -> tuple[str, ...]:

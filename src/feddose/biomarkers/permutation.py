@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import compress
 from typing import Annotated, Generic
 
 import numpy as np
 from pydantic import Field
 
 from feddose.biomarkers.contrast import Contrast, group_contrast, rows_for
-from feddose.biomarkers.groups import Group
+from feddose.biomarkers.groups import LEAST_COMPARED, Group, shareable
 from feddose.biomarkers.measures import PairRequest, PairSpace
+from feddose.cohort.disclosure import shareable_parts
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
@@ -67,10 +69,10 @@ class _BatchRequest(PairRequest[Reply], Generic[Reply]):
 
 
 class Permuted(Message):
-    #: Each row's ``Contrast``. A withheld group is zero.
+    #: Each row's ``Contrast``. A group that cannot be compared is zero.
     sums: Array
-    #: Of each row but the gaps.
-    people: Array
+    #: ``Group.support`` of each row but the gaps.
+    support: Array
 
 
 class AskPermuted(_BatchRequest[Permuted]):
@@ -84,7 +86,7 @@ class AskPermuted(_BatchRequest[Permuted]):
     def quantities(self, agreement: Agreement) -> Quantities:
         bands = _band_count(agreement)
         sums = Quantity((FIRST_BAND + 2 * bands, *self.shape(agreement)))
-        return {"sums": sums, "people": counts(FIRST_BAND + bands)}
+        return {"sums": sums, "support": Quantity((FIRST_BAND + bands, 4), bound=2.0**40)}
 
     def answer(self, site: SiteData, memory: Memory) -> Permuted | Withheld:
         found = self.groups(site)
@@ -98,7 +100,7 @@ class AskPermuted(_BatchRequest[Permuted]):
         gaps = [band.gap_to(banded - band) for band in own[FIRST_BAND:]]
         return Permuted(
             sums=np.stack([each.sums for each in (*own, *gaps)]),
-            people=np.array([len(group.people) if group else 0 for group in groups]),
+            support=np.array([group.support if group else np.zeros(4) for group in groups]),
         )
 
 
@@ -133,7 +135,9 @@ class PairTests:
     #: The sites that took part, and each row's total, as observed.
     sites: tuple[str, ...]
     sums: Array
+    #: Of each row but the gaps. An age band that is withheld has none, and its sums are zero.
     people: Array
+    withheld_bands: tuple[str, ...]
     #: For each family of tests, each resample's largest |z|.
     maxima: dict[str, Array]
     #: For each family that is a sum over sites, (strata x F).
@@ -153,15 +157,28 @@ def nobody_to_compare(agreement: Agreement) -> TooFewPeopleError:
     if column := agreement.settings.outcome.column:
         return TooFewPeopleError(
             f"No site has enough people who differ in {quote(column)}, apart from the covariates. "
-            "People are compared only within a site, so one site needs [privacy] minimum_group "
-            "(and 3 at least) on each side of its median."
+            f"People are compared only within a site, so one site needs {LEAST_COMPARED} on each "
+            "side of its median, and [privacy] minimum_group in all."
         )
     apart = listed(["age", "sex", "scanner", *agreement.settings.analysis.adjust_for])
     return TooFewPeopleError(
         f"No site has enough of both cases and controls to compare them, apart from {apart}. "
-        "Classes are compared only within a site, so one site needs [privacy] minimum_group "
-        "(and 3 at least) of each. See the counts with feddose check."
+        f"Classes are compared only within a site, so one site needs {LEAST_COMPARED} of each, and "
+        "[privacy] minimum_group in all. See the counts with feddose check."
     )
+
+
+def _shareable_rows(support: Array, minimum: int) -> Array:
+    """Which rows of a total may be written. Nothing may, unless everybody's row may."""
+    shown, people = shareable(support, minimum), support[:, :2].sum(axis=1)
+    if not shown[SITE]:
+        raise TooFewPeopleError(
+            f"The effects are withheld: they would compare fewer than {minimum} people with the "
+            "rest, or one person would dominate them. Look for an outlying value with feddose "
+            "check, add people, or lower [privacy] minimum_group."
+        )
+    bands = shown[FIRST_BAND:] & shareable_parts(people[FIRST_BAND:], minimum, people[SITE])
+    return np.concatenate([shown[:FIRST_BAND], bands, bands])
 
 
 def permutation_tests(coordinator: Coordinator, space: PairSpace, permutations: int) -> PairTests:
@@ -178,7 +195,9 @@ def permutation_tests(coordinator: Coordinator, space: PairSpace, permutations: 
             total = coordinator.sum(AskPermuted(space=space, batch=batch, permutations=size))
         except TooFewPeopleError:
             raise nobody_to_compare(agreement) from None
-        z = np.stack([Contrast(row).scores for row in total.sums])
+        shown = _shareable_rows(total.support, coordinator.minimum_group)
+        sums = total.sums * shown[:, None, None]
+        z = np.stack([Contrast(row).scores for row in sums])
         for name, rows in families.items():
             by_batch[name].append(np.nan_to_num(np.abs(z[rows, 1:])).max(axis=(0, 2)))
         everyone = total.sums[SITE]
@@ -188,5 +207,7 @@ def permutation_tests(coordinator: Coordinator, space: PairSpace, permutations: 
             by_batch[name].append(largest)
     maxima = {name: np.concatenate(own) for name, own in by_batch.items()}
     p_values = {name: corrected(z[rows, 0], maxima[name]) for name, rows in families.items()}
-    observed = total.sums[:, : rows_for(0)]
-    return PairTests(coordinator.contributors, observed, total.people, maxima, p_values)
+    people, names = total.support[:, :2].sum(axis=1), agreement.settings.reporting.band_names()
+    withheld = tuple(compress(names, (people * ~shown[:gaps])[FIRST_BAND:]))
+    observed, people = sums[:, : rows_for(0)], people * shown[:gaps]
+    return PairTests(coordinator.contributors, observed, people, withheld, maxima, p_values)

@@ -32,6 +32,7 @@ from feddose.linear.connectome import require_few_networks
 from feddose.linear.fit import require_resamples
 from feddose.progress import Progress, silent
 from feddose.study.cells import column_key
+from feddose.study.problems import some
 from feddose.study.records import Atlas
 from feddose.training.account import Inputs
 from feddose.training.everyone import train_on_everyone
@@ -89,6 +90,12 @@ def _warnings(
             f"{', apart from the columns adjusted for' * bool(settings.analysis.adjust_for)}: "
             f"{', '.join(idle)}."
         )
+    strata = [*evidence.tests.withheld_bands, *(s for s in compared if s not in evidence.stated)]
+    if strata:
+        found.append(
+            f"These are in every total, but their own effects are withheld: {some(strata, 40)}. "
+            "They rest on too few people, or the site keeps its own results."
+        )
     mixed = any(site.cases not in (None, 0, site.people) for site in sites.values())
     adjusted = "diagnosis" in map(column_key, settings.analysis.adjust_for)
     if settings.outcome.column and mixed and not adjusted:
@@ -100,7 +107,7 @@ def _warnings(
     if not np.isfinite(evidence.pair_effects(slice(None))[:, 1:]).any():
         found.append(
             "Only the whole scan's connectivity is tested. The other measures need windows, which "
-            "matrices lack, and which secure aggregation leaves out of a plan without dynamics."
+            "matrices lack."
         )
     if 1 / (1 + permutations) > LEVEL:
         found.append(f"With {permutations} permutations no p-value can reach {LEVEL}. Use more.")
@@ -124,13 +131,9 @@ def run_explanation(
     permutations: int,
     seed: int,
     command: str = "",
-    sealed: bool = False,
     progress: Progress = silent,
 ) -> Explanation:
-    """Train, test the network pairs, and check the findings against the model.
-
-    If ``sealed``, each site is asked for its few strongest rows, not for its whole table.
-    """
+    """Train, test the network pairs, and check the findings against the model."""
     agreement = federation.agreement
     require_explainable(agreement.atlas, permutations)
     sites = describe_sites(federation, seed)
@@ -146,10 +149,9 @@ def run_explanation(
         maps = couplings(agreement, model, coordinator.sum(AskClassMaps(model=model)))
         everyone, bands = tests.sums[SITE], tests.sums[FIRST_BAND : len(tests.people)]
         consistency = coordinator.sum(AskConsistency(space=space, everyone=everyone, bands=bands))
-        stated = coordinator.collect(
-            AskSiteFindings(space=space, everyone=everyone, model=None if sealed else model)
-        )
-    maps[1:1] = [own.coupling for own in stated.values() if own.coupling]
+        stated = coordinator.collect(AskSiteFindings(space=space, everyone=everyone, model=model))
+    maps = [own for own in maps if own.stratum not in tests.withheld_bands]
+    maps[1:1] = [own.coupling for own in stated.values()]
     pairs = pairs_of(space.networks)
     evidence = Evidence(agreement, pairs, names, tests, effects, consistency, stated)
     view = _view_of_model(coordinator, space, evidence, progress)

@@ -10,7 +10,7 @@ from feddose.biomarkers.correlation import outcome_effects
 from feddose.biomarkers.coupling import class_maps, coupling_of
 from feddose.biomarkers.effects import TOP_PAIRS, recurrences, signs, stability
 from feddose.biomarkers.explanation import NOMINAL_Z, Coupling
-from feddose.biomarkers.groups import Group
+from feddose.biomarkers.groups import Group, shareable
 from feddose.biomarkers.measures import PairRequest, edge_measures
 from feddose.biomarkers.permutation import LADDER, marks
 from feddose.cohort.holding import SiteData
@@ -24,8 +24,6 @@ from feddose.privacy.fixed_point import counts
 from feddose.training.trained import Model
 
 EDGES_PER_STRATUM = 50
-#: Under a sealed plan a site states this many of its strongest rows, and no edge or map.
-SEALED_ROWS = 5
 _DECIMALS = 4
 
 
@@ -108,8 +106,8 @@ class SiteFindings(Message):
     people: Count
     knows_motion: bool
     rows: tuple[SiteRow, ...]
-    edges: Annotated[tuple[tuple[Count, float], ...], Field(max_length=EDGES_PER_STRATUM)] = ()
-    coupling: Coupling | None = None
+    edges: Annotated[tuple[tuple[Count, float], ...], Field(max_length=EDGES_PER_STRATUM)]
+    coupling: Coupling
 
 
 def _rounded(value: float) -> float | None:
@@ -117,22 +115,20 @@ def _rounded(value: float) -> float | None:
 
 
 class AskSiteFindings(PairRequest[SiteFindings]):
-    """With a ``model``, it asks for all of the site's rows, its edges and its coupling map."""
+    """The site's rows, its strongest edges and its coupling map."""
 
     reply_type = SiteFindings
-    tells = "its strongest differences between cases and controls"
-    tells_of_a_number = "its strongest effects of the outcome"
+    tells = "its own differences between cases and controls"
+    tells_of_a_number = "its own effects of the outcome"
     summed = False
     optional = True
     everyone: Array
-    model: Model | None
+    model: Model
 
     def check(self, terms: Terms) -> None:
         super().check(terms)
         require(self.everyone.shape == (rows_for(0), self.space.size(terms.agreement)), "totals")
-        if self.model:
-            require(not terms.sealed, "detail, which a sealed plan does not give")
-            self.model.check(terms, self.at.method)
+        self.model.check(terms, self.at.method)
 
     def _rows(self, site: SiteData, group: Group, measures: Array) -> list[SiteRow]:
         own, shape = group_contrast(group, measures), (len(measure_names(site.agreement)), -1)
@@ -153,20 +149,15 @@ class AskSiteFindings(PairRequest[SiteFindings]):
         ]
 
     def answer(self, site: SiteData, memory: Memory) -> SiteFindings | Withheld:
-        if (group := self.groups(site).everyone()) is None:
+        group = self.groups(site).everyone()
+        if group is None or not shareable(group.support, site.minimum_group):
             return Withheld()
-        rows = self._rows(site, group, self.space.recalled(site.people, memory))
-        stated = SiteFindings(
-            people=len(group.people),
-            knows_motion=group.covariate("mean_fd") is not None,
-            rows=tuple(rows if self.model else rows[:SEALED_ROWS]),
-        )
-        if self.model is None:
-            return stated
         effects = outcome_effects([group], edge_measures(site.people, self.space.setup, 1))[0]
         maps = class_maps(site, self.model, [group])
-        more = {
-            "edges": tuple(strongest_edges(effects)),
-            "coupling": coupling_of(site.agreement, self.model, maps, 0, "site", site.name),
-        }
-        return stated.model_copy(update=more)
+        return SiteFindings(
+            people=len(group.people),
+            knows_motion=group.covariate("mean_fd") is not None,
+            rows=tuple(self._rows(site, group, self.space.recalled(site.people, memory))),
+            edges=tuple(strongest_edges(effects)),
+            coupling=coupling_of(site.agreement, self.model, maps, 0, "site", site.name),
+        )

@@ -69,7 +69,7 @@ def associate(
             [
                 each.term,
                 *(
-                    f"{n:,}"
+                    "withheld" if each.withheld else f"{n:,}"
                     for n in (found.pairs_found(each.term), each.edges_by_q, each.edges_by_holm)
                 ),
             ]

@@ -46,6 +46,12 @@ EpsilonOption = Annotated[
         metavar="E", help="Train with differential privacy. Lower is safer, and 1 to 8 is usual."
     ),
 ]
+ExactOption = Annotated[
+    bool,
+    typer.Option(
+        "--exact", help="Train without noise. The model is then as sensitive as the data."
+    ),
+]
 #: For the exact analyses, which refuse it with their reason.
 RefusedEpsilonOption = Annotated[float | None, typer.Option(hidden=True)]
 DeltaOption = Annotated[

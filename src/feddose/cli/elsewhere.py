@@ -71,6 +71,12 @@ def adapt(
         bool,
         typer.Option("--allow-reversal", help="Adapt even a model that is far worse than chance."),
     ] = False,
+    exact: Annotated[
+        bool,
+        typer.Option(
+            "--exact", help="Refit the weights too. They can then tell who these people are."
+        ),
+    ] = False,
     seed: SeedOption = 0,
     overrides: SetOption = None,
     device: DeviceOption = "cpu",
@@ -89,6 +95,7 @@ def adapt(
             outcome=outcome,
             prevalence=prevalence,
             allow_reversal=allow_reversal,
+            exact=exact,
             seed=seed,
             overrides=overrides or (),
             device=device,
@@ -116,7 +123,12 @@ def adapt(
         say("People keep their order. Without diagnoses, no gain could be measured.")
     for warning in done.warnings:
         note(f"Warning: {warning}")
-    say("No privacy guarantee covers these people: the model is as sensitive as their data.")
+    how = (
+        "the model is as sensitive as their data"
+        if done.step == "refitted"
+        else "no weight was refitted"
+    )
+    say(f"No privacy guarantee covers these people: {how}.")
     say(f"Model: {out}\nModel card: {out / CARD}")
 
 

@@ -43,6 +43,12 @@ def export(
     join: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Apply an earlier export's harmonisation.")
     ] = None,
+    exact: Annotated[
+        bool,
+        typer.Option(
+            "--exact", help="Save the harmonisation for later sites. It can tell who took part."
+        ),
+    ] = False,
     only: OnlyOption = None,
     seed: SeedOption = 0,
     epsilon: RefusedEpsilonOption = None,
@@ -63,6 +69,7 @@ def export(
             keep=[] if keep == ["none"] else keep or None,
             fit_on=fit_on,
             join=join,
+            exact=exact,
             only=only or (),
             seed=seed,
             epsilon=epsilon,

@@ -10,6 +10,7 @@ from feddose.cli.console import (
     DeltaOption,
     DeviceOption,
     EpsilonOption,
+    ExactOption,
     JobsOption,
     OnlyOption,
     OutcomeOption,
@@ -36,6 +37,7 @@ def train(
     adjust_for: AdjustOption = None,
     epsilon: EpsilonOption = None,
     delta: DeltaOption = None,
+    exact: ExactOption = False,
     results: Annotated[
         Path | None,
         typer.Option(
@@ -48,7 +50,7 @@ def train(
     device: DeviceOption = "cpu",
     jobs: JobsOption = None,
 ) -> None:
-    """Train one model on all of a study, and save it with its model card."""
+    """Train one model on all of a study, and save it with its card. Give --epsilon or --exact."""
     from feddose.api import train as library
     from feddose.report.card import CARD
     from feddose.report.leak import sharing_in_words
@@ -65,6 +67,7 @@ def train(
             adjust_for=adjust_for or (),
             epsilon=epsilon,
             delta=delta,
+            exact=exact,
             results=results,
             overrides=overrides or (),
             device=device,

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from feddose.cohort.disclosure import varies
 from feddose.cohort.people import People
 from feddose.errors import InputError
 from feddose.message import Array
@@ -114,23 +113,28 @@ def confound(people: People, name: str) -> Array:
     return np.where(places < 0, np.nan, places)
 
 
-def centred_ranks(values: Array, minimum: int) -> Array:
+def varies(values: Array) -> bool:
+    """Whether the values that are not missing differ."""
+    return len(np.unique(values[np.isfinite(values)])) > 1
+
+
+def centred_ranks(values: Array) -> Array:
     """Between -1/2 and 1/2, with zero where missing, and for everybody unless the values vary."""
     from scipy.stats import rankdata  # Late, since it takes a second to import.
 
     ranks, known = np.zeros(len(values)), np.isfinite(values)
-    if varies(values, minimum):
+    if varies(values):
         ranks[known] = (rankdata(values[known]) - 0.5) / known.sum() - 0.5
     return ranks
 
 
-def confound_ranks(people: People, columns: Sequence[str], minimum: int) -> Array:
+def confound_ranks(people: People, columns: Sequence[str]) -> Array:
     """(people x columns): ``centred_ranks`` within each site."""
     ranks = np.zeros((len(people), len(columns)))
     for at, column in enumerate(columns):
         values = confound(people, column)
         for own in people.by_site().values():
-            ranks[own, at] = centred_ranks(values[own], minimum)
+            ranks[own, at] = centred_ranks(values[own])
     return ranks
 
 

@@ -7,6 +7,13 @@ from pydantic import Field
 from feddose.message import Message
 
 DEFAULT_DELTA = 1e-5
+#: Past this, the guarantee protects little. It is a site's cap, unless its officer raises that.
+MEANINGFUL_EPSILON = 10.0
+
+
+def guarantee_is_weak(epsilon: float) -> bool:
+    """Rounded, since a total comes back from its cost in rho."""
+    return round(epsilon, 3) > MEANINGFUL_EPSILON
 
 
 class _Split(Protocol):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feddose.cache import cache_folder
-from feddose.cohort.disclosure import DEFAULT_MINIMUM
+from feddose.cohort.disclosure import DEFAULT_MINIMUM, enough
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
@@ -20,6 +20,7 @@ from feddose.connectivity.cache import USUAL, FeatureCache, Kept
 from feddose.errors import InputError
 from feddose.files import format_table
 from feddose.progress import Progress, silent
+from feddose.study.cautions import confidential
 from feddose.study.checks.screen import screen
 from feddose.study.load import Study
 from feddose.study.outcome import require_learnable
@@ -41,26 +42,26 @@ class SiteData:
     secret: str = ""
     #: The people in the participants table, before any exclusion.
     head_count: int = 0
-    #: In a simulation, one site draws the noise of all, which is as wide and much quicker.
+    #: Whether all sites are on this machine, so that nothing leaves it. One of them then draws
+    #: the noise of all, which is as wide and much quicker.
     simulated: bool = False
-    #: Whether the lead gets the site's sums only inside a masked total.
-    sealed: bool = True
     #: The folder of the people's features, unless they are in memory.
     cache: Path | None = None
+
+    @property
+    def is_large_enough(self) -> bool:
+        """A site under its minimum group adds nothing to an exact sum."""
+        return bool(enough(len(self.people), self.minimum_group))
 
     def trains(self, split: Split) -> NDArray[np.bool_]:
         training = split.training(self.people)
         for own in self.people.by_site().values():
-            own &= training
-            training[own] = self.people.outcome.may_train(
-                self.people.truth[own], self.minimum_group
-            )
+            training[own] &= enough(own.sum(), self.minimum_group)
         return training
 
     def training(self, split: Split) -> People:
         if split not in self._training:
-            chosen = self.people.take(self.trains(split)).tamed(self.minimum_group)
-            self._training[split] = chosen.hiding_rare_edges(self.minimum_group)
+            self._training[split] = self.people.take(self.trains(split))
         return self._training[split]
 
     @cached_property
@@ -123,6 +124,9 @@ class Cohort:
         rows = [(each.participant_id, each.site, each.reason) for each in self.excluded]
         return format_table(["participant_id", "site", "reason"], rows)
 
+    def excluded_kinds(self) -> dict[str, int]:
+        return dict(Counter(each.kind for each in self.excluded))
+
     def listed_sites(self) -> list[str]:
         """With those whose every scan was left out, unless the study file leaves out the site."""
         unusable = {each.site for each in self.excluded if each.kind != "excluded site"}
@@ -164,7 +168,7 @@ def read_cohort(
         study.minimum_group,
         device,
         screening.excluded,
-        screening.warnings,
+        confidential(screening.warnings),
         cache_folder(),
         screening.cached,
     )

@@ -12,7 +12,6 @@ import numpy as np
 from pydantic import Field
 from scipy.special import expit
 
-from feddose.cohort import disclosure
 from feddose.message import Array, Message
 from feddose.study.spec.settings import Settings
 
@@ -53,7 +52,7 @@ class Outcome(ABC):
     #: Of the prior in ``intercept``.
     precision: ClassVar[float]
 
-    # Who trains, and in which fold.
+    # Folds.
 
     @abstractmethod
     def classes(self, values: Array) -> Array:
@@ -62,17 +61,6 @@ class Outcome(ABC):
     @abstractmethod
     def strata(self, values: Array, folds: int) -> Array:
         """Ordered groups, each of which is spread evenly over the folds."""
-
-    @abstractmethod
-    def may_train(self, values: Array, minimum: int) -> Array: ...
-
-    @abstractmethod
-    def tamed(self, values: Array, minimum: int) -> Array:
-        """As they may weight a sum of scans."""
-
-    @abstractmethod
-    def stated_sum(self, values: Array, minimum: int) -> float:
-        """As it may leave the site."""
 
     # The loss.
 
@@ -133,15 +121,6 @@ class Binary(Outcome):
     def strata(self, values: Array, folds: int) -> Array:
         return values
 
-    def may_train(self, values: Array, minimum: int) -> Array:
-        return disclosure.may_train(values, minimum)
-
-    def tamed(self, values: Array, minimum: int) -> Array:
-        return values
-
-    def stated_sum(self, values: Array, minimum: int) -> float:
-        return disclosure.blurred_cases(values, minimum)
-
     def expected(self, scores: Array) -> Array:
         return np.asarray(expit(scores))
 
@@ -196,21 +175,16 @@ class Continuous(Outcome):
     precision = 1e-3
 
     def classes(self, values: Array) -> Array:
-        return disclosure.halves(values)
+        """The lower and the upper half, with the median's ties on the side that evens them."""
+        middle = np.median(values)
+        cuts = np.stack([values > middle, values >= middle])
+        upper: Array = cuts[np.abs(cuts.mean(axis=1) - 0.5).argmin()]
+        return upper.astype(np.float32)
 
     def strata(self, values: Array, folds: int) -> Array:
         """One of each run of ``folds`` neighbours goes to each fold. Folds whose means differed
         would make a model without a signal seem worse than chance."""
         return np.argsort(np.argsort(values, kind="stable")) // folds
-
-    def may_train(self, values: Array, minimum: int) -> Array:
-        return np.full(len(values), disclosure.enough(len(values), minimum))
-
-    def tamed(self, values: Array, minimum: int) -> Array:
-        return disclosure.tamed(values, minimum)
-
-    def stated_sum(self, values: Array, minimum: int) -> float:
-        return float(values.sum())
 
     def expected(self, scores: Array) -> Array:
         return scores

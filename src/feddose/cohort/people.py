@@ -3,14 +3,13 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.cohort.disclosure import enough
 from feddose.cohort.outcome import BINARY, CONTINUOUS, Outcome
 from feddose.cohort.setup import COVARIATES, VENDORS, Setup
 from feddose.connectivity.arrays import Floats
@@ -68,8 +67,6 @@ def _person(runs: Sequence[UsableScan[Any]]) -> Person:
 @dataclass(frozen=True)
 class People:
     members: tuple[Person, ...]
-    #: Edges that ``centred`` leaves at zero, since too few of these people have them.
-    hidden_edges: NDArray[np.intp] = field(default_factory=lambda: np.zeros(0, dtype=np.intp))
 
     @classmethod
     def from_scans(cls, scans: Iterable[UsableScan[Any]]) -> "People":
@@ -91,21 +88,6 @@ class People:
         present = np.array([each.features.present_regions for each in self.members], np.float32)
         edges = edges_of(present.shape[1])
         return np.asarray((present.T @ present)[edges.rows, edges.columns])
-
-    def tamed(self, minimum: int) -> "People":
-        """With ``Outcome.tamed`` values, site by site."""
-        members, truth = list(self.members), self.truth
-        for own in map(np.flatnonzero, self.by_site().values() if self.outcome.is_number else ()):
-            for at, value in zip(own, self.outcome.tamed(truth[own], minimum), strict=True):
-                if value != truth[at]:
-                    members[at] = replace(members[at], outcome=float(value))
-        return replace(self, members=tuple(members))
-
-    def hiding_rare_edges(self, minimum: int) -> "People":
-        complete = sum(each.features.present_regions.all() for each in self.members)
-        if complete == len(self) or enough(complete, minimum):
-            return self
-        return replace(self, hidden_edges=np.flatnonzero(~enough(self.edge_counts(), minimum)))
 
     @cached_property
     def labels(self) -> Floats:
@@ -180,7 +162,7 @@ class People:
         for person, row in zip(self.members, values, strict=True):
             if len(empty := person.empty_edges):
                 row[:, empty] = 0
-        values[:, :, setup.unseen_edges] = values[:, :, self.hidden_edges] = 0
+        values[:, :, setup.unseen_edges] = 0
         return values
 
     def chunks(self, numbers_each: int) -> Iterator[tuple[slice, "People"]]:

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from feddose.cohort.columns import UNSELECTED, confound, confound_ranks, group_of, spelled_out
-from feddose.cohort.disclosure import few
+from feddose.cohort.columns import confound, confound_ranks, group_of, spelled_out
 from feddose.cohort.holding import Cohort
 from feddose.errors import InputError
 from feddose.study.cells import column_key
-from feddose.study.problems import counted, quote
+from feddose.study.problems import quote
 from feddose.study.spec.settings import Settings
 
 WITHOUT_MOVERS = (
@@ -20,12 +19,12 @@ WITHOUT_MOVERS = (
 
 def require_adjustable(cohort: Cohort) -> None:
     columns = cohort.agreement.settings.analysis.adjust_for
-    ranks = confound_ranks(cohort.people, columns, cohort.minimum_group)
+    ranks = confound_ranks(cohort.people, columns)
     for column in np.array(columns)[~ranks.any(axis=0)]:
         raise InputError(
-            f"There is nothing to adjust for in {quote(column)}: at no site do "
-            f"{cohort.minimum_group} people differ in it. Confounds are taken out within sites, "
-            "and the default method removes the differences between sites already."
+            f"There is nothing to adjust for in {quote(column)}: at no site do people differ "
+            "in it. Confounds are taken out within sites, and the default method removes the "
+            "differences between sites already."
         )
 
 
@@ -38,19 +37,12 @@ def with_groups_spelled_out(cohort: Cohort) -> Cohort:
 
 
 def require_answerable_at_site(cohort: Cohort) -> None:
-    """Those whom a selection leaves out could be had by subtraction from a study without it."""
-    settings, minimum = cohort.agreement.settings, cohort.minimum_group
+    """Refuse a site's table if it cannot give the columns that the settings name."""
+    settings = cohort.agreement.settings
     for column in settings.analysis.adjust_for:
         confound(cohort.people, column)
     for groups in settings.reporting.subgroups:
         group_of(cohort.people, groups)
-    left = {each.participant_id for each in cohort.excluded if each.kind == UNSELECTED}
-    if few(len(left), minimum):
-        raise InputError(
-            f"The plan's selection leaves out only {counted(len(left), 'person', 'people')} here, "
-            f"under the minimum group of {minimum}. Against a study of everybody, that would "
-            "single them out. Ask the lead for another selection, or for a plan without this site."
-        )
 
 
 def require_private_forms(settings: Settings, *, evaluating: bool) -> None:

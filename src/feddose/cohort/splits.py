@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from feddose.cohort.disclosure import fill_folds
 from feddose.cohort.people import People
 from feddose.cohort.resampling import families_of, has_relatives
 from feddose.compute import generator
@@ -15,6 +14,8 @@ from feddose.study.cells import code
 from feddose.study.records import Participant
 
 Count = Annotated[int, Field(ge=0)]
+#: The people in a site's inner fold, unless its minimum group is lower.
+_INNER_FOLD = 5
 
 
 def assign_folds(people: People, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
@@ -47,10 +48,13 @@ def _evenly(people: People, families: list[list[int]], count: int) -> NDArray[np
 def _most_folds(
     people: People, folds: int, minimum: int, rng: np.random.Generator
 ) -> NDArray[np.intp]:
+    """As many folds as have their people, and of each class nobody or over half as many."""
+    least = min(minimum, _INNER_FOLD)
     for count in range(folds, 0, -1):
         own_folds = assign_folds(people, count, rng)
         sizes = np.bincount(2 * own_folds + people.classes.astype(int), minlength=2 * count)
-        if fill_folds(sizes.reshape(count, 2), minimum):
+        sizes = sizes.reshape(count, 2)
+        if sizes.sum(axis=1).min() >= least and sizes[sizes > 0].min() > least // 2:
             break
     return own_folds
 

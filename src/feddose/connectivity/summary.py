@@ -204,21 +204,3 @@ class MeanOfRuns:
     def fisher_z(self, span: slice) -> Floats:
         mean: Floats = np.mean([run.fisher_z(span) for run in self.runs], axis=0)
         return mean
-
-
-@dataclass(frozen=True)
-class WholeScan:
-    """``Features`` without their windows, as if the scan had been given as a matrix."""
-
-    full: Features
-    has_windows: bool = False
-
-    @property
-    def present_regions(self) -> NDArray[np.bool_]:
-        return self.full.present_regions
-
-    def read(self, channels: int) -> tuple[Floats, float]:
-        return np.pad(self.full.read(1)[0], [(0, channels - 1), (0, 0)]), 0.0
-
-    def fisher_z(self, span: slice) -> Floats:
-        return self.full.fisher_z(span)

@@ -9,10 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from feddose.cohort.holding import Cohort
-from feddose.cohort.questions import require_answerable_at_site
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.notices import notices
@@ -22,13 +19,15 @@ from feddose.consortium.shared.records import require_new
 from feddose.consortium.site.approval import approved_plan, begin_log, grant, officer, revoke
 from feddose.consortium.site.audit import AuditLog, LogSummary
 from feddose.consortium.site.checkup import check as check
+from feddose.consortium.site.consent import consent_warnings, require_consent
 from feddose.consortium.site.holdings import (
     note_holdings,
     own_site_data,
     read_own_cohort,
+    require_answerable,
     under_policy,
 )
-from feddose.consortium.site.inbox import arrived, report_of
+from feddose.consortium.site.inbox import arrived, is_whole, report_of
 from feddose.consortium.site.joining import REQUEST_FILE as REQUEST_FILE
 from feddose.consortium.site.joining import join as join
 from feddose.consortium.site.joining import renew as renew
@@ -44,19 +43,19 @@ from feddose.consortium.site.restating import restate_ledger, restate_partners
 from feddose.consortium.site.seal import Seal, require_code, require_policy
 from feddose.consortium.site.spending import (
     Spending,
-    require_guarantee,
+    past_cap,
     size_warnings,
     spending_on,
-    spending_warnings,
 )
-from feddose.consortium.site.summed import near_sets, note_summed
 from feddose.consortium.site.terms import require_terms, terms_warnings
 from feddose.errors import DamagedFileError, InputError
 from feddose.files import require_writable, write_atomically
 from feddose.paths import expand_in_calls
+from feddose.privacy.accounting import rho_of
 from feddose.progress import Progress, silent
-from feddose.study.problems import counted
+from feddose.study.problems import at, counted, in_a_command
 from feddose.study.tables.regions import format_atlas
+from feddose.training.private.budget import check_budget
 
 
 @contextmanager
@@ -74,15 +73,16 @@ def _cohort(folder: SiteFolder, plan: Plan, progress: Progress) -> Cohort:
     note_holdings(folder, plan.digest, cohort.people, approved=False, readings=cohort.readings)
     cohort = under_policy(cohort, read_policy(folder))
     if not plan.private_tasks():
-        require_answerable_at_site(cohort)
+        with _refusals_as_errors():
+            require_answerable(plan, cohort, own_site_data(folder.membership(), cohort))
     return cohort
 
 
 def _stored_plan(folder: SiteFolder, digest: str) -> Plan:
-    if not (path := arrived(folder, digest)).exists():
+    if not is_whole(path := arrived(folder, digest)):
         return approved_plan(folder, digest)
     if (plan := read_plan(path)).digest != digest:
-        raise InputError(f"{path} is damaged. Delete it, and the lead's server sends it again.")
+        raise InputError(f"{path} is not as propose writes a plan. Ask the lead for another.")
     return plan
 
 
@@ -97,8 +97,8 @@ def _plan(folder: SiteFolder, given: str | Path | None) -> Plan:
     if len(waiting := [digest for digest in known if known[digest] == "waiting"]) != 1:
         raise InputError(
             f"{counted(len(waiting), 'plan')} in {folder.inbox} wait for approval. Name a plan's "
-            f"file, or a hash from feddose consortium status {folder.root}. Plans arrive only "
-            "while the site is running."
+            f"file, or a hash from feddose consortium status {in_a_command(folder.root)}. Plans "
+            "arrive only while the site is running."
         )
     return _stored_plan(folder, waiting[0])
 
@@ -127,7 +127,8 @@ def warnings_on(folder: str | Path, plan: Plan) -> tuple[str, ...]:
     own = SiteFolder(Path(folder))
     with _refusals_as_errors():
         refusals = terms_warnings(plan, read_policy(own))
-        return *refusals, *notices(plan), *differences(own, plan), *spending_warnings(own, plan)
+        refusals += [*consent_warnings(plan, read_policy(own)), past_cap(spending_of(folder, plan))]
+        return *filter(None, refusals), *notices(plan), *differences(own, plan)
 
 
 def spending_of(folder: str | Path, plan: Plan) -> Spending | None:
@@ -138,11 +139,10 @@ def spending_of(folder: str | Path, plan: Plan) -> Spending | None:
 
 def _in_words(folder: SiteFolder, plan: Plan, cohort: Cohort) -> Preview:
     """All that the page says. That needs no dry run."""
-    data = own_site_data(folder.membership(), plan, cohort)
+    data = own_site_data(folder.membership(), cohort)
     warnings = (
         *warnings_on(folder.root, plan),
         *size_warnings(plan, data.head_count),
-        *near_sets(folder, plan, data),
         *(warning for task in plan.all_tasks() for warning in task.site_warnings(data)),
     )
     spending = spending_of(folder.root, plan)
@@ -171,12 +171,23 @@ def preview(
         require_new(Path(out))
         require_writable(Path(out))
     cohort = _cohort(own, proposed, progress)
-    replies = dry_run(own_site_data(own.membership(), proposed, cohort), proposed, progress)
+    replies = dry_run(own_site_data(own.membership(), cohort), proposed, progress)
     found = replace(_in_words(own, proposed, cohort), replies=replies)
     page = write_page(own, cohort, found)
     if out is not None:
-        write_atomically(Path(out), page.read_bytes())
-    return replace(found, page=page)
+        write_atomically(Path(out), page.read_bytes(), private=True)
+    return replace(found, page=page, data_warnings=tuple(cohort.warnings))
+
+
+def _require_compared(plan: Plan, code: str | None, *, was_sent: bool) -> None:
+    if code is not None:
+        require_code(plan, code)
+    elif was_sent:
+        raise InputError(
+            "This plan came over the connection, so nothing shows yet that the others got the "
+            "same. Compare its hash and code with them by another route, such as the telephone, "
+            "and give --code."
+        )
 
 
 def approve(
@@ -184,44 +195,61 @@ def approve(
     plan: str | Path,
     *,
     code: str | None = None,
+    exact: bool = False,
+    most_epsilon: float | None = None,
+    keep_own_results: bool = False,
     by: str | None = None,
     progress: Progress = silent,
 ) -> Plan:
     """Agree to answer this plan, for the people whom the site has now.
 
-    ``plan`` is a file, or the start of a hash. One that came over the connection must have been
-    previewed, and needs its code.
-    ``code`` is the plan's code as the other sites have it, told by another route than the lead.
+    ``plan`` is a file, or the start of a hash. It must have been previewed if it is exact or
+    sealed, or came over the connection. The last two also need ``code``: the plan's code as the
+    other sites have it, told by another route than the lead.
+    ``exact`` is the consent that an exact plan needs: the lead, or another site, could rebuild the
+    participants' connectivity and diagnoses.
+    ``most_epsilon`` sets the site's cap over all plans. ``keep_own_results`` leaves the site's own
+    estimates and metrics out of the results.
     ``by`` is who signed the page of ``preview``. The audit log keeps the name and the page's hash.
     """
     own, who = SiteFolder(Path(folder)), officer(by)
-    proposed = _plan(own, plan)
-    was_sent, before = arrived(own, proposed.digest).exists(), read_policy(own).studies
-    if code is not None:
-        require_code(proposed, code)
-    elif was_sent and not (proposed.digest in before and before[proposed.digest].code_checked):
-        raise InputError(
-            "This plan came over the connection, so nothing shows yet that the others got the "
-            "same. Compare its hash and code with them by another route, such as the telephone, "
-            "and give --code."
-        )
+    proposed, policy = _plan(own, plan), read_policy(own)
+    if most_epsilon is not None:
+        with at("--most-epsilon"):
+            check_budget(most_epsilon, None)
+            rho_of(most_epsilon, policy.delta)
+        policy = policy.model_copy(update={"most_epsilon": most_epsilon})
+    was_sent = arrived(own, proposed.digest).exists()
     with _refusals_as_errors():
-        policy = read_policy(own)
+        for task in proposed.tasks.names():
+            require_consent(proposed, task, policy, exact=exact is True)
+        _require_compared(proposed, code, was_sent=was_sent)
         require_terms(proposed, policy)
         require_policy(proposed, policy, code_checked=code is not None)
-        # One task that the policy allows is enough, since the gate refuses the others one by one.
-        require_guarantee(proposed, [*proposed.private_tasks(), *proposed.tasks.names()][0], policy)
+        # A plan that is approved again may only need to finish a run that it has paid for.
+        is_new = proposed.agreement.guarantee and proposed.digest not in policy.studies
+        if is_new and (reason := past_cap(spending_on(own, proposed, policy))):
+            raise InputError(reason)
         cohort = _cohort(own, proposed, progress)
         page = current_page(own, cohort, _in_words(own, proposed, cohort))
-        if (by is not None or was_sent) and page is None:
+        if page is None and (
+            by is not None or was_sent or proposed.sealing or proposed.exact_tasks()
+        ):
             raise InputError(
                 f"{own.pages} has no unaltered page of this plan that still holds: the people, the "
                 "policy or the budget may have changed. Run feddose consortium preview, and have "
                 "that page signed."
             )
-        grant(own, proposed, cohort.people, code_checked=code is not None, by=who, page=page)
-        with FileLock(own.lock):
-            note_summed(own, proposed, own_site_data(own.membership(), proposed, cohort))
+        grant(
+            own,
+            proposed,
+            cohort.people,
+            exact=exact,
+            most_epsilon=most_epsilon,
+            keep_own_results=keep_own_results,
+            by=who,
+            page=page,
+        )
     return proposed
 
 

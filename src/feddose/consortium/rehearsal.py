@@ -14,12 +14,15 @@ from feddose.consortium import lead, member
 from feddose.consortium.flare.processes import running, terminations_as_exits
 from feddose.consortium.lead import keys
 from feddose.consortium.lead.following import follow
+from feddose.consortium.lead.proposal import require_nobody_named
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder, identity_of
 from feddose.consortium.shared.plan import VERSIONS, Plan
 from feddose.consortium.shared.records import validated
 from feddose.consortium.shared.runs import RunStatus, new_run
 from feddose.consortium.shared.sealing import LEAST_SEALED
 from feddose.consortium.site.approval import grant
+from feddose.consortium.site.policy import read_policy
+from feddose.consortium.site.spending import spending_on
 from feddose.errors import FederationError, InputError
 from feddose.files import claiming, require_free
 from feddose.paths import expand_in_calls
@@ -82,6 +85,7 @@ def rehearse(
     seed: int = 0,
     epsilon: float | None = None,
     delta: float | None = None,
+    exact: bool = False,
     overrides: Sequence[str] = (),
     device: str = "cpu",
     sealed: bool = True,
@@ -90,6 +94,7 @@ def rehearse(
 ) -> RunStatus:
     """Train as ``feddose train`` does, with each site in a process of its own, over mutual TLS.
 
+    It needs ``epsilon`` or ``exact``, and consents for every site.
     The model goes into the new folder ``out``. Every process and key is gone afterwards.
     The new folder ``transcript`` gets every reply as the lead received it.
     """
@@ -99,7 +104,7 @@ def rehearse(
             f"{PLUGINS}."
         )
     _require_destinations(Path(out), None if transcript is None else Path(transcript))
-    overrides = [*outcome_overrides(outcome), *overrides, *budget_overrides(epsilon, delta)]
+    overrides = [*outcome_overrides(outcome), *overrides, *budget_overrides(epsilon, delta, exact)]
     call = Call(study, seed, overrides, device, progress=progress)
     task, cohort = open_task(
         DEFAULT_TASK, validated(DEFAULT_TASK.options_type, {"method": method}), call
@@ -108,11 +113,12 @@ def rehearse(
     budget = (guarantee.epsilon, guarantee.delta) if guarantee else (None, None)
     people = {data.name: data.people for data in cohort.sites()}
     fields = {"name": scope.study[:200], "sites": scope.sites, "agreement": scope.agreement}
+    fields["exact"] = scope.exact
     plan = validated(
         Plan, fields | VERSIONS | {"seed": seed, "tasks": {task.name: task.options}}, study
     )
     with at(study):
-        plan.with_budget(*budget)
+        require_nobody_named(plan.with_budget(*budget))
 
     with terminations_as_exits(), claiming(Path(out)), ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feddose-")))
@@ -125,7 +131,8 @@ def rehearse(
             plan = keys.sealed(plan, keys.known_keys(hub))
         plan = plan.with_budget(*budget)
         for name, folder in sites.items():
-            grant(folder, plan, people[name])
+            cap = spending_on(folder, plan, read_policy(folder)).needed_cap
+            grant(folder, plan, people[name], exact=scope.exact, most_epsilon=cap)
         folders: dict[str, LeadFolder | SiteFolder] = {"The server": hub}
         folders |= {f"Site {name}": folder for name, folder in sites.items()}
         processes = {

@@ -8,7 +8,6 @@ from typing import cast
 
 import numpy as np
 
-from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.pairs import pairs_of
 from feddose.cohort.people import Person
@@ -75,10 +74,8 @@ class SiteWindows:
         self.person = np.repeat(np.arange(people), self.counts)
         #: A person's weights add up to one, so that long scans do not decide.
         self.weights = 1 / self.counts[self.person]
-        # A site that is itself too small sends nothing, and measures its people on all they have.
-        used = enough(having, min(site.minimum_group, max(self.measured.sum(), 1)))
-        #: For each pair, the people who have it, and their mean. None, where they are few.
-        self.having, self.mean = having * used, total / np.where(used, having, np.nan)
+        #: For each pair, the people who have it, and their mean.
+        self.having, self.mean = having, total / np.where(having, having, np.nan)
 
     def chunks(self) -> Iterator[tuple[slice, Array]]:
         """The centred windows. A pair that a scan lacks is at the site's mean."""

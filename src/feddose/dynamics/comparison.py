@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 from scipy.special import stdtrit
 
+from feddose.cohort.disclosure import shareable_parts
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
@@ -92,7 +94,7 @@ class GroupTimes(Message):
 
 
 class AskGroupTimes(ModelRequest[GroupTimes]):
-    """Over the very people of the formula's sums, where no factor's level is a small group."""
+    """Over the very people of the formula's sums."""
 
     reply_type = GroupTimes
     tells = "sums of the people's time in each brain state, for each group that the report draws"
@@ -114,8 +116,8 @@ class AskGroupTimes(ModelRequest[GroupTimes]):
         included = Included.of(site, self.formula, self.responses)
         if not included.people.any():
             return Withheld()
-        patterns, places = self.responses.patterns(site, memory)
-        used, table = included.sets(patterns)[places].T, self.responses.table(site, memory)
+        table = self.responses.table(site, memory)
+        used = included.people[:, None] & np.isfinite(table)
         name, group = grouping(self.formula), np.zeros(len(table))
         if name:
             group = included.values[:, self.formula.variables.index(name)]
@@ -144,21 +146,23 @@ def _group_times(
 ) -> Iterator[GroupTime]:
     powers = coordinator.sum(asked).powers
     for at, state, measure in asked.responses.places():
-        for group, (people, total, squares) in zip(groups, powers[..., at].T, strict=True):
-            if people:
-                mean, unit, margin = total / people, _UNITS[measure], np.nan
-                if people > 1:
-                    error = np.sqrt(max(squares / people - mean**2, 0) / (people - 1))
-                    margin = stdtrit(people - 1, 1 - LEVEL / 2) * error
-                yield GroupTime(
-                    state=state,
-                    measure=measure,
-                    group=group,
-                    people=people,
-                    mean=unit * mean,
-                    low=known(unit * (mean - margin)),
-                    high=known(unit * (mean + margin)),
-                )
+        shown = shareable_parts(powers[0, :, at], coordinator.minimum_group)
+        for group, (people, total, squares) in compress(
+            zip(groups, powers[..., at].T, strict=True), shown
+        ):
+            mean, unit, margin = total / people, _UNITS[measure], np.nan
+            if people > 1:
+                error = np.sqrt(max(squares / people - mean**2, 0) / (people - 1))
+                margin = stdtrit(people - 1, 1 - LEVEL / 2) * error
+            yield GroupTime(
+                state=state,
+                measure=measure,
+                group=group,
+                people=people,
+                mean=unit * mean,
+                low=known(unit * (mean - margin)),
+                high=known(unit * (mean + margin)),
+            )
 
 
 def compare(coordinator: Coordinator, formula: Formula, states: int, permutations: int) -> Tests:
@@ -170,7 +174,7 @@ def compare(coordinator: Coordinator, formula: Formula, states: int, permutation
     if not formula.terms:
         return Tests(groups=groups)
     centred = centre(coordinator, formula, times)
-    fit = Regression(times, permutations).fit(coordinator, centred.design)
+    fit = Regression(times, permutations).fit(coordinator, centred)
     scaled, columns = ("estimate", "standard_error", "low", "high"), fit.columns
     rows = []
     for at, state, measure in times.places():
@@ -195,4 +199,5 @@ def compare(coordinator: Coordinator, formula: Formula, states: int, permutation
         levels=levels,
         grouped_by=factor,
         groups=groups,
+        withheld=fit.withheld,
     )

@@ -6,24 +6,21 @@ from feddose.dynamics.kmeans import CANDIDATES, Clustering
 from feddose.dynamics.requests import MOST_STEPS
 from feddose.dynamics.results import BrainStates
 from feddose.federation.coordinator import Federation
-from feddose.linear.fit import LEVEL
-from feddose.study.problems import counted, some
+from feddose.linear.fit import LEVEL, withheld_warnings
+from feddose.study.problems import listed, some
 
-#: Shares of the windows' weight, and of a state's variance beyond chance.
-_MUCH_WITHHELD, _MUCH_BETWEEN_SITES = 0.1, 0.25
+#: A share of a state's variance, beyond chance.
+_MUCH_BETWEEN_SITES = 0.25
 
 
 def _of_states(run: BrainStates, fit: Clustering) -> Iterator[str]:
     if not (run.against or fit.settled):
         yield f"The centroids were still moving after {MOST_STEPS} steps. Try another --seed."
-    if not run.against and (withheld := fit.withheld(run.people)) > _MUCH_WITHHELD:
-        yield (
-            f"{withheld:.0%} of the windows' weight is not in the centroids, since sites withhold "
-            "a state that too few of their people are in. Everybody is still measured. Where the "
-            "data is all your own, set privacy.minimum_group to 1."
-        )
+    if small := [at for at, shareable in enumerate(fit.shareable, 1) if not shareable]:
+        numbers = listed(map(str, small))
+        yield f"Too few of these people are in state {numbers}, so its mean is withheld."
     if not (run.asked or run.against or run.curve[-1].states > CANDIDATES[-1]):
-        yield f"Sites have too few people to report more than {run.curve[-1].states} states."
+        yield f"There are too few people to report more than {run.curve[-1].states} states."
     chance = (len(run.sites) - 1) / max(run.people - 1, 1)
     for number, state in enumerate(run.states if len(run.sites) > 1 else (), 1):
         if state.sites == 1 or (state.between_sites or 0) > chance + _MUCH_BETWEEN_SITES:
@@ -45,13 +42,11 @@ def _of_tests(run: BrainStates) -> Iterator[str]:
         yield f"Nothing was tested: no site has enough people with all of {tests.formula}."
     if not tests.rows:
         return
-    if left := run.people - tests.people:
-        yield (
-            f"{counted(left, 'person is', 'people are')} in no test, for lack of a value in "
-            "the formula or by a site's rules on small groups."
-        )
+    if run.people > tests.people:
+        yield "Those who lack a value in the formula are in no test."
+    yield from withheld_warnings(tests.withheld)
     tested = {row.term for row in tests.rows if row.p_corrected is not None}
-    if untested := sorted({row.term for row in tests.rows} - tested):
+    if untested := sorted({row.term for row in tests.rows} - tested - {*tests.withheld}):
         yield f"There is no test of {some(untested)}: within sites, too few people differ in it."
     if 1 / (1 + tests.permutations) > LEVEL:
         yield f"With {tests.permutations} permutations no corrected p-value can reach {LEVEL}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feddose.cohort.disclosure import dominated, enough
 from feddose.compute import generator
 from feddose.dynamics.requests import MOST_STEPS, STARTS, AskStateSums, fit_name
 from feddose.federation.coordinator import Coordinator
@@ -22,26 +23,25 @@ _START_SPREAD = 0.3
 
 @dataclass(frozen=True)
 class Clustering:
-    """One total of ``AskStateSums``. The centroid of a state that no site reports is the mean."""
+    """One total of ``AskStateSums``. The centroid of a state that has no window is the mean."""
 
     centroids: Array
     weights: Array
-    #: The reported windows' sums of squares, between the states and in all.
+    #: The windows' sums of squares, between the states and in all.
     between: float
     squares: float
+    #: For each state, whether enough people are in it, of whom nobody dominates it.
+    shareable: Array
     #: Whether the centroids are those that were asked about.
     settled: bool
 
     @classmethod
-    def of(cls, total: Array, asked: Array) -> "Clustering":
-        sums, squares, weights = total[:, :-2], total[:, -2], total[:, -1]
+    def of(cls, total: Array, asked: Array, minimum: int) -> "Clustering":
+        sums, (squares, weights, people, shares) = total[:, :-4], total[:, -4:].T
+        shareable = enough(people, minimum) & ~dominated(weights, shares, minimum)
         centroids = sums / np.where(weights > 0, weights, 1)[:, None]
         between, settled = float((sums * centroids).sum()), np.array_equal(centroids, asked)
-        return cls(centroids, weights, between, float(squares.sum()), settled)
-
-    def withheld(self, people: int) -> float:
-        """The share of the windows' weight."""
-        return abs(round(1 - float(self.weights.sum()) / people, 6))
+        return cls(centroids, weights, between, float(squares.sum()), shareable, settled)
 
     def explained(self, variance: float) -> float:
         """The share of the windows' variance that is not within the states."""
@@ -65,16 +65,17 @@ def lloyd(
     fits: dict[str, Clustering] = {}
     for _ in range(steps):
         totals = coordinator.sum(AskStateSums(networks=networks, centroids=going)).sums
-        fits |= {name: Clustering.of(totals[name], asked) for name, asked in going.items()}
+        for name, asked in going.items():
+            fits[name] = Clustering.of(totals[name], asked, coordinator.minimum_group)
         if not (going := {name: fits[name].centroids for name in going if not fits[name].settled}):
             break
     return fits
 
 
 def best_start(fits: Mapping[str, Clustering], part: str, states: int) -> int | None:
-    """Of those in which every state is reported. A window that is withheld explains nothing."""
+    """Of those in which every state may be written."""
     own = {start: fits[fit_name(part, states, start)] for start in range(STARTS)}
-    whole = [start for start, fit in own.items() if fit.weights.all()]
+    whole = [start for start, fit in own.items() if fit.shareable.all()]
     return max(whole, key=lambda start: own[start].between, default=None)
 
 

@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Generic
+from typing import Annotated, Generic
 
 import numpy as np
 from pydantic import Field
 
 from feddose.cohort.columns import centred_ranks
-from feddose.cohort.disclosure import MOST_NETWORKS, enough, held_states, reportable_states
+from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.pairs import pairs_of
 from feddose.cohort.resampling import families_of
@@ -20,6 +20,7 @@ from feddose.federation.request import Quantities, Reply, Request, Terms, Withhe
 from feddose.federation.state import Memory
 from feddose.message import Array, Arrays, Message, require
 from feddose.privacy.fixed_point import Quantity, counts
+from feddose.study.limits import MOST_NETWORKS
 
 #: The step under whose name these are sent.
 STATES = "states"
@@ -35,18 +36,9 @@ def fit_name(part: str, states: int, start: int) -> str:
     return f"{part}-{states}-{start}"
 
 
-class _Round(Message):
-    round: int
-
-
 class WindowRequest(Request[Reply], Generic[Reply]):
-    """The lead chooses each round once under an approval, and a site answers the rounds in order.
+    """A request about the windows of a site's people."""
 
-    So no second run, and no round that is asked again or left out, gives sums of other windows.
-    """
-
-    #: Whether it may be more than one round's.
-    repeats: ClassVar[bool] = False
     #: Each region's network.
     networks: tuple[Annotated[int, Field(ge=0, lt=MOST_NETWORKS)], ...]
 
@@ -59,23 +51,16 @@ class WindowRequest(Request[Reply], Generic[Reply]):
         require(len(self.networks) == terms.agreement.regions, "networks")
         require(self.at.round < MOST_ROUNDS, "round")
 
-    def chosen_once(self) -> dict[str, Message]:
-        which = {} if self.repeats else {type(self).__name__: _Round(round=self.at.round)}
-        return {**which, f"round {self.at.round} of {STATES}": self.unaddressed()}
-
     def fits(self) -> Mapping[str, Array | None]:
         """The fits that it names, with any centroids, for the task to admit."""
         return {}
 
     def answer(self, site: SiteData, memory: Memory) -> Reply | Withheld:
         state = dict(memory.recall())
-        if state.get("round", -1) != self.at.round - 1:
-            return Withheld()
-        state["round"] = np.array(self.at.round)
         windows = windows_at(site, self.networks, self.at.split.seed)
         reply = self.compute(windows, site, state)
         memory.keep(state)
-        return reply if enough(windows.measured.sum(), site.minimum_group) else Withheld()
+        return reply if site.is_large_enough and windows.measured.any() else Withheld()
 
     @abstractmethod
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> Reply | Withheld:
@@ -146,7 +131,7 @@ class AskExcess(WindowRequest[ExcessSums]):
         excess = windows.excess[windows.measured]
         motion = site.people.covariate("mean_fd")[windows.measured]
         known = np.where(np.isfinite(motion), excess[:, 0], np.nan)
-        ranks = np.stack([centred_ranks(each, site.minimum_group) for each in (motion, known)])
+        ranks = np.stack([centred_ranks(each) for each in (motion, known)])
         ranks *= ranks.any(axis=1).all()
         return ExcessSums(
             powers=np.stack([excess.sum(axis=0), np.square(excess).sum(axis=0)]),
@@ -156,17 +141,17 @@ class AskExcess(WindowRequest[ExcessSums]):
 
 
 class StateSums(Message):
-    #: By fit (states x (pairs + 2)): the weighted windows, their squared lengths and their weights.
+    #: By fit (states x (pairs + 4)): the weighted windows, their squared lengths, their weights,
+    #: the people who have any, and the squares of each such person's weight.
     sums: Arrays
 
 
 def _parts(windows: SiteWindows, site: SiteData, seed: int) -> Arrays:
-    """Each part's windows. Relatives share a half, and a site that is too small is in neither."""
+    """Each part's windows. Relatives share a half."""
     families, first = families_of(site.people), np.zeros(len(site.people), bool)
     for at in generator(seed, "halves", site.name).permutation(len(families))[::2]:
         first[families[at]] = True
     halves = np.stack([first, ~first]) & windows.measured
-    halves &= enough(halves.sum(axis=1), site.minimum_group).all()
     parts = zip((EVERYONE, *HALVES), (windows.measured, *halves), strict=True)
     return {part: people[windows.person] for part, people in parts}
 
@@ -179,35 +164,33 @@ class AskStateSums(WindowRequest[StateSums]):
         "for each candidate brain state, the sum of the windows nearest to it, as connectivity "
         "between networks"
     )
-    repeats = True
     centroids: Arrays
 
     def fits(self) -> Arrays:
         return self.centroids
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        shapes = {name: (len(own), self.pairs + 2) for name, own in self.centroids.items()}
+        shapes = {name: (len(own), self.pairs + 4) for name, own in self.centroids.items()}
         return {f"sums.{name}": Quantity(shape) for name, shape in shapes.items()}
 
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> StateSums:
         if (key := (_parts, self.networks, self.at.split.seed)) not in site.derived:
             site.derived[key] = _parts(windows, site, self.at.split.seed)
-        parts, minimum, shown = site.derived[key], site.minimum_group, {}
-        for name, nearest in windows.nearest(self.centroids).items():
-            own, count = parts[name.partition("-")[0]], len(self.centroids[name])
-            if name in state:
-                wanted = np.where(own, nearest, state[name])
-                nearest = held_states(state[name], wanted, windows.person, minimum)
-            state[name] = nearest
-            shares = windows.by_person(nearest, count, windows.weights * own)
-            shown[name] = own & reportable_states(shares, minimum)[nearest]
-        sums = {name: np.zeros((len(own), self.pairs + 2)) for name, own in self.centroids.items()}
+        state |= windows.nearest(self.centroids)
+        sums, inside = (
+            {},
+            {name: site.derived[key][name.partition("-")[0]] for name in self.centroids},
+        )
+        for name, centroids in self.centroids.items():
+            shares = windows.by_person(state[name], len(centroids), windows.weights * inside[name])
+            sums[name] = np.zeros((len(centroids), self.pairs + 4))
+            sums[name][:, -2:] = np.stack([shares > 0, np.square(shares)], axis=2).sum(axis=0)
         for rows, values in windows.chunks():
             terms = np.column_stack([values, np.square(values).sum(axis=1), np.ones(len(values))])
             terms *= windows.weights[rows, None]
             for name, total in sums.items():
                 members = state[name][rows] == np.arange(len(total))[:, None]
-                total += (members & shown[name][rows]) @ terms
+                total[:, :-2] += (members & inside[name][rows]) @ terms
         return StateSums(sums=sums)
 
 
@@ -215,6 +198,7 @@ class StateMatrices(Message):
     #: (states x edges), in the order of ``triu_indices(N, 1)``.
     sums: Array
     weights: Array
+    people: Array
 
 
 class AskStateMatrices(WindowRequest[StateMatrices]):
@@ -230,15 +214,13 @@ class AskStateMatrices(WindowRequest[StateMatrices]):
 
     def quantities(self, agreement: Agreement) -> Quantities:
         shape = self.states, agreement.regions * (agreement.regions - 1) // 2
-        return {"sums": Quantity(shape), "weights": Quantity(shape)}
+        return {"sums": Quantity(shape), "weights": Quantity(shape), "people": counts(*shape)}
 
     def compute(
         self, windows: SiteWindows, site: SiteData, state: Arrays
     ) -> StateMatrices | Withheld:
         if (states := state.get(fit_name(EVERYONE, self.states, self.start))) is None:
             return Withheld()
-        occupancy = windows.by_person(states, self.states, windows.weights)
-        reported = np.flatnonzero(reportable_states(occupancy, site.minimum_group))
         regions, first = site.agreement.regions, 0
         sums, shares = np.zeros((2, self.states, regions, regions))
         people = np.zeros((self.states, regions, regions), np.int32)
@@ -248,7 +230,7 @@ class AskStateMatrices(WindowRequest[StateMatrices]):
                 width, _, starts = places(scan, site.agreement.settings.connectivity)
                 rows, first = slice(first, first + len(starts)), first + len(starts)
                 edges = np.outer(scan.present_regions, scan.present_regions)
-                for at in np.intersect1d(states[rows], reported):
+                for at in np.unique(states[rows]):
                     own, weight = starts[states[rows] == at], windows.weights[rows.start]
                     for chunk in unit_windows(scan.series, scan.kept_volumes, own, width):
                         stacked = chunk.reshape(-1, regions)
@@ -257,8 +239,7 @@ class AskStateMatrices(WindowRequest[StateMatrices]):
                     visited[at] |= edges
             people += visited
         upper = slice(None), *np.triu_indices(regions, 1)
-        shown = enough(people[upper], site.minimum_group)
-        return StateMatrices(sums=sums[upper] * shown, weights=shares[upper] * shown)
+        return StateMatrices(sums=sums[upper], weights=shares[upper], people=people[upper])
 
 
 class TimeInStates(Message):

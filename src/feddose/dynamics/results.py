@@ -6,11 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from feddose.cohort.disclosure import MOST_NETWORKS
 from feddose.cohort.pairs import pairs_of
 from feddose.files import read_json
 from feddose.linear.fit import LEVEL
 from feddose.message import Array, Message
+from feddose.study.limits import MOST_NETWORKS
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Positive, Settings
 
@@ -74,9 +74,8 @@ class State(Message):
 
 class StatesTried(Message):
     states: int
-    #: Shares of the windows' variance, and of their weight.
+    #: A share of the windows' variance.
     explained: float
-    withheld: float
     #: What the last state gains, over the most that any later one does.
     elbow: float | None
 
@@ -152,6 +151,8 @@ class Tests(Message):
     #: The column that the groups are of.
     grouped_by: str | None = None
     groups: tuple[GroupTime, ...] = ()
+    #: The terms that the rule on small groups leaves without an estimate, each with the reason.
+    withheld: dict[str, str] = Field(default_factory=dict)
 
     @property
     def significant(self) -> list[StateTest]:
@@ -171,19 +172,20 @@ class BrainStates(Message):
     sites: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     people: int
-    too_short: int
+    #: In a file it is ``None`` where they are few.
+    too_short: int | None
+    #: The scans that the study leaves out, by kind, where they are on one machine.
+    excluded: dict[str, int | None] = Field(default_factory=dict)
     windows: int
     saved: SavedStates
     #: Whether ``saved`` came from another run.
     against: bool
     #: The number of states, if it was given.
     asked: int | None
-    #: Whether the sites' rules on small groups applied, as they do with a minimum over one.
-    protected: bool = True
     states: tuple[State, ...]
     #: Each number of states that was fitted.
     curve: tuple[StatesTried, ...]
-    #: Or ``None`` with one person.
+    #: Or ``None`` with too few people.
     surrogates: Surrogates | None
     tests: Tests
     #: Each state's mean correlations (states x regions x regions). They go to a file of their own.

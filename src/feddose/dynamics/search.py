@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from feddose.cohort.disclosure import enough
 from feddose.dynamics.kmeans import (
     CANDIDATES,
     Clustering,
@@ -59,14 +60,28 @@ class Search:
     def begin(cls, coordinator: Coordinator, networks: tuple[int, ...]) -> "Search":
         """The sites cut their windows."""
         try:
-            return cls(coordinator, networks, coordinator.sum(AskWindowMoments(networks=networks)))
+            moments = coordinator.sum(AskWindowMoments(networks=networks))
         except TooFewPeopleError:
+            moments = None
+        if moments is None or not enough(moments.people, coordinator.minimum_group):
             seconds = 2 * coordinator.agreement.settings.connectivity.window
             raise TooFewPeopleError(
-                "No site has its minimum group of people whose scans are long enough for brain "
+                "Fewer people than the minimum group have a scan that is long enough for brain "
                 f"states: {LEAST_WINDOWS} windows, and {seconds:g} s. Shorten connectivity.window, "
                 "add people, or lower [privacy] minimum_group in the study file."
-            ) from None
+            )
+        return cls(coordinator, networks, moments)
+
+    @property
+    def _shareable_pairs(self) -> Array:
+        """Those that enough people have. Any other is zero in the mean and in the states."""
+        return np.asarray(enough(self.moments.having, self.coordinator.minimum_group))
+
+    @property
+    def mean(self) -> Array:
+        """Of each pair, over the people who have it."""
+        moments = self.moments
+        return np.asarray(moments.total * self._shareable_pairs / np.maximum(moments.having, 1))
 
     def _best(
         self, parts: Sequence[str], counts: Sequence[int]
@@ -85,20 +100,21 @@ class Search:
         whole = [each for at, each in enumerate(best) if each and all(best[:at])]
         if not whole:
             raise TooFewPeopleError(
-                f"No site has enough people in each of {counts[0]} states to report them. Ask for "
-                "fewer states, add people, or lower [privacy] minimum_group in the study file."
+                f"The {counts[0]} states are withheld: from every start, one of them rests on "
+                f"fewer than {self.coordinator.minimum_group} people, or one person dominates it. "
+                "Ask for fewer states, leave out any scan that feddose check finds unlike the "
+                "others, or lower [privacy] minimum_group in the study file."
             )
         explained = [fit.explained(self.moments.scatter.trace() / people) for _, fit in whole]
         ratios = elbows(explained)
         curve = (
-            StatesTried(
-                states=len(fit.weights), explained=own, withheld=fit.withheld(people), elbow=ratio
-            )
+            StatesTried(states=len(fit.weights), explained=own, elbow=ratio)
             for (_, fit), own, ratio in zip(whole, explained, [*ratios, None], strict=True)
         )
         start, fit = whole[int(np.argmax(ratios or [0]))]
         order = np.argsort(-fit.weights, kind="stable")
-        centroids, repeatability = fit.centroids[order], np.full(len(order), np.nan)
+        centroids = fit.centroids[order] * self._shareable_pairs
+        repeatability = np.full(len(order), np.nan)
         first, second = self._best(HALVES, [len(order)])
         if first and second:
             halves = (matched(centroids, half.centroids) for _, half in (first, second))
@@ -109,7 +125,7 @@ class Search:
         """One step, which shows how like each state these people's windows are."""
         name = fit_name(EVERYONE, len(centroids), 0)
         fit = lloyd(self.coordinator, self.networks, {name: centroids}, steps=1)[name]
-        alike = correlations(centroids, fit.centroids)
+        alike = np.where(fit.shareable, correlations(centroids, fit.centroids), np.nan)
         return Found(centroids, alike, 0, np.arange(len(centroids)), fit)
 
     def matrices(self, found: Found) -> Array:
@@ -117,7 +133,8 @@ class Search:
         count, regions = len(found.order), len(self.networks)
         asked = AskStateMatrices(networks=self.networks, states=count, start=found.start)
         total, (rows, columns) = self.coordinator.sum(asked), np.triu_indices(regions, 1)
-        means = total.sums / np.where(total.weights > 0, total.weights, np.nan)
+        shown = enough(total.people, self.coordinator.minimum_group) & found.fit.shareable[:, None]
+        means = total.sums / np.where(shown, total.weights, np.nan)
         matrices = np.ones((count, regions, regions), np.float32)
         matrices[:, rows, columns] = matrices[:, columns, rows] = means[found.order]
         return matrices

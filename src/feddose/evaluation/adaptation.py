@@ -222,7 +222,8 @@ def require_same_way_round(method: Method, given: Model, adapted: Model, people:
         )
     if found:
         raise InputError(
-            f"{found[0]} If all is right, give --allow-reversal, which lets adapt turn it round."
+            f"{found[0]} If all is right, give --allow-reversal and --exact, which let adapt turn "
+            "it round."
         )
 
 

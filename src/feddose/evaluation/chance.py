@@ -13,7 +13,6 @@ from pydantic import Field
 from scipy.stats import rankdata
 
 from feddose.cohort.columns import confound_ranks
-from feddose.cohort.disclosure import MOST_NETWORKS, enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.modules import find_networks, networks_in_words
 from feddose.cohort.pairs import pairs_of
@@ -30,6 +29,7 @@ from feddose.federation.state import Memory
 from feddose.message import Array, Arrays, Message, require
 from feddose.privacy.fixed_point import Quantity
 from feddose.progress import Progress, silent
+from feddose.study.limits import MOST_NETWORKS
 from feddose.training.method import finite
 from feddose.training.setup import AskTotals, centred_setup, outcome_scale
 
@@ -89,7 +89,7 @@ class _FoldRequest(_BatchRequest[Reply], Generic[Reply]):
         pairs, chunks = pairs_of(self.networks), people.stream(self.setup, 1)
         sums = np.concatenate([pairs.sums(values[:, 0]) for _, values in chunks])
         adjusted = site.agreement.settings.analysis.adjust_for
-        ranks = confound_ranks(people, adjusted, site.minimum_group)
+        ranks = confound_ranks(people, adjusted)
         design, kept = np.column_stack([np.ones(len(people)), ranks]), self.kept(site.people)
         sums -= design @ np.linalg.lstsq(design[kept], sums[kept])[0]
         return {"networks": np.array(self.networks), "measures": sums}
@@ -114,14 +114,13 @@ class AskRidgeTerms(_FoldRequest[RidgeTerms]):
         return {name: Quantity(shape, bound=2.0**30) for name, shape in shapes.items()}
 
     def answer(self, site: SiteData, memory: Memory) -> RidgeTerms | Withheld:
-        kept, trains = self.kept(site.people), site.trains(self.at.split)
-        if not trains.any():
+        kept = self.kept(site.people)
+        if not site.trains(self.at.split).any():
             return Withheld()
         memory.keep(state := self.measures(site, memory))
         labels = self.labellings(site, _partition(self.at.split, site.name))[:, kept]
-        labels = self.setup.targets(site.agreement.outcome.tamed(labels, site.minimum_group))
-        # A class too small to train has no weight in any labelling.
-        weights = (labels - labels.mean(axis=1, keepdims=True)) * (trains == kept).all()
+        labels = self.setup.targets(labels)
+        weights = labels - labels.mean(axis=1, keepdims=True)
         measures = state["measures"][kept]
         return RidgeTerms(gram=measures.T @ measures, cross=weights @ measures)
 
@@ -177,7 +176,7 @@ class AskConcordance(_BatchRequest[Concordance]):
         for split in splits:
             if (state := memory.final(split)).get("batch") == self.batch:
                 scores[:, split.held_out(people)] = state["scores"]
-        if not enough(len(people), site.minimum_group) or np.isnan(scores).any():
+        if not site.is_large_enough or np.isnan(scores).any():
             return Withheld()
         if people.outcome.is_number:
             true, scored = (each - each.mean(axis=1, keepdims=True) for each in (labels, scores))

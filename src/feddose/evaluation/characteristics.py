@@ -1,15 +1,13 @@
 """Who a study's people are, by diagnosis, from one sum."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from feddose.cohort.disclosure import enough, few, has_small_class
+from feddose.cohort.disclosure import few
 from feddose.cohort.holding import SiteData
+from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.evaluation.results import Characteristic
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.describe import Description, withholds_cases
 from feddose.federation.request import Quantities, Request, Terms, Withheld
 from feddose.federation.state import Memory
 from feddose.message import Array, Message
@@ -19,25 +17,22 @@ NAMES = ("age", "sex", "mean_fd", "tr")
 GROUPS = ("controls", "cases", "all")
 
 
-def moments(site: SiteData, minimum: int) -> Array:
-    """(groups x names x 3): how many people have each, its sum, and its sum of squares.
+def moments(people: People) -> Array:
+    """(groups x names x 3): how many people have each, its sum, and its sum of squares."""
+    members = np.stack([people.labels == 0, people.labels == 1, np.ones(len(people), bool)])
+    values = np.column_stack([people.covariate(name) for name in NAMES])
+    powers = [np.where(np.isfinite(values), values**power, 0) for power in range(3)]
+    return np.stack([members @ each for each in powers], axis=-1)
 
-    The classes are given together or not at all, since either is everybody less the other.
-    """
-    found, labels = np.zeros((len(GROUPS), len(NAMES), 3)), site.people.labels
-    for at, name in enumerate(NAMES):
-        values = site.people.covariate(name)
-        known = np.isfinite(values)
-        parts = [values[known & (labels == 0)], values[known & (labels == 1)], values[known]]
-        hidden = [
-            few(len(own), minimum) or (name == "sex" and has_small_class(own, minimum))
-            for own in parts
-        ]
-        hidden.append(few((known & np.isnan(labels)).sum(), minimum))
-        found[:, at] = [(len(own), own.sum(), own @ own) for own in parts]
-        found[:2, at] *= not any(hidden)
-        found[2, at] *= not hidden[2]
-    return found
+
+def _shareable(total: Array, minimum: int) -> Array:
+    """The classes are given together or not at all, since either is everybody less the other."""
+    people, sex = total[..., 0], NAMES.index("sex")
+    small, females = few(people, minimum), total[:, sex, 1]
+    small[:, sex] |= few(females, minimum) | few(people[:, sex] - females, minimum)
+    small[:2] = small.any(axis=0) | few(people[2] - people[0] - people[1], minimum)
+    shown: Array = total * ~small[..., None]
+    return shown
 
 
 def characteristics(total: Array) -> dict[str, dict[str, Characteristic]]:
@@ -72,15 +67,11 @@ class AskCharacteristics(Request[Moments]):
         return {"sums": Quantity((len(GROUPS), len(NAMES), 3))}
 
     def answer(self, site: SiteData, memory: Memory) -> Moments | Withheld:
-        if not enough(len(site.people), site.minimum_group):
+        if not site.is_large_enough:
             return Withheld()
-        return Moments(sums=moments(site, site.minimum_group))
+        return Moments(sums=moments(site.people))
 
 
-def described(
-    coordinator: Coordinator, sites: Mapping[str, Description]
-) -> dict[str, dict[str, Characteristic]]:
+def described(coordinator: Coordinator) -> dict[str, dict[str, Characteristic]]:
     total = coordinator.sum(AskCharacteristics()).sums
-    if withholds_cases(sites):
-        total[:2] = 0
-    return characteristics(total)
+    return characteristics(_shareable(total, coordinator.minimum_group))

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from feddose.cohort.columns import centred_ranks, confound, unexplained
-from feddose.cohort.disclosure import enough, has_small_class
+from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Outcome
 from feddose.cohort.questions import WITHOUT_MOVERS
@@ -36,17 +36,19 @@ class DependenceSums(Message):
     #: (columns x 2 x 2): the controls in its lower and upper half, and those called cases.
     halves: Array
 
-    def dependence(self, agreement: Agreement) -> dict[str, Dependence]:
+    def dependence(self, agreement: Agreement, minimum: int) -> dict[str, Dependence]:
         found = {}
         rows = zip(_columns(agreement), self.correlations, self.halves, strict=True)
         for name, (people, freedom, total), (controls, called) in rows:
-            if freedom:
+            if freedom and enough(people, minimum):
                 rho = float(np.clip(total / freedom, -0.9999, 0.9999))
                 low, high = np.tanh(np.arctanh(rho) + np.array([-1.96, 1.96]) / np.sqrt(freedom))
                 found[name] = Dependence(
                     people=round(people),
                     rho=Estimate(value=rho, low=low, high=high),
-                    false_positives=tuple(called / controls) if controls.all() else None,
+                    false_positives=tuple(called / controls)
+                    if enough(controls, minimum).all()
+                    else None,
                 )
         return found
 
@@ -60,15 +62,15 @@ class AskDependence(TallyRequest[DependenceSums]):
         return {"correlations": Quantity((columns, 3)), "halves": Quantity((columns, 2, 2))}
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> DependenceSums:
-        people, minimum, names = site.people, site.minimum_group, _columns(site.agreement)
+        people, names = site.people, _columns(site.agreement)
         correlations, halves = np.zeros((len(names), 3)), np.zeros((len(names), 2, 2))
         is_number = scored.outcome.is_number
         strata = np.zeros(len(people)) if is_number else scored.labels
-        for at, name in enumerate(() if has_small_class(strata, minimum) else names):
+        for at, name in enumerate(names):
             values = people.covariate(name) if name in _ALWAYS else confound(people, name)
             for label in (0, 1):
                 own = np.isfinite(values) & (strata == label)
-                ranks = centred_ranks(values[own], minimum)
+                ranks = centred_ranks(values[own])
                 if not ranks.any():
                     continue
                 binned = (scored.scores if is_number else scored.binned)[:, own]
@@ -80,7 +82,7 @@ class AskDependence(TallyRequest[DependenceSums]):
                 rho, freedom = (scores @ ranks / norms).mean(), own.sum() - 1 - is_number
                 correlations[at] += own.sum(), freedom, rho * freedom
                 sides = np.stack([ranks <= 0, ranks > 0])
-                if not is_number and label == 0 and enough(sides.sum(axis=1).min(), minimum):
+                if not is_number and label == 0:
                     halves[at] = sides.sum(axis=1), sides @ (binned >= BINS // 2).mean(axis=0)
         return DependenceSums(correlations=correlations, halves=halves)
 

@@ -51,7 +51,7 @@ def learning_curve(
 ) -> list[CurvePoint]:
     """The same held-out people, scored by models of part of each site's training people.
 
-    A share at which no site reaches its minimum has no point.
+    A share that leaves nobody to train has no point.
     """
     points, chosen = [], find_method(method)(federation.agreement)
     for quarters in (*QUARTERS, 4):

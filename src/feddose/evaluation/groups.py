@@ -1,12 +1,13 @@
 """Metrics for groups of people: by sex, by age band, and by the columns that a study names."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from feddose.cohort.columns import group_of
-from feddose.cohort.disclosure import enough, reportable
+from feddose.cohort.disclosure import few, shareable_parts
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.compute import generator
@@ -33,24 +34,32 @@ def group_names(agreement: Agreement) -> list[Sequence[str]]:
     return names + [DIAGNOSES] * agreement.outcome.is_number
 
 
-def group_members(site: SiteData, minimum: int) -> Array:
-    """(groups x people), with nobody in a group that the site may not report."""
+def group_members(site: SiteData) -> Array:
+    """(groups x people). A person whose value is missing is in none of a column's groups."""
     people, reporting = site.people, site.agreement.settings.reporting
-    ages, is_number = people.covariate("age"), site.agreement.outcome.is_number
+    ages = people.covariate("age")
     cuts = [
-        np.nan_to_num(people.covariate("sex"), nan=-1),
+        people.covariate("sex"),
         np.where(np.isfinite(ages), np.searchsorted(reporting.age_bands, ages, side="right"), -1),
         *(group_of(people, each) for each in reporting.subgroups),
-        *[np.nan_to_num(people.labels, nan=-1)] * is_number,
+        *[people.labels] * site.agreement.outcome.is_number,
     ]
     pairs = zip(cuts, group_names(site.agreement), strict=True)
-    labels = None if site.sealed or is_number else people.labels
-    return np.vstack([reportable(cut, len(names), minimum, labels) for cut, names in pairs])
+    return np.vstack([np.arange(len(names))[:, None] == cut for cut, names in pairs])
 
 
-def group_counts(scored: Scored, site: SiteData, minimum: int) -> Array:
-    """(groups x 2 x bins)."""
-    return scored.histograms(group_members(site, minimum), scored.binned, BINS)
+def shareable_groups(agreement: Agreement, sizes: Array, people: float, minimum: int) -> Array:
+    """Which groups may be given, from their sizes over all the sites."""
+    ends = np.cumsum([*map(len, group_names(agreement))])[:-1]
+    return np.concatenate([shareable_parts(own, minimum, people) for own in np.split(sizes, ends)])
+
+
+def withheld_groups(agreement: Agreement, withheld: Array) -> tuple[str, ...]:
+    """Their names, each with its column."""
+    reporting = agreement.settings.reporting
+    titles = ["Sex", "Age", *(each.column for each in reporting.subgroups), "Diagnosis"]
+    named = zip(titles, group_names(agreement), strict=False)
+    return tuple(compress((f"{title}: {name}" for title, own in named for name in own), withheld))
 
 
 class GroupTally(Message):
@@ -65,7 +74,7 @@ class AskGroups(TallyRequest[GroupTally]):
         return {"counts": counts(sum(map(len, group_names(agreement))), 2, BINS)}
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupTally:
-        return GroupTally(counts=group_counts(scored, site, site.minimum_group))
+        return GroupTally(counts=scored.histograms(group_members(site), scored.binned, BINS))
 
 
 def metrics_of(own: Array, repeats: int, widening: float | None = None) -> GroupMetrics:
@@ -102,11 +111,16 @@ def named_groups(agreement: Agreement, measured: Iterable[GroupMetrics | None]) 
 
 
 def group_metrics(
-    agreement: Agreement, rows: Iterable[Array], repeats: int, widening: float, minimum: int = 1
+    agreement: Agreement, total: Array, people: int, repeats: int, widening: float, minimum: int
 ) -> dict[str, Any]:
-    """``named_groups``, from the total of ``group_counts``."""
-    measured = (
-        metrics_of(own, repeats, widening) if enough(own.sum() / repeats, minimum) else None
-        for own in rows
-    )
-    return named_groups(agreement, measured)
+    """``named_groups``, and those withheld, from the total of ``AskGroups``."""
+    classes = total.sum(axis=2) / repeats
+    shown = shareable_groups(agreement, sizes := classes.sum(axis=1), people, minimum)
+
+    def measured(at: int) -> GroupMetrics:
+        metrics = metrics_of(total[at], repeats, widening)
+        # The AUC of a few cases is their ranks, and its decimals show their number.
+        return metrics.model_copy(update={"auc": None} if few(classes[at], minimum).any() else {})
+
+    found = named_groups(agreement, (measured(at) if own else None for at, own in enumerate(shown)))
+    return found | {"withheld": withheld_groups(agreement, (sizes > 0) & ~shown)}

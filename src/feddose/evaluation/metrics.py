@@ -1,11 +1,12 @@
 """From the sites' tallies to metrics, intervals and paired comparisons."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from feddose.cohort.disclosure import joined_bins
 from feddose.cohort.outcome import Outcome
 from feddose.cohort.splits import Split
 from feddose.errors import TooFewPeopleError
@@ -141,6 +142,15 @@ def _mean_bytes(fits: Sequence[FitRecord]) -> dict[str, int]:
     return {site: sum(sizes) // len(sizes) for site, sizes in sent.items()}
 
 
+def _calibration(counts: Array, repeats: int, minimum: int) -> Iterator[CalibrationBin]:
+    bins = np.array(histograms.calibration(counts))
+    for run in joined_bins(bins[0] / repeats, minimum):
+        people, expected, cases = bins[:, run].sum(axis=1)
+        yield CalibrationBin(
+            people=people / repeats, predicted=expected / people, observed=cases / people
+        )
+
+
 def _class_results(
     coordinator: Coordinator,
     splits: tuple[Split, ...],
@@ -167,7 +177,7 @@ def _class_results(
     if len(by_site) == len(sites):
         metrics["worst_site_accuracy"] = _worst_accuracy(by_site)
     groups = coordinator.sum(AskGroups(splits=splits)).counts
-    membership = float(histograms.auc(tally.membership))
+    membership, minimum = float(histograms.auc(tally.membership)), coordinator.minimum_group
     return {
         "people": tally.people,
         "cases": round(classes[1]),
@@ -175,13 +185,9 @@ def _class_results(
         "widening": factor,
         "by_repeat": tuple(metrics_of(each, 1) for each in by_repeat),
         "by_site": by_site,
-        **group_metrics(coordinator.agreement, groups, repeats, factor),
+        **group_metrics(coordinator.agreement, groups, tally.people, repeats, factor, minimum),
         "roc": tuple(map(tuple, histograms.roc(counts).round(4).tolist())),
-        "calibration": tuple(
-            CalibrationBin(people=n / repeats, predicted=expected / n, observed=cases / n)
-            for n, expected, cases in zip(*histograms.calibration(counts), strict=True)
-            if n
-        ),
+        "calibration": tuple(_calibration(counts, repeats, minimum)),
         "leakage": None if np.isnan(membership) else Leakage(membership_auc=membership),
     }, series
 
@@ -207,7 +213,8 @@ def tally_metrics(
     except TooFewPeopleError:
         return blank
     if not brief and coordinator.address.method != SITE_MEAN:
-        found["dependence"] = coordinator.sum(AskDependence(splits=splits)).dependence(agreement)
+        sums = coordinator.sum(AskDependence(splits=splits))
+        found["dependence"] = sums.dependence(agreement, coordinator.minimum_group)
         found["bytes_sent_per_site"] = _mean_bytes(fits)
     return MethodMetrics(
         MethodResult(**dict(blank.result) | found), series, coordinator.contributors

@@ -6,20 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from feddose.cohort.disclosure import BANDS, band_edges, enough, joined_folds
+from feddose.cohort.disclosure import joined_bins
 from feddose.cohort.outcome import Scale
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.evaluation import histograms, moments
-from feddose.evaluation.groups import LEAST_FOR_INTERVALS, named_groups
+from feddose.evaluation.groups import (
+    LEAST_FOR_INTERVALS,
+    named_groups,
+    shareable_groups,
+    withheld_groups,
+)
 from feddose.evaluation.intervals import widened, widening
 from feddose.evaluation.number_tally import (
+    BANDS,
     CONTRASTS,
     FINER,
     OF_A_GROUP,
     AskErrorSums,
     AskGroupErrors,
     AskSiteErrors,
+    band_edges,
     metric_of,
 )
 from feddose.evaluation.results import (
@@ -103,7 +110,7 @@ class Estimating:
         edges = band_edges(self.scale.mean, self.scale.deviation)
         sizes = picture.sum(axis=1) / self.repeats
         finer = np.linspace(edges[0], edges[-1], BANDS * FINER + 1)
-        parts = joined_folds(sizes, minimum) if sizes.any() else []
+        parts = joined_bins(sizes, minimum) if sizes.any() else []
         for part in parts:
             counted = picture[part].sum(axis=0)
             below = counted.cumsum() / counted.sum()
@@ -119,11 +126,13 @@ class Estimating:
             )
 
     def groups(
-        self, agreement: Agreement, sums: Array, picture: Array, minimum: int = 1
+        self, agreement: Agreement, sums: Array, picture: Array, minimum: int
     ) -> dict[str, Any]:
         """A method's metrics by group and its picture, from the totals of ``AskGroupErrors``."""
-        sums = sums * enough(sums[:, :1, :1], minimum)
         rows, contrasts = np.split(sums, [-len(CONTRASTS)])
+        sizes, people = rows[:, 0, 0].round(), picture.sum() / self.repeats
+        shown = shareable_groups(agreement, sizes, people, minimum)
+        rows = rows * shown[:, None, None]
         # A model can be far from chance overall, and at chance within a diagnosis.
         readings = [*[self] * (len(rows) - 2), *map(self.judged_by, rows[-2:])]
         measured = (
@@ -131,6 +140,7 @@ class Estimating:
         )
         return named_groups(agreement, measured) | {
             "diagnosis": self._diagnosis(rows[-2:], contrasts),
+            "withheld": withheld_groups(agreement, (sizes > 0) & ~shown),
             "bands": tuple(self._bands(picture, minimum)),
         }
 
@@ -179,7 +189,9 @@ def number_results(
     if ranks:
         groups = coordinator.sum(AskGroupErrors(splits=splits, scale=scale))
         leak = float(histograms.auc(total.membership))
-        found |= reading.groups(agreement, groups.sums, groups.picture) | {
+        found |= reading.groups(
+            agreement, groups.sums, groups.picture, coordinator.minimum_group
+        ) | {
             "by_repeat": tuple(reading.group(each[None]) for each in total.by_repeat),
             "leakage": None if np.isnan(leak) else Leakage(membership_auc=leak),
         }

@@ -1,10 +1,10 @@
 """What a site tells of its held-out predictions of a number: sums, and counts for the picture."""
 
+import math
 from typing import Generic
 
 import numpy as np
 
-from feddose.cohort.disclosure import BANDS, band_edges, reportable
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Scale
 from feddose.cohort.setup import Agreement
@@ -18,6 +18,8 @@ from feddose.federation.state import Memory
 from feddose.message import Array, Message
 from feddose.privacy.fixed_point import Quantity, counts
 
+#: Of the true values, in the picture of predicted against true.
+BANDS = 24
 #: Each band of true values is cut into this many for the predictions.
 FINER = 8
 #: The metrics of a group, of which the errors are in the outcome's unit.
@@ -42,19 +44,26 @@ def sums_of(scored: Scored, scale: Scale, weights: Array, predicted: Array | Non
     return moments.summed(weights, scale.standard(scored.truth), np.nan_to_num(predicted))
 
 
-def picture_counts(scored: Scored, scale: Scale, minimum: int) -> Array:
+def band_edges(mean: float, deviation: float) -> Array:
+    """Round edges of ``BANDS`` bands, about half a deviation wide. The outer two are open."""
+    power = 10.0 ** math.floor(math.log10(deviation / 2))
+    width = power * min((1, 2, 5, 10), key=lambda step: abs(math.log(2 * step * power / deviation)))
+    return width * (round(mean / width) + np.arange(BANDS + 1) - BANDS // 2)
+
+
+def picture_counts(scored: Scored, scale: Scale) -> Array:
     """(bands of the true value x finer bands of the prediction), summed over the repeats."""
     edges = band_edges(scale.mean, scale.deviation)
     finer = np.linspace(edges[0], edges[-1], BANDS * FINER + 1)
-    members = reportable(np.searchsorted(edges[1:-1], scored.truth, "right"), BANDS, minimum)
+    members = np.arange(BANDS)[:, None] == np.searchsorted(edges[1:-1], scored.truth, "right")
     cells = np.eye(BANDS * FINER)[np.searchsorted(finer[1:-1], scored.scores, "right")]
     counted: Array = members @ cells.sum(axis=0)
     return counted
 
 
-def group_sums(scored: Scored, site: SiteData, scale: Scale, minimum: int) -> Array:
+def group_sums(scored: Scored, site: SiteData, scale: Scale) -> Array:
     """For each group, and then for each of ``CONTRASTS``. The last two groups are the diagnoses."""
-    members, labels = group_members(site, minimum), np.nan_to_num(site.people.labels)
+    members, labels = group_members(site), np.nan_to_num(site.people.labels)
     found = [sums_of(scored, scale, scored.weights * own) for own in members]
     diagnosed = scored.weights * members[-2:].any(axis=0)
     gaps = scored.scores - scored.truth, scored.corrected_gaps
@@ -113,8 +122,8 @@ class AskGroupErrors(_NumberRequest[GroupErrors]):
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupErrors:
         return GroupErrors(
-            sums=group_sums(scored, site, self.scale, site.minimum_group),
-            picture=picture_counts(scored, self.scale, site.minimum_group),
+            sums=group_sums(scored, site, self.scale),
+            picture=picture_counts(scored, self.scale),
         )
 
 

@@ -207,9 +207,13 @@ def run_private_evaluation(
     *,
     study: str,
     command: str = "",
+    in_all: float = 0,
     progress: Progress = silent,
 ) -> Results:
-    """It has no descriptions of sites, no confounds control, and no metrics by site or group."""
+    """It has no descriptions of sites, no confounds control, and no metrics by site or group.
+
+    ``in_all`` is the epsilon of the plan that it is part of.
+    """
     agreement, guarantee = federation.agreement, guarantee_in(federation.agreement)
     whole = federation.coordinator(PRIVATE, Split(seed=protocol.seed))
     people, splits, fits = (
@@ -225,6 +229,7 @@ def run_private_evaluation(
     scale = model.setup.outcome if model else Scale()
     result = _result(whole, tuple(split for _, split in splits), people, fits, scale)
     rho = evaluation_share(protocol, len(guarantee.sites)) * fit_rho(guarantee)
+    epsilon = epsilon_of(rho, guarantee.delta)
     return Results(
         study=study,
         protocol=protocol,
@@ -234,10 +239,12 @@ def run_private_evaluation(
         methods={PRIVATE: with_account(result, registered(PRIVATE)(agreement))},
         confounds=no_metrics((), agreement.outcome).result,
         comparisons=(),
-        warnings=tuple(budget_warnings(guarantee, agreement.settings, people)),
+        warnings=tuple(
+            budget_warnings(guarantee, agreement.settings, people, max(in_all, epsilon))
+        ),
         dropped_sites={},
         versions=versions(),
         command=command,
         guarantee=guarantee,
-        epsilon_of_results=epsilon_of(rho, guarantee.delta),
+        epsilon_of_results=epsilon,
     )

@@ -114,11 +114,14 @@ class Dependence(Message):
 
 
 class Flow(Message):
-    """People, by the first rule that left them out. Simulation only."""
+    """People, by the first rule that left them out. Simulation only.
+
+    In a file, a count under the minimum group is ``None``, and so is a total that would give it.
+    """
 
     usable: int
-    left_out: dict[str, int]
-    scans_left_out: int
+    left_out: dict[str, int | None]
+    scans_left_out: int | None
 
 
 class PermutationTest(Message):
@@ -205,6 +208,8 @@ class MethodResult(Message):
     bands: tuple[Band, ...] = added(())
     by_diagnosis: dict[str, GroupMetrics] = added({})
     diagnosis: DiagnosisMetrics | None = added(None)
+    #: The subgroups that have no metrics, by the rule on small groups.
+    withheld: tuple[str, ...] = added(())
     #: What was done. Earlier releases kept no such record.
     account: Account | None = added(None)
 
@@ -237,7 +242,7 @@ class Results(Message):
     #: Sites that were dropped after a fault, with the reason.
     dropped_sites: dict[str, str]
     versions: dict[str, str]
-    #: The command that repeats the run.
+    #: The command that repeats the run, with placeholders for paths and for ids.
     command: str
     #: Of each fit, if they were private.
     guarantee: Guarantee | None = added(None)
@@ -252,6 +257,9 @@ class Results(Message):
     gains: dict[str, SiteGain] = added({})
     #: Set by ``validate``, which uses only the ``protocol``'s method and seed.
     validation: Validation | None = added(None)
+    #: The minimum group that the file keeps. Files from before release 0.4.0 have none, and their
+    #: warnings may name people.
+    minimum_group: int | None = added(None)
 
     @property
     def outcome(self) -> Outcome:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.outcome import Outcome
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
@@ -133,7 +134,7 @@ def _answers(
             found["learning_curve"] = tuple(learning_curve(federation, lead, splits))
     if reporting.permutations:
         found["permutation_test"] = permutation_test(federation, lead, splits, progress)
-    return found | {"characteristics": described(whole, sites)}
+    return found | {"characteristics": described(whole)}
 
 
 def run_evaluation(
@@ -169,6 +170,7 @@ def run_evaluation(
     outcome = agreement.outcome
     classes = everybody.people, None if outcome.is_number else everybody.cases or 0
     require_judgeable(*classes)
+    require_both_classes(everybody.people, everybody.cases or 0, federation.minimum_group)
     site_mean = None
     if outcome.is_number and protocol.protocol == "kfold":
         coordinator = federation.coordinator(SITE_MEAN, Split(seed=protocol.seed))

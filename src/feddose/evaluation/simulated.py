@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from feddose.cohort.holding import Cohort
 from feddose.cohort.splits import Split
 from feddose.evaluation.checkpoints import Checkpoints
+from feddose.evaluation.flow import flow_of
 from feddose.evaluation.folds import fitting
-from feddose.evaluation.one_machine import completed
 from feddose.evaluation.predictions import AnyPrediction, predictions_of
 from feddose.evaluation.probe import ProbeCounts, probe_metrics
 from feddose.evaluation.protocol import Protocol
@@ -59,15 +59,14 @@ def evaluate_simulation(
         results = run_evaluation(
             federation, protocol, study=study, command=command, progress=progress, fit=fit
         )
-    splits = [split for _, split in protocol.splits(results.sites)]
-    results = completed(results, simulation, splits)
     methods = {
         name: result.model_copy(update={"probe": probe_metrics(probes[name])})
         for name, result in results.methods.items()
     }
     resumed = checkpoints.warnings() if checkpoints else []
     warnings = (*results.warnings, *simulation.cohort.warnings, *resumed)
-    return results.model_copy(update={"methods": methods, "warnings": warnings})
+    added = {"methods": methods, "warnings": warnings, "flow": flow_of(simulation.cohort)}
+    return results.model_copy(update=added)
 
 
 def evaluate_cohort(cohort: Cohort, protocol: Protocol, *, jobs: int = 1) -> Evaluation:

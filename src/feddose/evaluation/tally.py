@@ -8,7 +8,7 @@ from typing import Generic
 
 import numpy as np
 
-from feddose.cohort.disclosure import enough, has_small_class
+from feddose.cohort.disclosure import has_small_class
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Outcome, Scale
 from feddose.cohort.people import People
@@ -106,8 +106,7 @@ class Scored:
         """Of the request's own method, unless another is named."""
         people, (shared, own, gaps) = site.people, held_out_logits(site, memory, splits, method)
         logits = shared if np.isfinite(shared).any() else own
-        # With part of a site unscored, its groups could be smaller than they were checked to be.
-        if not enough(len(people), site.minimum_group) or not np.isfinite(logits).all():
+        if not site.is_large_enough or not np.isfinite(logits).all():
             return None
         # The draws ignore the method, so that differences between methods are paired.
         rng = generator(splits[0].seed, "resample", site.name, site.secret)

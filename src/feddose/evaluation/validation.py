@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Scale
 from feddose.cohort.setup import COVARIATES, Agreement, Setup
@@ -175,7 +176,8 @@ def run_validation(
     result = measured.result.model_copy(update={"account": _account(model, agreement)})
     cases = result.cases
     require_judgeable(result.people, cases)
-    people = described(coordinator, sites)
+    require_both_classes(result.people, cases or 0, federation.minimum_group)
+    people = described(coordinator)
     trained = Validation(
         model=model_digest(model),
         people=setup.people,

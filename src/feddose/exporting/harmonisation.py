@@ -1,11 +1,14 @@
 """ComBat for an export: its sums, each site's own part, and the file that a later site joins."""
 
+import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.pairs import pairs_of
 from feddose.cohort.setup import Agreement
@@ -20,7 +23,8 @@ from feddose.linear.fit import summed_products
 from feddose.linear.formula import Design, Formula, rows_of
 from feddose.linear.least_squares import solve
 from feddose.linear.responses import Responses
-from feddose.message import Array, Message, require
+from feddose.message import Array, Message, arrays_in, require
+from feddose.study.cautions import Caution
 from feddose.study.limits import MEGABYTE
 from feddose.study.problems import counted, quote, some
 from feddose.study.records import Atlas
@@ -63,13 +67,17 @@ class ExportedPairs(_OfFitted, NetworkPairs):
 def fitted_model(
     coordinator: Coordinator, design: Design, responses: Responses
 ) -> tuple[CombatModel, Array]:
-    """With whether any response fixes each column's slope."""
-    parts, estimable = [], np.zeros(len(design.units), dtype=bool)
+    """With whether any response fixes each column's slope.
+
+    A response that only a few people have gets no model, since its mean would be theirs.
+    """
+    slopes, deviations, estimable = [], [], np.zeros(len(design.units), dtype=bool)
     for total in summed_products(coordinator, design, responses):
-        parts.append(CombatModel.of(total))
+        model, shown = CombatModel.of(total), enough(total.people, coordinator.minimum_group)
+        slopes.append(model.slopes * shown)
+        deviations.append(model.deviation * shown)
         estimable |= solve(total).estimable.any(axis=1)
-    slopes, deviation = zip(*((each.slopes, each.deviation) for each in parts), strict=True)
-    return CombatModel(slopes=np.hstack(slopes), deviation=np.hstack(deviation)), estimable
+    return CombatModel(slopes=np.hstack(slopes), deviation=np.hstack(deviations)), estimable
 
 
 @dataclass(frozen=True)
@@ -105,23 +113,21 @@ class SiteFit:
                 f"Site {name} has fewer than {LEAST_FITTED} {whom}, so it cannot be harmonised. "
                 "All its values are written as missing."
             ]
-        found = []
+        found: list[str] = []
         if people.sum() < _FEW:
-            found.append(
-                f"Site {name} is harmonised from only {people.sum()} {whom}, so some of their own "
-                "differences are taken for the site's."
-            )
+            risk = f"{whom}, so some of their own differences are taken for the site's."
+            sizes = f"only {people.sum()}", f"under {_FEW}"
+            found.append(Caution(*(f"Site {name} is harmonised from {n} {risk}" for n in sizes)))
         if (lacking := missing.any(axis=1)).any():
             columns = np.array(self.formula.variables)[missing.any(axis=0)].tolist()
-            found.append(
-                f"Site {name} has {counted(lacking.sum(), 'person', 'people')} with no usable "
-                f"value of {some(columns)}. They are harmonised as if it were the mean, and "
-                + (
-                    "its effect may be taken for the site's."
-                    if (people & lacking).any()
-                    else "are left out of the fit."
-                )
+            rest = f"no usable value of {some(columns)}. They are harmonised as if it were the mean"
+            rest += (
+                ", and its effect may be taken for the site's."
+                if (people & lacking).any()
+                else ", and are left out of the fit."
             )
+            sizes = counted(lacking.sum(), "person", "people"), "people"
+            found.append(Caution(*(f"Site {name} has {n} with {rest}" for n in sizes)))
         return found
 
 
@@ -162,6 +168,33 @@ class Harmonisation(Message):
         settings = asked.model_copy(update={"connectivity": self.connectivity, "model": model})
         return Agreement(settings=settings, atlas=self.atlas)
 
+    @property
+    def digest(self) -> str:
+        """Of its values, by which a plan names it."""
+        arrays = (array.tobytes() for _, array in arrays_in(self))
+        return hashlib.sha256(self.design.model_dump_json().encode() + b"".join(arrays)).hexdigest()
+
+    def without(self, withheld: Collection[str]) -> "Harmonisation":
+        """Without the slopes and centres of these tests. A level of one person is their scan."""
+        design = self.design
+        kept = np.ones(len(design.units), dtype=bool)
+        for test in design.formula.tests:
+            kept[test.columns] &= test.size > 1 or test.name not in withheld
+
+        def reduced(model: CombatModel) -> CombatModel:
+            return model.model_copy(
+                update={"slopes": model.slopes * np.append(True, kept)[:, None]}
+            )
+
+        # The formula only adds columns, so each of its parts is one column of the design.
+        centres, scales = np.where(kept, design.centres, 0), np.where(kept, design.scales, 1)
+        rest = {
+            "design": Design(formula=design.formula, centres=centres, scales=scales),
+            "edges": reduced(self.edges),
+            "dynamics": tuple(map(reduced, self.dynamics)),
+        }
+        return self.model_copy(update=rest)
+
     def write(self, folder: Path) -> None:
         write_checked(folder / FILE, encode(self))
 
@@ -172,7 +205,7 @@ def read_harmonisation(path: Path) -> Harmonisation:
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         raise InputError(
             f"{path} is not a saved harmonisation. Name the {FILE} that an export with "
-            "--harmonise wrote, or its folder."
+            "--harmonise and --exact wrote, or its folder."
         )
     try:
         _, fields = unpack(read_checked(path), None)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar, cast
 
+from feddose.cohort.disclosure import DEFAULT_MINIMUM
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.errors import FederationError, InputError, TooFewPeopleError
@@ -82,6 +83,8 @@ class Federation:
     on_round: Callable[[], None] = lambda: None
     dropped: dict[str, str] = field(default_factory=dict)
     rounds: int = 0
+    #: The fewest people on whom a written figure may rest: the highest of the sites' minimums.
+    minimum_group: int = DEFAULT_MINIMUM
 
     @property
     def sites(self) -> list[str]:
@@ -141,6 +144,10 @@ class Coordinator:
     @property
     def agreement(self) -> Agreement:
         return self.federation.agreement
+
+    @property
+    def minimum_group(self) -> int:
+        return self.federation.minimum_group
 
     def of_pool(self) -> "Coordinator":
         """The same fit, asking one place that holds everybody."""

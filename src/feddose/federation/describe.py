@@ -5,7 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from feddose.cohort.columns import column_of
-from feddose.cohort.disclosure import also_withheld, enough, stated_count
+from feddose.cohort.disclosure import (
+    also_withheld,
+    as_printed,
+    enough,
+    shareable_counts,
+    stated_count,
+)
 from feddose.cohort.holding import SiteData, one_class_error
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
@@ -29,10 +35,10 @@ class Description(Message):
     age_deviation: float | None = None
     mean_fd: float | None = None
     #: How many scans were left out, by kind.
-    excluded: dict[str, int] = {}  # noqa: RUF012
+    excluded: dict[str, int | None] = {}  # noqa: RUF012
     #: The site's value in the column by which sites are held out.
     group: str | None = None
-    #: Where the outcome is a number, with outlying values drawn in.
+    #: Where the outcome is a number.
     outcome_mean: float | None = added(None)
     outcome_deviation: float | None = added(None)
 
@@ -57,6 +63,7 @@ class Describe(Request[Description]):
     )
     tells_of_a_number = tells.replace("their mean age, its", "their mean outcome and age, their")
     summed = False
+    guards_itself = True
     group_column: str | None = None
 
     def check(self, terms: Terms) -> None:
@@ -65,11 +72,11 @@ class Describe(Request[Description]):
     def answer(self, site: SiteData, memory: Memory) -> Description:
         people, minimum = site.people, site.minimum_group
         group = _group(people, site.name, self.group_column) if self.group_column else None
-        if not enough(len(people), minimum):
+        if not site.is_large_enough:
             return Description(group=group)
         ages, motion = (people.covariate(name) for name in ("age", "mean_fd"))
         ages, motion = ages[np.isfinite(ages)], motion[np.isfinite(motion)]
-        values = people.tamed(minimum).truth if people.outcome.is_number else None
+        values = people.truth if people.outcome.is_number else None
         return Description(
             people=len(people),
             cases=stated_count(people.labels, minimum),
@@ -77,7 +84,7 @@ class Describe(Request[Description]):
             age_mean=float(ages.mean()) if enough(len(ages), minimum) else None,
             age_deviation=float(ages.std()) if enough(len(ages), minimum) else None,
             mean_fd=float(motion.mean()) if enough(len(motion), minimum) else None,
-            excluded=site.excluded,
+            excluded=dict(site.excluded),
             group=group,
             outcome_mean=None if values is None else values.mean(),
             outcome_deviation=None if values is None else values.std(),
@@ -87,7 +94,7 @@ class Describe(Request[Description]):
 def describe_sites(
     federation: Federation, seed: int, group_column: str | None = None
 ) -> dict[str, Description]:
-    """As they may be published."""
+    """Without any count of cases or women that a withheld one would follow from."""
     coordinator = federation.coordinator(DESCRIBING, Split(seed=seed))
     sites = coordinator.collect(Describe(group_column=group_column))
     counted = [site for site in sites.values() if site.people and site.outcome_mean is None]
@@ -102,6 +109,19 @@ def describe_sites(
     return sites
 
 
-def withholds_cases(sites: Mapping[str, Description]) -> bool:
-    """Then no result may count the cases of only some sites, which would show the others'."""
-    return any(site.people and site.cases is None for site in sites.values())
+def shareable_sites(sites: Mapping[str, Description], minimum: int) -> dict[str, Description]:
+    """As they are written: with rounded means, and without small counts of scans left out."""
+    by_kind = {
+        kind: shareable_counts(
+            {k: site.excluded.get(kind, 0) for k, site in sites.items()}, minimum
+        )
+        for site in sites.values()
+        for kind in site.excluded
+    }
+    return {
+        name: site.model_copy(
+            update={key: as_printed(value) for key, value in site if isinstance(value, float)}
+            | {"excluded": {kind: by_kind[kind][name] for kind in site.excluded}}
+        )
+        for name, site in sites.items()
+    }

@@ -22,7 +22,7 @@ Quantities: TypeAlias = dict[str, Quantity]
 
 
 class Withheld(Message):
-    """The reply of a site with fewer people in this request than its minimum."""
+    """The reply of a site that has nobody to add, or is under its minimum group."""
 
 
 class Done(Message):
@@ -45,7 +45,6 @@ class Terms:
     agreement: Agreement
     sites: tuple[str, ...]
     seed: int
-    sealed: bool
     has_split: Callable[[Split], object]
     #: Whether these are all the splits of the task's evaluation.
     are_all_splits: Callable[[Sequence[Split]], bool] = lambda splits: not splits
@@ -67,6 +66,8 @@ class Request(Message, Generic[Reply]):
     summed: ClassVar[bool] = True
     #: Whether the run goes on if a site's policy keeps this reply at home.
     optional: ClassVar[bool] = False
+    #: Whether even a site under its minimum group may send the reply, as under a privacy guarantee.
+    guards_itself: ClassVar[bool] = False
 
     #: The coordinator fills these in.
     at: Address = Address(run="", method="", split=Split(seed=0))
@@ -95,15 +96,6 @@ class Request(Message, Generic[Reply]):
         The values of weights cannot be judged. Their shapes, and who is in each sum, can.
         """
         require(terms.has_split(self.at.split), "split", "split")
-
-    def chosen_once(self) -> dict[str, Message]:
-        """By name, what the lead may choose only once under an approval, over all its runs."""
-        return {}
-
-    def unaddressed(self) -> Message:
-        """All that it asks, without the run and the round."""
-        blank = {name: Request.model_fields[name].default for name in ("at", "among")}
-        return self.model_copy(update=blank)
 
     def rng(self, site: SiteData) -> np.random.Generator:
         split = self.at.split

@@ -80,5 +80,7 @@ def simulate_consortium(
     pool = {"pool": Site(cohort.site_data("pool", cohort.people))}
     with one_thread_each(), ThreadPoolExecutor(jobs) as executor:
         channel, pooled = LocalChannel(sites, executor), LocalChannel(pool, executor)
-        federation = Federation(channel, cohort.agreement, "simulation", pool=pooled)
+        federation = Federation(
+            channel, cohort.agreement, "simulation", pool=pooled, minimum_group=cohort.minimum_group
+        )
         yield Simulation(federation, sites, cohort, jobs, checkpoints)

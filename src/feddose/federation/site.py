@@ -13,4 +13,9 @@ class Site:
     store: Store = field(default_factory=MemoryStore)
 
     def handle(self, request: Request[Reply]) -> Reply | Withheld:
-        return request.answer(self.data, Memory(self.store, request.at))
+        """A site under its minimum group still does its own part, such as scoring its people."""
+        data = self.data
+        reply = request.answer(data, Memory(self.store, request.at))
+        may_add = request.guards_itself or data.is_large_enough or data.simulated
+        tells = request.summed or request.tells_of_one_site()
+        return Withheld() if tells and not may_add else reply

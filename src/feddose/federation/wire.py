@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from feddose.message import Message, arrays_in
 
 #: Sites and coordinator must agree on it. Raise it when a message's meaning changes.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 SomeMessage = TypeVar("SomeMessage", bound=Message)
 
@@ -66,7 +66,8 @@ def unpack(data: bytes, protocol: int | None) -> tuple[str, dict[str, Any]]:
         for position, (*parents, last) in enumerate(header["arrays"]):
             holder = body
             for key in parents:
-                holder = holder[key]
+                # A field that holds only arrays may be left out of the JSON.
+                holder = holder.setdefault(key, {}) if isinstance(holder, dict) else holder[key]
             holder[last] = tensors[str(position)]
         return str(header["type"]), body
 

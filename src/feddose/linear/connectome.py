@@ -8,7 +8,6 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from feddose.cohort.disclosure import MOST_NETWORKS
 from feddose.cohort.holding import SiteData
 from feddose.cohort.modules import UNASSIGNED, find_networks
 from feddose.cohort.pairs import Pairs, pairs_of
@@ -23,8 +22,9 @@ from feddose.federation.state import Memory
 from feddose.linear.fit import summed_products
 from feddose.linear.formula import Design
 from feddose.linear.least_squares import ratio
-from feddose.linear.responses import Responses, distinct_sets
+from feddose.linear.responses import Responses
 from feddose.message import Array, require
+from feddose.study.limits import MOST_NETWORKS
 from feddose.study.records import Atlas
 
 #: Fisher's z of Pearson's r, or the entries of the whole scan's matrix logarithm.
@@ -87,14 +87,6 @@ class Edges(_OfConnectome):
 
     def table(self, site: SiteData, memory: Memory) -> EdgeTable:
         return EdgeTable(site.people, self.measure)
-
-    def patterns(self, site: SiteData, memory: Memory | None = None) -> tuple[Array, Array]:
-        present = np.array([each.features.present_regions for each in site.people.members])
-        regions, of_region = distinct_sets(present.T)
-        first, second = (of_region[end] for end in np.triu_indices(len(of_region), 1))
-        ends, of_edge = np.unique(first * len(regions) + second, return_inverse=True)
-        sets, places = distinct_sets(regions[ends // len(regions)] & regions[ends % len(regions)])
-        return sets, places[of_edge]
 
 
 def seen_edges(people: People) -> Array:
@@ -173,12 +165,6 @@ class NetworkPairs(_OfConnectome):
             measures = np.concatenate(list(self.chunks(site.people, site.agreement)))
             memory.keep(state := state | {"pairs_of": name, "pairs": measures})
         return state["pairs"]
-
-    def patterns(self, site: SiteData, memory: Memory) -> tuple[Array, Array]:
-        """After the edges', so that no pair's people are nearly an edge's."""
-        of_edges = Edges(measure=self.measure).patterns(site)[0]
-        sets, places = super().patterns(site, memory)
-        return np.vstack([of_edges, sets]), places + len(of_edges)
 
 
 def named_networks(agreement: Agreement) -> tuple[tuple[int, ...], tuple[str, ...]] | None:

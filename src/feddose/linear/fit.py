@@ -1,14 +1,14 @@
 """The coordinator's side: from a formula to every estimate and test."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import fdtrc, stdtr, stdtrit
 
-from feddose.cohort.disclosure import LEAST_COMPARED_SITES
+from feddose.cohort.disclosure import dominated_estimate, enough, shareable_parts
 from feddose.cohort.setup import Agreement
 from feddose.errors import InputError, TooFewPeopleError
 from feddose.federation.coordinator import Coordinator
@@ -24,15 +24,17 @@ from feddose.linear.requests import (
     AskOwnRows,
     AskProducts,
     AskSignFlips,
+    Errors,
     OwnRows,
     about,
     batches,
     blocks,
-    weighted_powers,
 )
 from feddose.linear.responses import Responses
 from feddose.linear.robust import LEAST_FREEDOM, corrected, distance
+from feddose.linear.support import least_support, rests_on_few
 from feddose.message import Array, Arrays
+from feddose.study.problems import some
 
 #: A corrected p-value at or under this is called a finding. Intervals cover one less this.
 LEVEL = 0.05
@@ -68,6 +70,8 @@ class Centred:
     left_out: int
     #: Those that added anybody.
     sites: tuple[str, ...]
+    #: The people behind each column: see ``linear.support``.
+    support: Array
 
 
 def centre(coordinator: Coordinator, formula: Formula, responses: Responses) -> Centred:
@@ -77,11 +81,13 @@ def centre(coordinator: Coordinator, formula: Formula, responses: Responses) -> 
         )
     except TooFewPeopleError:
         raise TooFewPeopleError(
-            "No site has enough people with a value in every column of the formula, and in groups "
-            "of its minimum_group. Use fewer terms."
+            "No site that reaches its minimum_group has anybody with a value in every column of "
+            "the formula. Use fewer terms."
         ) from None
     design = Design.of(formula, total.people, *(total.sums @ DIGITS))
-    return Centred(design, int(total.people), int(total.left_out), coordinator.contributors)
+    return Centred(
+        design, int(total.people), int(total.left_out), coordinator.contributors, total.support
+    )
 
 
 def summed_products(
@@ -95,7 +101,8 @@ def summed_products(
 
 @dataclass(frozen=True)
 class Fit:
-    """``columns`` are (tests x F), in the table's own units, with NaN where there is no value.
+    """``columns`` are (tests x F), in the table's own units, with NaN where there is no value, or
+    the rule on small groups withholds it.
 
     They are ``estimate``, ``standard_error``, ``low``, ``high``, ``effect`` (standardised),
     ``freedom``, ``statistic`` (t, or F for a joint test), ``p_value``, ``p_corrected`` if
@@ -104,13 +111,14 @@ class Fit:
 
     tests: tuple[str, ...]
     columns: Arrays
-    #: (F): each response's people, and its mean over them.
+    #: (F): each response's people, or zero where they are few.
     people: Array
-    means: Array
     #: (P): whether any response fixes each column's estimate.
     estimable: Array
     #: For each site that states its own: ``estimate``, ``standard_error`` and ``without_site``.
     by_site: Mapping[str, Arrays]
+    #: The tests that are withheld for every response, each with the reason.
+    withheld: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -120,10 +128,9 @@ class Regression:
     responses: Responses
     #: For p-values that are corrected over all the responses, test by test.
     resamples: int = 0
-    #: Whether the sites' heterogeneity is summed, and for how few of them.
+    #: Whether the sites' heterogeneity is measured.
     spread: bool = False
-    least_sites: int = LEAST_COMPARED_SITES
-    #: Whether each site is asked for its own estimates. If all agree, they give heterogeneity too.
+    #: Whether each site is asked for its own estimates.
     own_rows: bool = False
 
     def requests(self) -> RequestTypes:
@@ -137,32 +144,59 @@ class Regression:
         each = 2 + len(batches(formula, size, self.resamples)) + 2 * self.spread + self.own_rows
         return each * len(blocks(formula, size))
 
-    def fit(self, coordinator: Coordinator, design: Design) -> Fit:
+    def fit(self, coordinator: Coordinator, centred: Centred) -> Fit:
+        design, minimum = centred.design, coordinator.minimum_group
         tests, maxima = design.formula.tests, np.zeros((len(design.formula.tests), self.resamples))
         columns, by_site = defaultdict(list), defaultdict[str, Any](lambda: defaultdict(list))
-        estimable = np.zeros(len(design.units), dtype=bool)
+        estimable, given = np.zeros((2, len(design.units)), dtype=bool)
+        thin = rests_on_few(centred.support, minimum)
         for block, total in enumerate(summed_products(coordinator, design, self.responses)):
             part = _Block(self, coordinator, design, block, total, solve(total))
-            found, sites = part.tests()
+            errors = part.fitted(AskErrors, by_site=self.spread or self.own_rows)
+            found = part.tests(errors)
             if self.resamples:
                 found["score"], largest = part.scores()
                 maxima = np.fmax(maxima, largest)
-            rows = part.own_rows()
-            found |= part.heterogeneity(sites, rows)
-            found |= {"people": total.people, "means": ratio(total.y, total.people)}
-            for name, values in found.items():
-                columns[name].append(values)
-            for site, own in rows.items():
-                for name, values in part.stated(own).items():
+            people = total.people * enough(total.people, minimum)
+            shown = ~(thin[:, None] | dominated_estimate(errors.lumps, minimum)) & (people > 0)
+            for site, own in part.site_estimates(centred.support, shown).items():
+                for name, values in own.items():
                     by_site[site][name].append(values)
+            tested = np.array([shown[test.columns].all(axis=0) for test in tests])
+            for name, values in (found | part.heterogeneity(errors.sites)).items():
+                columns[name].append(np.where(tested, values, np.nan))
+            columns["people"].append(people)
             estimable |= part.solution.estimable.any(axis=1)
+            given |= (part.solution.estimable & shown).any(axis=1)
         whole = _joined(columns)
         if self.resamples:
             resampled = np.array([*map(corrected, whole.pop("score"), maxima)])
             whole["p_corrected"] = np.maximum(resampled, whole["p_value"])
-        people, means = whole.pop("people"), whole.pop("means")
-        stated = {site: _joined(own) for site, own in by_site.items()}
-        return Fit(tuple(test.name for test in tests), whole, people, means, estimable, stated)
+        withheld = {
+            test.name: _why_withheld(any(thin[test.columns]), minimum)
+            for test in tests
+            if (estimable & ~given)[test.columns].any()
+        }
+        people, stated = whole.pop("people"), {site: _joined(own) for site, own in by_site.items()}
+        return Fit(tuple(test.name for test in tests), whole, people, estimable, stated, withheld)
+
+
+def _why_withheld(is_thin: bool, minimum: int) -> str:
+    if is_thin:
+        return (
+            f"it rests on fewer than {minimum} people, in its own group or in the reference. Join "
+            "a rare level to another, and list a common level first under levels"
+        )
+    return "one or two people dominate it. Look for an outlying value with feddose check"
+
+
+def withheld_warnings(withheld: Mapping[str, str]) -> list[str]:
+    """From ``Fit.withheld``: one for each reason."""
+    return [
+        f"The estimate of {some((name for name in withheld if withheld[name] == reason), 40)} is "
+        f"withheld: {reason}."
+        for reason in dict.fromkeys(withheld.values())
+    ]
 
 
 def _joined(parts: dict[str, list[Array]]) -> Arrays:
@@ -206,8 +240,7 @@ class _Block:
         single = np.array([[test.size == 1] for test in tests])
         return np.where(single, own[[test.columns.start for test in tests]], np.nan)
 
-    def tests(self) -> tuple[Arrays, Array]:
-        errors = self.fitted(AskErrors, by_site=self.asked.spread or self.asked.own_rows)
+    def tests(self, errors: Errors) -> Arrays:
         solution, tests = self.solution, self.design.formula.tests
         lumps = np.where(solution.deviation > 0, errors.lumps, np.nan)
         freedoms = ratio(np.ones(1), np.where(lumps < 1 / LEAST_FREEDOM, lumps, np.nan))
@@ -231,7 +264,7 @@ class _Block:
             self.by_test(error * self.units),
         )
         half = margin(freedom) * standard_error
-        found = {
+        return {
             "estimate": estimate,
             "standard_error": standard_error,
             "low": estimate - half,
@@ -241,7 +274,6 @@ class _Block:
             "statistic": statistic,
             "p_value": p_value,
         }
-        return found, errors.sites
 
     def scores(self) -> tuple[Array, Array]:
         """Each test's statistic (tests x F), and its largest in each resample (tests x B)."""
@@ -262,36 +294,36 @@ class _Block:
             largest.append(maxima)
         return np.array(observed), np.concatenate(largest, axis=1)
 
-    def own_rows(self) -> dict[str, OwnRows]:
-        if not self.asked.own_rows:
-            return {}
-        return self.coordinator.collect(self.request(AskOwnRows, total=self.total))
+    def site_estimates(self, support: Array, shown: Array) -> dict[str, Arrays]:
+        """Of the sites that state theirs, where the pooled estimate (P x F) is ``shown``.
 
-    def stated(self, own: OwnRows) -> Arrays:
-        known = np.where(own.precisions > 0, 1, np.nan)
-        return {
-            "estimate": self.by_test(own.estimates * known),
-            "standard_error": self.by_test((own.precisions * known) ** -0.5),
-            "without_site": self.by_test(np.where(own.others_known, own.others, np.nan)),
-        }
+        A site is a subgroup, so the rule on small groups holds for it and for all the others.
+        """
+        asked = self.request(AskOwnRows, total=self.total)
+        rows: dict[str, OwnRows] = self.coordinator.collect(asked) if self.asked.own_rows else {}
+        minimum, found = self.coordinator.minimum_group, {}
+        sizes = np.array([least_support(own.support) for own in rows.values()])
+        shareable = np.array([shareable_parts(own, minimum) | (own == 0) for own in sizes.T]).T
+        for (site, own), columns in zip(rows.items(), shareable, strict=True):
+            given = shown & columns[:, None] & ~dominated_estimate(own.lumps, minimum)
+            known = np.where(given & (own.precisions > 0), 1, np.nan)
+            others = given & ~rests_on_few(support - own.support, minimum)[:, None]
+            found[site] = {
+                "estimate": self.by_test(own.estimates * known),
+                "standard_error": self.by_test((own.precisions * known) ** -0.5),
+                "without_site": self.by_test(
+                    np.where(others * own.others_known, own.others, np.nan)
+                ),
+            }
+        return found
 
-    def heterogeneity(self, sites: Array, rows: Mapping[str, OwnRows]) -> Arrays:
-        asked, estimates = self.asked, self.solution.slopes.estimates
-        contributors: Sequence[str] = self.coordinator.contributors
-        summed = asked.spread and len(contributors) >= asked.least_sites
-        if not (summed or all(site in rows for site in contributors)):
+    def heterogeneity(self, sites: Array) -> Arrays:
+        if not self.asked.spread:
             return {}
-        compared = (sites >= max(2, asked.least_sites * summed)) & self.solution.estimable
-        units = self.units * compared
+        estimates = self.solution.slopes.estimates
+        units = self.units * ((sites >= 2) & self.solution.estimable)
 
         def sums(between: Array | None) -> Array:
-            if not summed:
-                gaps = (
-                    np.nan_to_num(ratio(own.estimates - estimates, units)) for own in rows.values()
-                )
-                precisions = (own.precisions * units**2 for own in rows.values())
-                each = map(weighted_powers, gaps, precisions, [between] * len(rows))
-                return np.asarray(sum(each))
             fields = {"estimates": estimates, "units": units, "batch": int(between is not None)}
             return np.asarray(
                 self.coordinator.sum(self.request(AskHeterogeneity, between=between, **fields)).sums

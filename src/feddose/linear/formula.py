@@ -23,8 +23,10 @@ from feddose.study.tables.columns import Column
 Rows: TypeAlias = Sequence[Sequence[Participant]]
 #: The levels of the standard factors. The first is the reference.
 STANDARD_LEVELS = {"diagnosis": ("control", "case"), "sex": ("M", "F")}
+#: The most columns of the table that one term multiplies.
+MOST_PARTS = 5
 _Power = Annotated[int, Field(ge=1, le=MOST_POWER)]
-_Term = Annotated[tuple[tuple[Word, _Power], ...], Field(min_length=1, max_length=5)]
+_Term = Annotated[tuple[tuple[Word, _Power], ...], Field(min_length=1, max_length=MOST_PARTS)]
 
 
 def rows_of(people: People) -> Rows:

@@ -10,7 +10,6 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 import numpy as np
 from pydantic import Field, create_model
 
-from feddose.cohort.disclosure import LEAST_COMPARED_SITES
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
@@ -21,6 +20,7 @@ from feddose.linear.formula import Design, Formula
 from feddose.linear.least_squares import Products, Slopes, ratio, solve
 from feddose.linear.responses import Included, Responses
 from feddose.linear.robust import LEAST_FREEDOM, Sample, resampled, sandwich
+from feddose.linear.support import COUNTS
 from feddose.message import Array, Arrays, Message, require
 from feddose.privacy.fixed_point import Quantity, counts
 
@@ -79,6 +79,8 @@ class Means(Message):
     left_out: float
     #: (2 x parts x digits): of the formula's parts, and of their squares.
     sums: Array
+    #: The people behind each column: see ``linear.support``.
+    support: Array
 
 
 class AskMeans(ModelRequest[Means]):
@@ -92,7 +94,8 @@ class AskMeans(ModelRequest[Means]):
 
     def quantities(self, agreement: Agreement) -> Quantities:
         sums = Quantity((2, len(self.formula.parts), len(DIGITS)), bound=2.0**40)
-        return {"people": counts(), "left_out": counts(), "sums": sums}
+        support = counts(len(self.formula.columns), COUNTS)
+        return {"people": counts(), "left_out": counts(), "sums": sums, "support": support}
 
     def answer(self, site: SiteData, memory: Memory) -> Means | Withheld:
         included = Included.of(site, self.formula, self.responses)
@@ -101,7 +104,9 @@ class AskMeans(ModelRequest[Means]):
         parts = self.formula.expanded(included.values[included.people])
         sums = np.array([parts.sum(axis=0), np.square(parts).sum(axis=0)])[..., None]
         digits = np.trunc(np.fmod(sums, [np.inf, *DIGITS[:-1]]) / DIGITS)
-        return Means(people=people, left_out=len(site.people) - people, sums=digits)
+        return Means(
+            people=people, left_out=len(site.people) - people, sums=digits, support=included.support
+        )
 
 
 class BlockRequest(ModelRequest[Reply], Generic[Reply]):
@@ -124,12 +129,6 @@ class BlockRequest(ModelRequest[Reply], Generic[Reply]):
         formula, size = self.design.formula, self.responses.size(terms.agreement)
         require(formula in terms.approved, "formula")
         require(self.block < len(blocks(formula, size)), "block")
-
-    def chosen_once(self) -> dict[str, Message]:
-        """Sums under other centres, slopes or weights would add up to single people's values."""
-        of = f"{type(self.responses).__name__}, {self.design.formula}"
-        step = f"{type(self).__name__} {self.block} {getattr(self, 'batch', 0)}"
-        return {f"{of}: responses": self.responses, f"{of}: {step}": self.unaddressed()}
 
     def sample(self, site: SiteData, memory: Memory) -> Sample | None:
         included = Included.of(site, self.design.formula, self.responses)
@@ -180,17 +179,6 @@ class FittedRequest(BlockRequest[Reply], Generic[Reply]):
         require(np.allclose(inverse, inverse.swapaxes(0, 1), 1e-9, 0), "inverse")
         require((self.units > 0).all(), "units")
 
-    def sample(self, site: SiteData, memory: Memory) -> Sample | None:
-        """In a true total, nobody has more leverage than at their own site. A false inverse could
-        put all of a sum's weight on one person."""
-        sample = super().sample(site, memory)
-        if sample and not site.simulated:
-            shares = np.linalg.eigvals(
-                np.einsum("pqf,qrf->fpr", self.slopes.inverse, sample.products.gram)
-            )
-            require(np.abs(shares - 0.5).max() < 0.501, "inverse")
-        return sample
-
     @property
     def tested(self) -> list[slice]:
         return [test.columns for test in self.design.formula.tests]
@@ -223,7 +211,8 @@ def _own_fit(sample: Sample) -> Arrays:
     usable = own.estimable & (lumps < 1 / LEAST_FREEDOM) & (own.deviation > 0)
     variances = np.vstack([each[0] for each in covariances])
     precisions = usable / np.where(variances > 0, variances, np.inf)
-    return {"own_estimates": own.slopes.estimates * usable, "own_precisions": precisions}
+    estimates, lumps = own.slopes.estimates * usable, np.where(usable, lumps, 0)
+    return {"own_estimates": estimates, "own_precisions": precisions, "own_lumps": lumps}
 
 
 class AskErrors(FittedRequest[Errors]):
@@ -231,10 +220,6 @@ class AskErrors(FittedRequest[Errors]):
     tells = "weighted sums of the squared residuals of {}, for standard errors"
     #: Whether the site also fits its own model, and keeps it for the next requests.
     by_site: bool
-
-    def unaddressed(self) -> Message:
-        """A later run may do without the sites' own fits, which change no sum of residuals."""
-        return super().unaddressed().model_copy(update={"by_site": False})
 
     def quantities(self, agreement: Agreement) -> Quantities:
         shape = self.shape(agreement)
@@ -264,10 +249,12 @@ def _fit_name(request: BlockRequest[Any]) -> Array:
     return np.frombuffer(name.encode(), np.uint8)
 
 
-def _recalled_fit(request: BlockRequest[Any], memory: Memory) -> tuple[Array, Array] | None:
+def _recalled_fit(request: BlockRequest[Any], memory: Memory) -> list[Array] | None:
     state = memory.recall()
     known = np.array_equal(state.get("own_fit", ()), _fit_name(request))
-    return (state["own_estimates"], state["own_precisions"]) if known else None
+    return (
+        [state[f"own_{name}"] for name in ("estimates", "precisions", "lumps")] if known else None
+    )
 
 
 class Draws(Message):
@@ -277,7 +264,7 @@ class Draws(Message):
 
 
 class AskSignFlips(FittedRequest[Draws]):
-    """Never for single edges: with more resamples than people, they could be unmixed."""
+    """Not for single edges, of which a thousand resamples would be too much to send."""
 
     reply_type = Draws
     tells = "sums of the residuals of {} with random signs, for corrected p-values"
@@ -342,7 +329,6 @@ class AskHeterogeneity(BlockRequest[Spread]):
             "totals",
         )
         require(all((each >= 0).all() for each in arrays[1:]), "totals")
-        require(len({*self.among.sites} - {*self.among.idle}) >= LEAST_COMPARED_SITES, "few sites")
 
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"sums": Quantity((4 if self.between is None else 2, *self.shape(agreement)))}
@@ -360,6 +346,10 @@ class OwnRows(Message):
 
     estimates: Array
     precisions: Array
+    #: One over their degrees of freedom.
+    lumps: Array
+    #: (P x counts): the site's people behind each column.
+    support: Array
     #: The other sites' estimates, and whether they can make them.
     others: Array
     others_known: Array
@@ -379,7 +369,8 @@ class AskOwnRows(BlockRequest[OwnRows]):
         require({name: own.shape for name, own in self.total} == shapes, "totals")
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        return dict.fromkeys(OwnRows.model_fields, Quantity(self.shape(agreement), bound=1e300))
+        each = dict.fromkeys(OwnRows.model_fields, Quantity(self.shape(agreement), bound=1e300))
+        return each | {"support": counts(len(self.design.formula.columns), COUNTS)}
 
     def answer(self, site: SiteData, memory: Memory) -> OwnRows | Withheld:
         own, sample = _recalled_fit(self, memory), self.sample(site, memory)
@@ -390,6 +381,8 @@ class AskOwnRows(BlockRequest[OwnRows]):
         return OwnRows(
             estimates=own[0],
             precisions=own[1],
+            lumps=own[2],
+            support=Included.of(site, self.design.formula, self.responses).support,
             others=others.slopes.estimates * others.estimable,
             others_known=others.estimable.astype(np.uint8),
         )

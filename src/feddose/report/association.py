@@ -1,6 +1,5 @@
 """Everything that ``associate`` writes. It needs totals alone, so a coordinator can write it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from feddose.association.results import Association
@@ -10,13 +9,12 @@ from feddose.report import association_charts as draw
 from feddose.report.association_tables import pair_table, site_table, write_edges
 from feddose.report.drawing import house_style, save_charts
 from feddose.report.page import REPORT, render
-from feddose.study.records import Exclusion
 
 #: The terms that get figures of their own.
 _MOST_DRAWN = 8
 
 
-def write_association(folder: Path, run: Association, excluded: Sequence[Exclusion] = ()) -> None:
+def write_association(folder: Path, run: Association) -> None:
     """Write the tables, ``report.html``, ``figures/`` and, last, ``association.json``."""
     by_term = {
         each.term: [r for r in run.network_pairs if r.term == each.term] for each in run.terms
@@ -28,7 +26,8 @@ def write_association(folder: Path, run: Association, excluded: Sequence[Exclusi
             "dynamic_matrix": draw.matrix_chart(run, [key for key in found if key[1] != strength]),
         }
         for at, rows in enumerate(list(by_term.values())[:_MOST_DRAWN]):
-            charts[f"glass_brain_{at + 1}"] = draw.glass_brain_chart(run, at)
+            if run.edges:
+                charts[f"glass_brain_{at + 1}"] = draw.glass_brain_chart(run, at)
             if rows and (at == 0 or rows[0].is_significant):
                 charts[f"forest_{at + 1}"] = draw.forest_chart(run, rows[0])
     page = render(
@@ -36,16 +35,16 @@ def write_association(folder: Path, run: Association, excluded: Sequence[Exclusi
         run=run,
         by_term=by_term,
         charts=charts,
-        excluded=excluded,
         level=LEVEL,
         shown_edges=draw.SHOWN_EDGES,
     )
     save_charts(folder, charts)
-    write_edges(folder / "edges.tsv", run)
+    if run.edges:
+        write_edges(folder / "edges.tsv", run)
     write_atomically(folder / "network_pairs.tsv", format_table(*pair_table(run.network_pairs)))
     if run.by_site:
         write_atomically(
             folder / "site_effects.tsv", format_table(*site_table(run, run.network_pairs))
         )
-    write_atomically(folder / REPORT, page, private=bool(excluded))
+    write_atomically(folder / REPORT, page)
     write_json(folder / "association.json", run, indent=None)

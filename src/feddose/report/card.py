@@ -82,11 +82,13 @@ def _account(saved: SavedModel) -> Account:
     return find_method(saved.model.method)(saved.agreement).account(Inputs.of(saved.model))
 
 
-def _private_card(saved: SavedModel, study: str, results: Results | None) -> str:
+def _private_card(saved: SavedModel, study: str, results: Results | None, in_all: float) -> str:
     """From the model and private results alone, so that the guarantee covers it."""
     guarantee, model = guarantee_in(saved.agreement), saved.model
     rho = fit_rho(guarantee)
     measuring = evaluation_share(results.protocol, len(guarantee.sites)) if results else 0
+    with_results = epsilon_of((1 + measuring) * rho, guarantee.delta)
+    in_all, settings = max(in_all, with_results), saved.agreement.settings
     return render(
         "private_card.md.j2",
         study=study,
@@ -95,9 +97,9 @@ def _private_card(saved: SavedModel, study: str, results: Results | None) -> str
         results=results,
         account=_account(saved),
         replacing=epsilon_of_replacing(rho, guarantee.delta),
-        with_results=epsilon_of((1 + measuring) * rho, guarantee.delta),
+        with_results=with_results,
         pairs=sorted(pair_weights(model), key=lambda pair: -abs(pair.weight))[:_SHOWN_PAIRS],
-        warnings=budget_warnings(guarantee, saved.agreement.settings, model.setup.people),
+        warnings=budget_warnings(guarantee, settings, model.setup.people, in_all),
         format_version=FORMAT_VERSION,
         versions=versions(),
     )
@@ -119,13 +121,14 @@ def model_card(
     study: str,
     sites: Mapping[str, Description],
     results: Results | None = None,
+    in_all: float = 0,
 ) -> str:
-    """``results`` must be of the same study and method."""
+    """``results`` must be of the same study and method. ``in_all`` is the epsilon of its plan."""
     setup = saved.model.setup
     if results:
         require_matching(results, saved.model.method, saved.agreement, sites)
     if saved.model.method == PRIVATE:
-        return _private_card(saved, study, results)
+        return _private_card(saved, study, results, in_all)
     controls = shown_methods(results) if results and saved.model.method != CONFOUNDS else {}
     return render(
         "card.md.j2",

@@ -79,8 +79,8 @@ def records(header: Iterable[str], rows: Iterable[object]) -> tuple[list[str], l
 def save_charts(folder: Path, charts: dict[str, Chart | None]) -> None:
     for name, chart in charts.items():
         if chart:
-            write_atomically(folder / "figures" / f"{name}.svg", chart.svg)
-            write_atomically(folder / "figures" / f"{name}.tsv", chart.table)
+            write_atomically(folder / "figures" / f"{name}.svg", chart.svg, private=True)
+            write_atomically(folder / "figures" / f"{name}.tsv", chart.table, private=True)
 
 
 def label(name: str, longest: int = _LONGEST_LABEL) -> str:

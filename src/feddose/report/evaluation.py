@@ -1,6 +1,5 @@
 """The report of an evaluation. It needs the results alone, so a coordinator can write it."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +13,14 @@ from feddose.report import question_charts as answer
 from feddose.report import shown
 from feddose.report.drawing import house_style, save_charts
 from feddose.report.page import REPORT, render
-from feddose.study.records import Exclusion
 
 
-def write_evaluation_report(
-    folder: Path, results: Results, excluded: Sequence[Exclusion] = ()
-) -> None:
-    """Write ``report.html`` and ``figures/``. Without ``excluded``, scans left out are counted."""
+def write_evaluation_report(folder: Path, results: Results) -> None:
+    """Write ``report.html`` and ``figures/``."""
     lead = leading(results.methods)
     if results.epsilon_of_results is not None:
-        page = render("private_evaluation.html.j2", run=results, lead=lead, charts={}, excluded=())
-        write_atomically(folder / REPORT, page)
+        page = render("private_evaluation.html.j2", run=results, lead=lead, charts={})
+        write_atomically(folder / REPORT, page, private=True)
         return
     with house_style():
         charts = {
@@ -57,9 +53,8 @@ def write_evaluation_report(
         section=section,
         sections=sections,
         charts=charts,
-        excluded=excluded,
         draws=DRAWS,
         through_diagnosis=through_diagnosis(results.methods[lead]),
     )
     save_charts(folder, charts)
-    write_atomically(folder / REPORT, page, private=bool(excluded))
+    write_atomically(folder / REPORT, page, private=True)

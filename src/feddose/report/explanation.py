@@ -1,6 +1,5 @@
 """Everything that ``explain`` writes. It needs aggregates alone, so a coordinator can write it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from feddose.biomarkers.checks import RANDOM_DRAWS
@@ -15,12 +14,9 @@ from feddose.report.drawing import house_style, save_charts
 from feddose.report.explanation_tables import local_rows, proper_parts, tables
 from feddose.report.page import REPORT, render
 from feddose.report.shown import site_columns
-from feddose.study.records import Exclusion
 
 
-def write_explanation(
-    folder: Path, explanation: Explanation, excluded: Sequence[Exclusion] = ()
-) -> None:
+def write_explanation(folder: Path, explanation: Explanation) -> None:
     """Write the tables, ``report.html``, ``figures/`` and, last, ``explanation.json``."""
     with house_style():
         charts = {
@@ -36,7 +32,6 @@ def write_explanation(
         "explanation.html.j2",
         run=explanation,
         charts=charts,
-        excluded=excluded,
         strata=proper_parts(explanation, explanation.strata),
         local=proper_parts(explanation, local_rows(explanation)),
         measures=[name for name in MEASURES if name in {r.measure for r in explanation.findings}],
@@ -52,5 +47,5 @@ def write_explanation(
     save_charts(folder, charts)
     for name, text in tables(explanation).items():
         write_atomically(folder / name, text)
-    write_atomically(folder / REPORT, page, private=bool(excluded))
+    write_atomically(folder / REPORT, page)
     write_json(folder / "explanation.json", explanation, indent=None)

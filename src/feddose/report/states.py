@@ -1,7 +1,6 @@
 """The coordinator's files of ``states``. They need totals alone."""
 
 import io
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,9 @@ from feddose.linear.fit import LEVEL
 from feddose.report import states_charts as draw
 from feddose.report.drawing import house_style, save_charts
 from feddose.report.page import REPORT, render
-from feddose.study.records import Exclusion
 
 
-def write_states(folder: Path, run: BrainStates, excluded: Sequence[Exclusion] = ()) -> None:
+def write_states(folder: Path, run: BrainStates) -> None:
     with house_style():
         charts = {
             "states": draw.states_chart(run),
@@ -31,7 +29,6 @@ def write_states(folder: Path, run: BrainStates, excluded: Sequence[Exclusion] =
         "states.html.j2",
         run=run,
         charts=charts,
-        excluded=excluded,
         tested=sorted(tested, key=lambda row: (row.p_corrected, row.p_value)),
         has_missing=bool(np.isnan(run.matrices).any()),
         level=LEVEL,
@@ -45,6 +42,6 @@ def write_states(folder: Path, run: BrainStates, excluded: Sequence[Exclusion] =
     write_atomically(folder / "tests.tsv", format_table(list(StateTest.model_fields), rows))
     np.save(matrices := io.BytesIO(), run.matrices)
     write_atomically(folder / "matrices.npy", matrices.getvalue())
-    write_atomically(folder / REPORT, page, private=bool(excluded))
+    write_atomically(folder / REPORT, page)
     write_json(folder / SAVED, run.saved, indent=None)
     write_json(folder / "results.json", run, indent=None)

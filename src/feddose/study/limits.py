@@ -12,6 +12,8 @@ TABLE_COLUMNS = 5_000
 TABLE_CELLS = 10_000_000
 
 REGIONS = 2_000
+#: Their pairs are resampled, and messages grow with the square of their number.
+MOST_NETWORKS = 40
 VOLUMES = 100_000
 SERIES_VALUES = 20_000_000
 #: In seconds. Anything longer was given in milliseconds.

@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import mean
 
 from feddose.errors import InputError
+from feddose.study.cautions import Caution
 from feddose.study.cells import number
 from feddose.study.load import Study
 from feddose.study.problems import counted, quote
@@ -63,11 +64,12 @@ def with_outcome(study: Study, *, private: bool = False) -> Study:
     lacking = {each.participant_id for each in left}
     lacking -= {entry.participant.participant_id for entry in entries}
     note = f"Left out for a missing {meaning.heading}: {counted(len(lacking), 'person', 'people')}."
+    general = f"Those with a missing {meaning.heading} are left out."
     return replace(
         study,
         entries=tuple(entries),
         excluded=(*study.excluded, *left),
-        warnings=(*study.warnings, *[note] * bool(lacking)),
+        warnings=(*study.warnings, *[Caution(note, general)] * bool(lacking)),
     )
 
 

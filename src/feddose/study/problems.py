@@ -1,6 +1,7 @@
 """Wording that many messages share."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -18,6 +19,11 @@ def quote(text: object) -> str:
     if len(shown) > _SHOWN_CHARACTERS:
         shown = shown[:_SHOWN_CHARACTERS] + "..."
     return repr(shown)
+
+
+def in_a_command(path: PathLike[str]) -> str:
+    """As a shell needs it, in a command that a message suggests."""
+    return shlex.quote(str(path))
 
 
 def some(items: Iterable[object], most: int = 8) -> str:

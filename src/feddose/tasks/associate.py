@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from feddose.association.results import Association
-from feddose.association.rows import edge_results, model_warnings, pair_results
-from feddose.cohort.disclosure import LEAST_COMPARED_SITES, MOST_LEVERAGE, MOST_NETWORKS
+from feddose.association.results import NUMBERS, Association
+from feddose.association.rows import edge_results, model_warnings, pair_results, stated_design
+from feddose.cohort.disclosure import shareable_counts, unless_few
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.resampling import families_of, has_relatives
 from feddose.cohort.splits import Split
@@ -35,14 +35,16 @@ from feddose.linear.fit import LEVEL, Regression, centre, require_resamples
 from feddose.linear.formula import Formula, inestimable, rows_of
 from feddose.linear.requests import AskMeans, about
 from feddose.linear.responses import Included
-from feddose.message import Array
 from feddose.progress import Progress
+from feddose.study.limits import MOST_NETWORKS
 from feddose.study.load import Study
 from feddose.study.problems import at, some
-from feddose.study.records import Exclusion
 from feddose.study.spec.settings import Table
 from feddose.tasks.formulas import require_listed_levels, with_formula
-from feddose.tasks.task import Requests, Task
+from feddose.tasks.task import Requests, Task, with_warnings
+
+#: Of the edges' numbers, in the result that each site is sent. They fill over half a message.
+_MOST_SENT = 80_000_000
 
 
 class AssociateOptions(Table):
@@ -88,13 +90,13 @@ class Associate(Task[AssociateOptions, Association]):
             measure=self.options.measure, networks=tuple(networks), dynamic=self.reads_windows()
         )
 
-    def _regressions(self, pairs: NetworkPairs, least_sites: int) -> tuple[Regression, Regression]:
-        """Where the sites are too few to hide in a sum, heterogeneity needs their own rows."""
-        sites, spread = len(self.scope.sites), len(self.scope.sites) >= least_sites
-        rows = self.options.site_rows and sites > 1
+    def _regressions(self, pairs: NetworkPairs) -> tuple[Regression, Regression]:
+        several = len(self.scope.sites) > 1
         return (
-            Regression(pairs, self.options.permutations, spread, least_sites, rows),
-            Regression(self._edges, 0, spread, least_sites, rows and not spread),
+            Regression(
+                pairs, self.options.permutations, several, several and self.options.site_rows
+            ),
+            Regression(self._edges, spread=several),
         )
 
     def check(self) -> None:
@@ -113,20 +115,25 @@ class Associate(Task[AssociateOptions, Association]):
         return kept_for(self.options.measure, dynamic=self.reads_windows())
 
     def requests(self) -> Requests:
-        pairs, edges = self._regressions(self._pairs(), LEAST_COMPARED_SITES)
+        pairs, edges = self._regressions(self._pairs())
         return {self.name: [about(AskMeans, Edges), *pairs.requests(), *edges.requests()]}
 
     def rounds(self) -> int:
-        both = self._regressions(self._pairs(), LEAST_COMPARED_SITES)
+        both = self._regressions(self._pairs())
         pairs, edges = (each.rounds(self.formula, self.agreement) for each in both)
         return 1 + pairs + 2 * edges
+
+    def result_numbers(self) -> int:
+        # A pair's row is text, and each site has three numbers for it.
+        edges = self._edges.size(self.agreement) * (len(NUMBERS) + 1)
+        pairs = self._pairs().size(self.agreement) * (100 + 3 * len(self.scope.sites))
+        return len(self.formula.tests) * (edges + pairs)
 
     def summed_columns(self) -> list[str]:
         return self.formula.variables
 
-    def summed_people(self, site: SiteData) -> list[Array]:
-        included = Included.of(site, self.formula, self._edges)
-        return [included.people, *np.unique(included.sets(self._edges.patterns(site)[0]), axis=0)]
+    def check_at_site(self, site: SiteData) -> None:
+        self.formula.values(rows_of(site.people))
 
     def site_warnings(self, site: SiteData) -> list[str]:
         return Included.of(site, self.formula, self._edges).warnings()
@@ -134,24 +141,6 @@ class Associate(Task[AssociateOptions, Association]):
     def particulars(self) -> dict[str, str]:
         levels = {f"Levels of {k}": ", ".join(own) for k, own in self.formula.levels.items()}
         return {"Formula": str(self.formula), **levels}
-
-    def notices(self) -> list[str]:
-        found = [
-            "The results of associate are exact. Someone who has them and a person's scan can "
-            "often tell that this person took part, and their values in the formula. This site "
-            "leaves out a level or a cell under its minimum group, and anybody whose leverage is "
-            f"over {MOST_LEVERAGE}.",
-        ]
-        pairs, edges = self._regressions(self._pairs(), LEAST_COMPARED_SITES)
-        if pairs.own_rows:
-            found.append(
-                "In associate the lead sees this site's own estimates for each pair of networks"
-                + " and, as the sites are too few to hide them, for each connection"
-                * edges.own_rows
-                + ". To keep them here, remove the requests that end in OwnRows from apart in "
-                "policy.toml, after approving. The run then does without."
-            )
-        return found
 
     def terms(self) -> Terms:
         approved = self.formula, self.options.measure
@@ -163,7 +152,10 @@ class Associate(Task[AssociateOptions, Association]):
         dropped, permutations = federation.dropped, self.options.permutations
         yield from (f"Site {site} {reason}, and was dropped." for site, reason in dropped.items())
         if idle := [site for site in federation.sites if site not in used]:
-            yield f"Nobody is used of {some(idle, 20)}: too few have a value in every column."
+            yield (
+                f"Nobody is used of {some(idle, 20)}: it is under its minimum group, or nobody "
+                "there has every column."
+            )
         if stated and (private := [site for site in used if site not in stated]):
             yield f"The forest plots lack {some(private, 20)}, whose own estimates stay at home."
         if 1 / (1 + permutations) > LEVEL:
@@ -176,30 +168,29 @@ class Associate(Task[AssociateOptions, Association]):
                 "connectivity. edges.tsv gives each region's."
             )
 
-    def _fit(self, federation: Federation, progress: Progress, least_sites: int) -> Association:
-        """With ``least_sites`` of one it is a preview, in which a term need not be estimable."""
+    def run(self, federation: Federation, progress: Progress) -> Association:
         coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
         with federation.reporting(progress, "Fitting the model", self.rounds()):
             centred = centre(coordinator, self.formula, self._edges)
             networks, names = networks_of(coordinator, centred.design, self._edges)
-            of_pairs, of_edges = self._regressions(pairs := self._pairs(networks), least_sites)
-            pair_fit = of_pairs.fit(coordinator, centred.design)
-            if least_sites > 1 and (lost := lost_terms(self.formula, pair_fit.estimable)):
+            of_pairs, of_edges = self._regressions(pairs := self._pairs(networks))
+            pair_fit = of_pairs.fit(coordinator, centred)
+            # A preview has one site, in which a term need not vary.
+            whole = len(federation.channel.sites) == len(self.scope.sites)
+            if whole and (lost := lost_terms(self.formula, pair_fit.estimable)):
                 raise inestimable(
                     lost[-1],
                     "among the people whom the sites can use, it varies within no site, or follows "
                     "from the other terms",
                 )
-            if set(pair_fit.by_site) != set(centred.sites):
-                of_edges = replace(of_edges, own_rows=False)
-            edges, terms = edge_results(of_edges.fit(coordinator, centred.design))
+            edges, terms = edge_results(of_edges.fit(coordinator, centred))
         measures = pairs.names(self.agreement)
         return Association(
             study=self.scope.study,
             seed=self.scope.seed,
             permutations=self.options.permutations,
             measure=self.options.measure,
-            design=centred.design,
+            design=stated_design(centred, pair_fit.withheld, federation.minimum_group),
             settings=self.settings,
             atlas=self.agreement.atlas,
             network_names=names,
@@ -220,13 +211,6 @@ class Associate(Task[AssociateOptions, Association]):
             command=self.scope.command,
         )
 
-    def run(self, federation: Federation, progress: Progress) -> Association:
-        return self._fit(federation, progress, LEAST_COMPARED_SITES)
-
-    def try_out(self, federation: Federation, progress: Progress) -> None:
-        spread = len(self.scope.sites) >= LEAST_COMPARED_SITES
-        self._fit(federation, progress, 1 if spread else LEAST_COMPARED_SITES)
-
     def check_table(self, study: Study) -> None:
         with at(study.path):
             check_table(self.formula, study)
@@ -237,8 +221,8 @@ class Associate(Task[AssociateOptions, Association]):
         return self.options.model_copy(update={"formula": formula})
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Association:
-        """Whoever runs it holds the data, so two sites may be compared, and each is counted."""
-        found, people = self._fit(simulation.federation, progress, 2), simulation.cohort.people
+        """Whoever runs it holds the data, so each site's people are counted."""
+        found, people = self.run(simulation.federation, progress), simulation.cohort.people
         filled = np.isfinite(self.formula.values(rows_of(people)))
         used = people.take(np.flatnonzero(filled.all(axis=1)))
         warnings = [*found.warnings, *simulation.cohort.warnings]
@@ -250,13 +234,28 @@ class Associate(Task[AssociateOptions, Association]):
         known = {
             "sites": dict(Counter(used.sites)),
             "left_out": len(people) - len(used),
+            "excluded": simulation.cohort.excluded_kinds(),
             "relatives": has_relatives(people),
             "warnings": tuple(warnings),
         }
         return found.model_copy(update=known)
 
-    def write(self, folder: Path, result: Association, excluded: Sequence[Exclusion] = ()) -> None:
+    def for_readers(self, result: Association, minimum: int) -> Association:
+        counts = {
+            "sites": shareable_counts(result.sites, minimum),
+            "left_out": unless_few(result.left_out, minimum),
+            "excluded": {kind: unless_few(n, minimum) for kind, n in result.excluded.items()},
+        }
+        return super().for_readers(result, minimum).model_copy(update=counts)
+
+    def for_sites(self, result: Association) -> Association:
+        if sum(each.size for each in result.edges.values()) <= _MOST_SENT:
+            return result
+        warning = "edges.tsv is too large to send to the sites. Ask the lead for it."
+        return with_warnings(result.model_copy(update={"edges": {}}), warning)
+
+    def write(self, folder: Path, result: Association) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.report.association import write_association
 
-        write_association(folder, result, excluded)
+        write_association(folder, result)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated
 
 from pydantic import Field
@@ -33,6 +33,7 @@ from feddose.federation.describe import DESCRIBING, Describe
 from feddose.federation.request import RequestTypes, Terms
 from feddose.federation.simulation import Simulation
 from feddose.progress import Progress
+from feddose.study.problems import counted
 from feddose.study.spec.settings import Table
 from feddose.tasks.scoring import ScoringTask
 from feddose.tasks.task import OTHER_ROUNDS, Requests
@@ -143,6 +144,10 @@ class Evaluate(ScoringTask[EvaluateOptions]):
         curve = reporting.learning_curve * len(QUARTERS) * (fits * (fit + 2) + OTHER_ROUNDS)
         return super().rounds() + curve + -(-reporting.permutations // BATCH) * (2 * fits + 2)
 
+    def result_numbers(self) -> int:
+        # Each fit has a record, with its losses and the bytes that each site sent.
+        return len(self.methods()) * self.fits() * (1000 + 30 * len(self.scope.sites))
+
     def rho(self) -> float | None:
         if self.agreement.guarantee is None:
             return None
@@ -151,6 +156,10 @@ class Evaluate(ScoringTask[EvaluateOptions]):
 
     def columns(self) -> list[str]:
         return [self.options.hold_out_by] if self.options.hold_out_by else []
+
+    def particulars(self) -> dict[str, str]:
+        how = f"{self.protocol.folds} folds" if self.by_folds else "whole sites are held out"
+        return {"Cross-validation": f"{how}, {counted(self.protocol.repeats, 'repeat')}"}
 
     def notices(self) -> list[str]:
         return super().notices() + [
@@ -195,7 +204,8 @@ class Evaluate(ScoringTask[EvaluateOptions]):
         )
 
     def run(self, federation: Federation, progress: Progress) -> Results:
-        evaluate = run_private_evaluation if self.agreement.guarantee else run_evaluation
+        private = partial(run_private_evaluation, in_all=self.scope.epsilon_in_all)
+        evaluate = private if self.agreement.guarantee else run_evaluation
         study, command = self.scope.study, self.scope.command
         return evaluate(federation, self.protocol, study=study, command=command, progress=progress)
 

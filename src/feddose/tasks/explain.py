@@ -1,6 +1,5 @@
 """Which connections differ between cases and controls, and whether the model rests on them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,14 +7,13 @@ from feddose.biomarkers.explanation import Explanation
 from feddose.biomarkers.groups import fold_splits
 from feddose.biomarkers.permutation import batch_sizes
 from feddose.biomarkers.run import EXPLAINING, require_explainable, run_explanation
-from feddose.cohort.disclosure import MOST_NETWORKS
 from feddose.cohort.splits import Split
 from feddose.federation.coordinator import Federation
-from feddose.federation.describe import DESCRIBING, Describe
+from feddose.federation.describe import DESCRIBING, Describe, shareable_sites
 from feddose.federation.request import Terms
 from feddose.linear.connectome import measure_names
 from feddose.progress import Progress
-from feddose.study.records import Exclusion
+from feddose.study.limits import MOST_NETWORKS
 from feddose.study.spec.settings import Table
 from feddose.tasks.task import Requests, Task
 from feddose.training.methods.feddose import FedDOSE
@@ -45,12 +43,21 @@ class Explain(Task[ExplainOptions, Explanation]):
     def splits(self) -> list[Split]:
         return [*super().splits(), *fold_splits(self.scope.seed)]
 
-    def rounds(self) -> int:
+    @property
+    def _features(self) -> int:
+        """The pairs' measures, or as many as there could be."""
         named = {region.network for region in self.agreement.atlas.regions}
         networks = len(named) if any(named) else min(MOST_NETWORKS, self.agreement.regions)
-        features = len(measure_names(self.agreement)) * networks * (networks + 1) // 2
-        batches = batch_sizes(self.agreement, features, self.options.permutations)
+        return len(measure_names(self.agreement)) * networks * (networks + 1) // 2
+
+    def rounds(self) -> int:
+        batches = batch_sizes(self.agreement, self._features, self.options.permutations)
         return super().rounds() + 2 * len(batches)
+
+    def result_numbers(self) -> int:
+        # Each stratum has a row of text for each feature, and another for each region.
+        strata = 2 + len(self.scope.sites) + len(self.settings.reporting.band_names())
+        return 100 * strata * (self._features + self.agreement.regions)
 
     def terms(self) -> Terms:
         return replace(super().terms(), permutations=self.options.permutations)
@@ -62,12 +69,15 @@ class Explain(Task[ExplainOptions, Explanation]):
             permutations=self.options.permutations,
             seed=self.scope.seed,
             command=self.scope.command,
-            sealed=self.scope.sealed,
             progress=progress,
         )
 
-    def write(self, folder: Path, result: Explanation, excluded: Sequence[Exclusion] = ()) -> None:
+    def for_readers(self, result: Explanation, minimum: int) -> Explanation:
+        sites = shareable_sites(result.sites, minimum)
+        return super().for_readers(result, minimum).model_copy(update={"sites": sites})
+
+    def write(self, folder: Path, result: Explanation) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.report.explanation import write_explanation
 
-        write_explanation(folder, result, excluded)
+        write_explanation(folder, result)

@@ -1,6 +1,6 @@
 """Each person's edges and network measures, written where their scans are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,7 @@ from feddose.federation.coordinator import Coordinator, Federation
 from feddose.federation.request import RequestTypes, Terms
 from feddose.federation.simulation import Simulation
 from feddose.federation.site import Site
-from feddose.federation.state import Memory
+from feddose.federation.state import Address, Memory
 from feddose.files import write_atomically
 from feddose.linear.combat import LEAST_FITTED, CombatModel
 from feddose.linear.connectome import (
@@ -42,22 +42,19 @@ from feddose.linear.connectome import (
     require_few_networks,
 )
 from feddose.linear.estimability import check_table, lost_terms, require_estimable
-from feddose.linear.fit import centre
+from feddose.linear.fit import Regression, centre
 from feddose.linear.formula import Formula, rows_of
 from feddose.linear.requests import AskMeans, AskProducts, about, blocks
-from feddose.linear.responses import Included
 from feddose.linear.syntax import MOST_COLUMNS
-from feddose.message import Array, Message, require
+from feddose.message import Message, require
 from feddose.progress import Progress
 from feddose.report.page import render
 from feddose.study.load import Study
 from feddose.study.problems import at, counted, quote, some
-from feddose.study.records import Exclusion
 from feddose.study.spec.questions import Word
 from feddose.study.spec.schema import Codes
 from feddose.study.spec.settings import Settings, Table
 from feddose.study.tables.participants import beside
-from feddose.tasks.closing import Close
 from feddose.tasks.task import OTHER_ROUNDS, Requests, Task, with_warnings
 
 #: The columns that are kept by default, each with its attribute of a participant.
@@ -76,7 +73,7 @@ class ExportOptions(Table):
     levels: dict[Word, Codes] = {}  # noqa: RUF012
     #: Whom ComBat is fitted on: "everybody" or "controls". It is applied to everybody.
     fit_on: FitOn = "everybody"
-    #: An earlier export's harmonisation to apply. In a plan, it is a file of the lead's.
+    #: An earlier export's harmonisation to apply. A plan holds its digest in place of its path.
     join: str | None = None
 
 
@@ -86,6 +83,8 @@ class Exported(Message):
     networks: tuple[int, ...]
     network_names: tuple[str, ...]
     harmonisation: Harmonisation | None = None
+    #: The kept columns' tests whose slopes the saved harmonisation lacks, each with the reason.
+    withheld: dict[str, str] = {}  # noqa: RUF012
     people: int | None = None
     warnings: tuple[str, ...] = ()
 
@@ -94,7 +93,6 @@ class Export(Task[ExportOptions, Exported]):
     name = "export"
     purpose = "write each person's connections into files that stay at this site"
     options_type = ExportOptions
-    confidential = True
     needs_diagnosis = False
     refuses_epsilon = True
 
@@ -119,6 +117,10 @@ class Export(Task[ExportOptions, Exported]):
     @classmethod
     def fixed_agreement(cls, options: ExportOptions, asked: Settings) -> Agreement | None:
         return read_harmonisation(Path(options.join)).agreement(asked) if options.join else None
+
+    @classmethod
+    def file_digests(cls, options: ExportOptions) -> dict[str, str]:
+        return {"join": read_harmonisation(Path(options.join)).digest} if options.join else {}
 
     @cached_property
     def formula(self) -> Formula:
@@ -166,8 +168,8 @@ class Export(Task[ExportOptions, Exported]):
 
     def requests(self) -> Requests:
         kinds: RequestTypes = [about(AskMeans, ExportedEdges), about(AskProducts, ExportedEdges)]
-        if self.options.harmonise and self.reads_windows():
-            kinds.append(about(AskProducts, ExportedPairs))
+        if self.options.harmonise:
+            kinds += Regression(self._pairs((0,))).requests()
         return {self.name: kinds if self.sums else []}
 
     def rounds(self) -> int:
@@ -180,9 +182,8 @@ class Export(Task[ExportOptions, Exported]):
     def summed_columns(self) -> list[str]:
         return self.formula.variables
 
-    def summed_people(self, site: SiteData) -> Sequence[Array]:
-        included = Included.of(site, self.formula, self.edges)
-        return [included.people, *included.sets(self.edges.patterns(site)[0])] * self.sums
+    def check_at_site(self, site: SiteData) -> None:
+        self.formula.values(rows_of(site.people))
 
     def particulars(self) -> dict[str, str]:
         if not self.options.harmonise:
@@ -191,24 +192,15 @@ class Export(Task[ExportOptions, Exported]):
         return {"Harmonisation": f"ComBat, {how}, keeping {str(self.formula) or 'nothing'}"}
 
     def notices(self) -> list[str]:
-        exact = (
-            "The totals of export are exact. Someone who has them and a person's scan can often "
-            "tell that this person took part"
+        handed_on = (
+            f"The lead may hand {FILE} to later sites. It holds exact totals, with which someone "
+            "who has a person's scan can often tell that this person took part."
         )
-        handed_on = f". The lead may hand them to later sites, in {FILE}" * self.options.harmonise
-        return [f"{exact}{handed_on}."] * self.sums
+        return [handed_on] * (self.sums and self.options.harmonise)
 
     def site_warnings(self, site: SiteData) -> list[str]:
-        if not self.options.harmonise:
-            return []
         fit = SiteFit(site, self.options.fit_on, self.formula)
-        withheld = fit.people & np.isfinite(fit.values).all(axis=1)
-        withheld &= ~Included.of(site, self.formula, self.edges).people & self.sums
-        held = (
-            f"ComBat's sums leave out {counted(withheld.sum(), 'more person', 'more people')} of "
-            "this site, so that nobody is singled out. They are harmonised all the same."
-        )
-        return fit.warnings() + [held] * bool(withheld.any())
+        return fit.warnings() if self.options.harmonise else []
 
     def check_table(self, study: Study) -> None:
         if self.options.keep and not self.options.join:
@@ -239,7 +231,7 @@ class Export(Task[ExportOptions, Exported]):
 
     def run(self, federation: Federation, progress: Progress) -> Exported:
         if self.options.join:
-            return _with(read_harmonisation(Path(self.options.join)))
+            return _with(self._joined(self.options.join))
         coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
         if self.options.harmonise:
             with federation.reporting(progress, "Harmonising", self.rounds() - OTHER_ROUNDS):
@@ -248,6 +240,19 @@ class Export(Task[ExportOptions, Exported]):
             coordinator, centre(coordinator, self.formula, self.edges).design, self.edges
         )
         return Exported(networks=networks, network_names=names)
+
+    def _joined(self, file: str) -> Harmonisation:
+        saved = read_harmonisation(path := self.scope.path_of(file))
+        if file in self.scope.files and saved.digest != file:
+            raise InputError(
+                f"{path} is no longer the harmonisation that the sites approved. Put that one "
+                "back, or propose a new plan."
+            )
+        return saved
+
+    def try_out(self, federation: Federation, progress: Progress) -> None:
+        if self.sums:
+            self.run(federation, progress)
 
     def _harmonised(self, coordinator: Coordinator) -> Exported:
         centred, dynamics = centre(coordinator, self.formula, self.edges), []
@@ -283,7 +288,14 @@ class Export(Task[ExportOptions, Exported]):
                 f"Only site {quote(shared.sites[0])} is in the fit, so its values are unchanged. "
                 "Other sites are harmonised to it, now or with --join."
             )
-        return _with(shared, *found)
+        withheld: Mapping[str, str] = {}
+        if self.formula.terms and self.scope.exact:
+            withheld = Regression(self._pairs(networks)).fit(coordinator, centred).withheld
+        found += (
+            f"The saved harmonisation does not keep {quote(name)}: {reason}."
+            for name, reason in withheld.items()
+        )
+        return _with(shared, *found).model_copy(update={"withheld": withheld})
 
     def _at_home(self, result: Exported, sites: Sequence[SiteData]) -> Exported:
         result = result.model_copy(update={"people": sum(len(site.people) for site in sites)})
@@ -293,12 +305,8 @@ class Export(Task[ExportOptions, Exported]):
         sites = [site.data for site in simulation.sites.values()]
         return self._at_home(super().simulate(simulation, progress), sites)
 
-    def closing(self, result: Exported) -> Close:
-        return Close.enclosing(result)
-
-    def at_site(self, folder: Path, sites: Sequence[Site], closing: Close) -> None:
-        result, options, data = closing.enclosure(Exported), self.options, [s.data for s in sites]
-        shared, alone = result.harmonisation, None
+    def at_site(self, folder: Path, sites: Sequence[Site], result: Exported, at: Address) -> None:
+        options, shared, alone = self.options, result.harmonisation, None
         require(bool(shared) == options.harmonise, "harmonisation")
         if shared:
             sent = shared.design.formula, shared.measure, shared.fit_on
@@ -309,15 +317,17 @@ class Export(Task[ExportOptions, Exported]):
         measures.check(self.terms())
         require(max(result.networks) < len(result.network_names), "networks")
         # After the last round, a site still has the pairs' measures that it summed.
-        after = closing.at.model_copy(update={"round": self.rounds()})
+        after = at.model_copy(update={"round": self.rounds()})
         tables = Tables(self.agreement, measures, result.network_names, shared, alone)
         tables.write(folder, [(site.data, Memory(site.store, after)) for site in sites])
-        if result.people is None:
-            self.write(folder, self._at_home(result, data))
 
-    def write(self, folder: Path, result: Exported, excluded: Sequence[Exclusion] = ()) -> None:
-        if result.harmonisation:
-            result.harmonisation.write(folder)
+    def deliver(self, folder: Path, site: Site, result: Exported, at: Address) -> None:
+        at_home = self.for_readers(self._at_home(result, [site.data]), site.data.minimum_group)
+        super().deliver(folder, site, at_home, at)
+
+    def write(self, folder: Path, result: Exported) -> None:
+        if result.harmonisation and self.scope.exact:
+            result.harmonisation.without(result.withheld).write(folder)
         text = render(
             "export.md.j2", task=self, result=result, saved=FILE, version=versions()["feddose"]
         )

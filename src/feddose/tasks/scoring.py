@@ -9,10 +9,10 @@ from feddose.cohort.splits import Split
 from feddose.errors import InputError
 from feddose.evaluation.predictions import NumberPrediction, Prediction, predictions_of
 from feddose.evaluation.results import Results
+from feddose.evaluation.shareable import shareable_results
 from feddose.federation.site import Site
+from feddose.federation.state import Address
 from feddose.files import format_table, write_atomically, write_json
-from feddose.study.records import Exclusion
-from feddose.tasks.closing import Close
 from feddose.tasks.task import Options, Task
 
 
@@ -32,18 +32,18 @@ class ScoringTask(Task[Options, Results], Generic[Options]):
                     f'[{{column = "{groups.column}", values = ["A", "B"]}}], or cuts = [85, 115].'
                 )
 
-    def closing(self, result: Results) -> Close:
-        return Close(folds=tuple(self.named_splits(result)))
+    def for_readers(self, result: Results, minimum: int) -> Results:
+        return shareable_results(super().for_readers(result, minimum), minimum)
 
-    def at_site(self, folder: Path, sites: Sequence[Site], closing: Close) -> None:
-        rows = predictions_of(sites, closing.at, self.tabled_methods(), closing.folds)
+    def at_site(self, folder: Path, sites: Sequence[Site], result: Results, at: Address) -> None:
+        rows = predictions_of(sites, at, self.tabled_methods(), self.named_splits(result))
         kind = NumberPrediction if self.agreement.outcome.is_number else Prediction
         table = format_table(kind._fields, rows)
         write_atomically(folder / "predictions.tsv", table, private=True)
 
-    def write(self, folder: Path, result: Results, excluded: Sequence[Exclusion] = ()) -> None:
+    def write(self, folder: Path, result: Results) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.report.evaluation import write_evaluation_report
 
-        write_evaluation_report(folder, result, excluded)
-        write_json(folder / "results.json", result)
+        write_evaluation_report(folder, result)
+        write_json(folder / "results.json", result, private=True)

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from feddose.cohort.disclosure import enough
+from feddose.cohort.disclosure import unless_few
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.compute import versions
 from feddose.connectivity.cache import Kept
-from feddose.dynamics.at_site import long_enough, too_short
+from feddose.dynamics.at_site import too_short
 from feddose.dynamics.comparison import (
     DEFAULT_TERMS,
     TESTING,
@@ -55,7 +55,7 @@ from feddose.federation.coordinator import Federation
 from feddose.federation.request import Request, RequestTypes, Terms
 from feddose.federation.simulation import Simulation
 from feddose.federation.site import Site
-from feddose.federation.state import Memory
+from feddose.federation.state import Address, Memory
 from feddose.files import format_table, write_atomically
 from feddose.linear.connectome import Edges, named_networks, networks_of, require_few_networks
 from feddose.linear.estimability import check_table, require_estimable
@@ -63,7 +63,7 @@ from feddose.linear.fit import Regression, centre, require_resamples
 from feddose.linear.formula import Formula, rows_of
 from feddose.linear.requests import AskMeans, AskProducts, BlockRequest, ModelRequest, about, blocks
 from feddose.linear.responses import Included
-from feddose.message import Array, require
+from feddose.message import require
 from feddose.progress import Progress
 from feddose.study.checks.screen import require_series
 from feddose.study.load import Study
@@ -71,7 +71,6 @@ from feddose.study.problems import at
 from feddose.study.records import Exclusion
 from feddose.study.spec.settings import Settings, Table
 from feddose.study.tables.participants import beside
-from feddose.tasks.closing import Close
 from feddose.tasks.formulas import require_listed_levels, with_formula
 from feddose.tasks.task import Requests, Task, with_warnings
 
@@ -174,9 +173,8 @@ class States(Task[StatesOptions, BrainStates]):
     def _included(self, site: SiteData) -> Included:
         return Included.of(site, self.formula, StateTimes(states=2, seed=self.scope.seed))
 
-    def summed_people(self, site: SiteData) -> list[Array]:
-        everyone = () if self._known_networks() else super().summed_people(site)
-        return [long_enough(site), self._included(site).people, *everyone]
+    def check_at_site(self, site: SiteData) -> None:
+        self._included(site)
 
     def site_warnings(self, site: SiteData) -> list[str]:
         return self._included(site).warnings()
@@ -185,18 +183,6 @@ class States(Task[StatesOptions, BrainStates]):
         saved = self.options.against
         found = f"those saved from {saved.study}" if saved else self.options.states or "2 to 8"
         return {"Brain states": str(found), "Formula for the states": str(self.formula) or "none"}
-
-    def notices(self) -> list[str]:
-        return [
-            "In states the lead chooses the centres by which this site groups its windows, which "
-            f"are stretches of scans: from {STARTS} starts for each number of states, in at most "
-            f"{MOST_STEPS} steps, and once for each approval. From one step to the next, the "
-            "minimum group of people move or nobody does. But the sums of two starts, or of steps "
-            "far apart, can differ by a single window, and a lead can arrange that. It would show "
-            "one unnamed person's connectivity between networks, over that stretch.",
-            "In states, a state that no other site reports is this site's own sum. With few sites, "
-            "the totals can also give this site's mean share of time in each state.",
-        ]
 
     def terms(self) -> Terms:
         approved = self.formula, _NO_TERMS, _EDGES.measure
@@ -279,7 +265,7 @@ class States(Task[StatesOptions, BrainStates]):
                 step=windows.step,
                 networks=known[0],
                 network_names=known[1],
-                mean=(moments.total / np.maximum(moments.having, 1)).tolist(),
+                mean=search.mean.tolist(),
                 centroids=found.centroids.tolist(),
             ),
             against=against is not None,
@@ -293,13 +279,22 @@ class States(Task[StatesOptions, BrainStates]):
         return with_warnings(result, *doubts(result, found.fit, federation))
 
     def simulate(self, simulation: Simulation, progress: Progress) -> BrainStates:
-        protected = not enough(1, simulation.cohort.minimum_group)
-        return super().simulate(simulation, progress).model_copy(update={"protected": protected})
+        excluded = simulation.cohort.excluded_kinds()
+        return super().simulate(simulation, progress).model_copy(update={"excluded": excluded})
 
-    def at_site(self, folder: Path, sites: Sequence[Site], closing: Close) -> None:
+    def for_readers(self, result: BrainStates, minimum: int) -> BrainStates:
+        counts = {
+            "too_short": unless_few(result.too_short, minimum),
+            "excluded": {kind: unless_few(n, minimum) for kind, n in result.excluded.items()},
+        }
+        return super().for_readers(result, minimum).model_copy(update=counts)
+
+    def at_site(
+        self, folder: Path, sites: Sequence[Site], result: BrainStates, at: Address
+    ) -> None:
         rows, count = [], 0
         for site in sites:
-            kept = Memory(site.store, closing.at).final(closing.at.split)
+            kept = Memory(site.store, at).final(at.split)
             if "stays" not in kept:
                 continue
             count = kept["stays"].shape[1]
@@ -312,8 +307,8 @@ class States(Task[StatesOptions, BrainStates]):
         header = ["participant_id", "site", "state", *MEASURES, "stays", *moves]
         write_atomically(folder / "people.tsv", format_table(header, rows), private=True)
 
-    def write(self, folder: Path, result: BrainStates, excluded: Sequence[Exclusion] = ()) -> None:
+    def write(self, folder: Path, result: BrainStates) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.report.states import write_states
 
-        write_states(folder, result, excluded)
+        write_states(folder, result)

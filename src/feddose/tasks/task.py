@@ -3,11 +3,9 @@ gate all read it from here, and a simulation and a consortium both drive it thro
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeAlias, TypeVar
-
-import numpy as np
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeAlias, TypeVar, get_args, get_origin
 
 from feddose.cohort.guarantee import Guarantee
 from feddose.cohort.holding import Cohort, SiteData
@@ -19,12 +17,12 @@ from feddose.federation.coordinator import Federation
 from feddose.federation.request import Request, RequestTypes, Terms
 from feddose.federation.simulation import Simulation
 from feddose.federation.site import Site
-from feddose.message import Array, UnfitError, require
+from feddose.federation.state import Address
+from feddose.message import UnfitError, require
 from feddose.progress import Progress
+from feddose.study.cautions import for_readers
 from feddose.study.load import Study
-from feddose.study.records import Exclusion
 from feddose.study.spec.settings import Settings, Table
-from feddose.tasks.closing import Close
 from feddose.training.catalogue import find_method
 
 
@@ -59,8 +57,18 @@ class Scope:
     sites: tuple[str, ...]
     seed: int = 0
     sealed: bool = False
-    #: The command that repeats the run.
+    #: The command that repeats the run, with placeholders for paths and for ids.
     command: str = ""
+    #: Whether somebody chose exact results, so that files to hand on may be saved.
+    exact: bool = False
+    #: The epsilon of all the tasks of a private plan.
+    epsilon_in_all: float = 0
+    #: At the lead: the path of each file that the plan names by its digest.
+    files: Mapping[str, str] = field(default_factory=dict)
+
+    def path_of(self, file: str) -> Path:
+        """From an option's digest or, on one machine, its path."""
+        return Path(self.files.get(file, file))
 
     def under(self, guarantee: Guarantee | None) -> "Scope":
         return replace(self, agreement=self.agreement.model_copy(update={"guarantee": guarantee}))
@@ -74,10 +82,9 @@ class Task(ABC, Generic[Options, Result]):
     purpose: ClassVar[str]
     #: The keys of ``[tasks.NAME]`` in a plan.
     options_type: ClassVar[type[Table]] = Table
-    #: Whether its results are for their owner alone, as a model is.
-    confidential: ClassVar[bool] = False
-    #: Whether a simulation puts the tables of people beside them. A model is for handing on.
-    lists_people: ClassVar[bool] = True
+    #: Whether its result is made to be handed on. It then needs epsilon or exact, even on one
+    #: machine, and no table of people is put beside it.
+    is_handed_on: ClassVar[bool] = False
     #: Whether a simulation keeps checkpoints, from which it goes on after an interruption.
     resumable: ClassVar[bool] = False
     #: If not, a diagnosis is read where the study has one, and else every label is NaN.
@@ -100,6 +107,11 @@ class Task(ABC, Generic[Options, Result]):
     def fixed_agreement(cls, options: Options, asked: Settings) -> Agreement | None:
         """The atlas and the settings, where the task dictates them."""
         return None
+
+    @classmethod
+    def file_digests(cls, options: Options) -> dict[str, str]:
+        """For each option that is a path, the file's digest, which takes its place in a plan."""
+        return {}
 
     def check(self) -> None:
         """Refuse what cannot run. No scan has been read, so the atlas may still be empty."""
@@ -153,6 +165,14 @@ class Task(ABC, Generic[Options, Result]):
         """What one run costs a person, where a guarantee covers all that the lead receives."""
         return None
 
+    def is_exact(self) -> bool:
+        """Whether it asks a site anything that no guarantee covers."""
+        return self.rho() is None and bool(self.request_types())
+
+    def result_numbers(self) -> int:
+        """About how many numbers its result holds, if that may be more than a model does."""
+        return 0
+
     def columns(self) -> list[str]:
         """Those of the participants table that its options name."""
         return self.summed_columns()
@@ -161,12 +181,9 @@ class Task(ABC, Generic[Options, Result]):
         """Those of them whose values enter its sums. A site notices when they change."""
         return []
 
-    def summed_people(self, site: SiteData) -> Sequence[Array]:
-        """Each set of a site's people that it sums over, folds aside, for the site to remember.
-
-        Raises ``InputError`` if the site's table cannot answer the task.
-        """
-        return [np.ones(len(site.people), dtype=bool)]
+    def check_at_site(self, site: SiteData) -> None:
+        """Raise ``InputError`` if this site's table cannot answer the task."""
+        return
 
     def site_warnings(self, site: SiteData) -> list[str]:
         """For the page to sign, from the site's own people."""
@@ -188,7 +205,7 @@ class Task(ABC, Generic[Options, Result]):
     def terms(self) -> Terms:
         """Against which each request checks its own fields."""
         scope = self.scope
-        return Terms(scope.agreement, scope.sites, scope.seed, scope.sealed, self.splits().count)
+        return Terms(scope.agreement, scope.sites, scope.seed, self.splits().count)
 
     def admit(self, request: Request[Any]) -> None:
         """At a site: raise ``UnfitError`` unless an honest run would ask this."""
@@ -231,19 +248,34 @@ class Task(ABC, Generic[Options, Result]):
         """``run``, with whatever can be added when the sites are in reach."""
         return with_warnings(self.run(simulation.federation, progress), *simulation.cohort.warnings)
 
-    def closing(self, result: Result) -> Close:
-        """What each site is sent at the end, for ``at_site``."""
-        return Close()
+    @classmethod
+    def result_type(cls) -> Any:
+        """The second type in ``Task[Options, Result]``, as which a site reads the result."""
+        bases = (base for kind in cls.__mro__ for base in vars(kind).get("__orig_bases__", ()))
+        return next(get_args(base)[1] for base in bases if get_origin(base) is Task)
 
-    def at_site(self, folder: Path, sites: Sequence[Site], closing: Close) -> None:
+    def for_readers(self, result: Result, minimum: int) -> Result:
+        """The result as it is written: without names, and under the rule on small groups."""
+        return result.model_copy(update={"warnings": for_readers(result.warnings)})
+
+    def for_sites(self, result: Result) -> Result:
+        """As much of a written result as one message to each site can hold."""
+        return result
+
+    def at_site(self, folder: Path, sites: Sequence[Site], result: Result, at: Address) -> None:
         """Write what is about single people. A site gives itself, and a simulation all of them."""
         return
 
     @abstractmethod
-    def write(self, folder: Path, result: Result, excluded: Sequence[Exclusion] = ()) -> None:
-        """The coordinator's files. Only a simulation knows who was ``excluded``."""
+    def write(self, folder: Path, result: Result) -> None:
+        """The files of the result, which name nobody."""
 
-    def addressed_closing(self, result: Result, federation: Federation) -> Close:
+    def deliver(self, folder: Path, site: Site, result: Result, at: Address) -> None:
+        """At a consortium's site: the result's files, and those about its own people."""
+        self.at_site(folder, [site], result, at)
+        self.write(folder, result)
+
+    def last_address(self, federation: Federation) -> Address:
+        """From which ``at_site`` finds what the run left at a site."""
         step = next(iter(self.methods()), self.name)
-        at = federation.coordinator(step, Split(seed=self.scope.seed)).address
-        return self.closing(result).model_copy(update={"at": at})
+        return federation.coordinator(step, Split(seed=self.scope.seed)).address

@@ -1,24 +1,29 @@
 """One model, trained on everybody."""
 
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import Cohort
 from feddose.cohort.questions import require_private_forms
 from feddose.errors import InputError, warn
 from feddose.evaluation.results import Results, read_results
 from feddose.federation.coordinator import Federation
-from feddose.federation.describe import DESCRIBING, Describe, Description, describe_sites
+from feddose.federation.describe import (
+    DESCRIBING,
+    Describe,
+    Description,
+    describe_sites,
+    shareable_sites,
+)
 from feddose.federation.simulation import Simulation
 from feddose.federation.site import Site
-from feddose.federation.state import Memory
+from feddose.federation.state import Address, Memory
 from feddose.files import format_table, write_atomically
 from feddose.message import Message
 from feddose.progress import Progress
 from feddose.study.problems import at, some
-from feddose.study.records import Exclusion
 from feddose.study.spec.settings import Table
-from feddose.tasks.closing import Close
 from feddose.tasks.task import UNCITED, Requests, Task, with_warnings
 from feddose.training.catalogue import find_method
 from feddose.training.everyone import require_trainable, train_on_everyone
@@ -49,8 +54,7 @@ class Train(Task[TrainOptions, Trained]):
 
     name = "train"
     options_type = TrainOptions
-    confidential = True
-    lists_people = False
+    is_handed_on = True
     _cited: tuple[Path, Results] | None = None
 
     @property
@@ -108,18 +112,30 @@ class Train(Task[TrainOptions, Trained]):
 
         sites, guarantee = self._described(federation), self.agreement.guarantee
         model, _ = train_on_everyone(federation, self.method, self.scope.seed, progress)
+        if not (guarantee or self.agreement.outcome.is_number):
+            people, share = model.setup.people, model.setup.case_share
+            require_both_classes(people, round(share * people), federation.minimum_group)
         if not (guarantee or self.reads_windows()):
-            # Sealed sites then sum no windows, and the model must not depend on where it ran.
+            # The model is then the same whether its sites hold series or matrices.
             model = model.model_copy(update={"setup": model.setup.of_whole_scan()})
         found = convergence_warnings(model.method, model.facts)
         if guarantee:
-            found = budget_warnings(guarantee, self.settings, model.setup.people)
+            found = budget_warnings(
+                guarantee, self.settings, model.setup.people, self.scope.epsilon_in_all
+            )
         saved, results = SavedModel(self.agreement, model), self._cited and self._cited[1]
+        card_with = partial(
+            model_card,
+            saved,
+            study=self.scope.study,
+            sites=shareable_sites(sites, federation.minimum_group),
+            in_all=self.scope.epsilon_in_all,
+        )
         try:
-            card = model_card(saved, study=self.scope.study, sites=sites, results=results)
+            card = card_with(results=results)
         except InputError as error:
             # Results that prove unfit are left off, rather than lose the training.
-            card = model_card(saved, study=self.scope.study, sites=sites)
+            card = card_with()
             found.append(f"{UNCITED}: {error}")
         return Trained(model=model, card=card, warnings=tuple(found))
 
@@ -129,6 +145,9 @@ class Train(Task[TrainOptions, Trained]):
         if guarantee := self.agreement.guarantee:
             sites = cohort.listed_sites()
             cohort = under_guarantee(cohort, guarantee.epsilon, guarantee.delta, sites)
+        elif not self.agreement.outcome.is_number:
+            people = cohort.people
+            require_both_classes(len(people), int(people.labels.sum()), cohort.minimum_group)
         warn(cohort_warnings(cohort))
         return cohort
 
@@ -146,19 +165,14 @@ class Train(Task[TrainOptions, Trained]):
             trained = trained.model_copy(update={"warnings": ()})
         return with_warnings(trained, *simulation.cohort.warnings)
 
-    def closing(self, result: Trained) -> Close:
-        return Close(model=result.model, card=result.card)
-
-    def at_site(self, folder: Path, sites: Sequence[Site], closing: Close) -> None:
+    def deliver(self, folder: Path, site: Site, result: Trained, at: Address) -> None:
         """The global model, the site's own, and what each makes of the site's people."""
         from feddose.report.card import write_site_card
 
-        (site,), model = sites, closing.model
-        if model is None:
-            return
+        (model := result.model).check(self.terms(), self.method)
         data, method = site.data, find_method(self.method)(self.agreement)
-        people, state = data.people, Memory(site.store, closing.at).final(closing.at.split)
-        self.write(folder / "model", Trained(model=model, card=closing.card, warnings=()))
+        people, state = data.people, Memory(site.store, at).final(at.split)
+        self.write(folder / "model", result)
         own = method.own_model(model, people, state, data.device)
         # The site's own is fitted to its people without noise, so it must claim no guarantee.
         exact = self.agreement.model_copy(update={"guarantee": None})
@@ -185,7 +199,7 @@ class Train(Task[TrainOptions, Trained]):
         header = ["participant_id", true, outcome.heading, f"site_{outcome.heading}"]
         write_atomically(folder / "predictions.tsv", format_table(header, rows))
 
-    def write(self, folder: Path, result: Trained, excluded: Sequence[Exclusion] = ()) -> None:
+    def write(self, folder: Path, result: Trained) -> None:
         from feddose.report.card import write_card
 
         write_model(folder, SavedModel(self.agreement, result.model))

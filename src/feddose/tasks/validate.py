@@ -13,8 +13,8 @@ from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.errors import InputError
 from feddose.evaluation.characteristics import AskCharacteristics
+from feddose.evaluation.flow import flow_of
 from feddose.evaluation.metrics import tallies
-from feddose.evaluation.one_machine import completed
 from feddose.evaluation.results import Results
 from feddose.evaluation.run import CONFOUNDS
 from feddose.evaluation.validation import (
@@ -31,6 +31,7 @@ from feddose.federation.request import Request, RequestTypes, Terms
 from feddose.federation.simulation import Simulation
 from feddose.message import require
 from feddose.progress import Progress
+from feddose.study.cautions import Caution
 from feddose.study.spec.settings import Settings, Table
 from feddose.study.tables.participants import beside
 from feddose.tasks.scoring import ScoringTask
@@ -42,7 +43,7 @@ from feddose.training.trained import Model
 
 
 class ValidateOptions(Table):
-    #: The model's folder, on the lead's machine.
+    #: The model's folder, on the lead's machine. The plan holds its digest instead.
     model: str
     method: str
     digest: str
@@ -67,6 +68,10 @@ class Validate(ScoringTask[ValidateOptions]):
     @classmethod
     def fixed_agreement(cls, options: ValidateOptions, asked: Settings) -> Agreement:
         return frozen_agreement(read_model(Path(options.model)).agreement, asked)
+
+    @classmethod
+    def file_digests(cls, options: ValidateOptions) -> dict[str, str]:
+        return {"model": options.digest}
 
     def check_in_consortium(self, others: Sequence[str]) -> None:
         """Nothing is trained, so a pooled control's model will do."""
@@ -103,10 +108,10 @@ class Validate(ScoringTask[ValidateOptions]):
             require(model_digest(request.model) == self.options.digest, "model", "method")
 
     def _model(self) -> Model:
-        model = read_model(Path(self.options.model)).model
+        model = read_model(folder := self.scope.path_of(self.options.model)).model
         if model_digest(model) != self.options.digest:
             raise InputError(
-                f"{self.options.model} is no longer the model that the sites approved. Put that "
+                f"{folder} is no longer the model that the sites approved. Put that "
                 "one back, or propose a new plan."
             )
         return model
@@ -127,14 +132,18 @@ class Validate(ScoringTask[ValidateOptions]):
         return with_groups_spelled_out(cohort)
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Results:
-        results = completed(self.run(simulation.federation, progress), simulation, self.splits())
+        results = self.run(simulation.federation, progress)
+        results = results.model_copy(update={"flow": flow_of(simulation.cohort)})
         setup, people = self._model().setup, simulation.cohort.people
         unlike = [
             person.participant.participant_id
             for at, person in enumerate(people.members)
             if misfits(setup, people.take(slice(at, at + 1)))
         ]
-        found = unlike_warnings(unlike, "feddose predict's")
+        general = (
+            "Some scans are unlike the training scans. The note of feddose predict says which."
+        )
+        found = (Caution(each, general) for each in unlike_warnings(unlike, "feddose predict's"))
         return with_warnings(results, *found, *simulation.cohort.warnings)
 
     def named_splits(self, results: Results) -> list[tuple[str, Split]]:

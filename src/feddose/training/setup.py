@@ -6,7 +6,7 @@ from typing import Generic
 
 import numpy as np
 
-from feddose.cohort.disclosure import blurred_cases, enough
+from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.modules import find_modules, whole_brain
 from feddose.cohort.outcome import Scale
@@ -72,17 +72,14 @@ class AskTotals(TrainingRequest[Totals]):
         sums = np.zeros(site.agreement.feature_shape)
         for _, chunk in people.chunks(sums.size) if self.scans else ():
             sums += chunk.read(len(sums))[0].sum(axis=0)
-        having = people.edge_counts()
         known, values = np.isfinite(people.covariates), np.nan_to_num(people.covariates)
         covariates = np.stack([known.sum(axis=0), values.sum(axis=0), (values**2).sum(axis=0)])
         return Totals(
             people=len(people),
-            cases=0
-            if people.outcome.is_number
-            else blurred_cases(people.labels, site.minimum_group),
-            channels=sums * enough(having, site.minimum_group),
-            edge_counts=having * enough(having, site.minimum_group),
-            covariates=covariates * enough(covariates[0], site.minimum_group),
+            cases=0 if people.outcome.is_number else float(people.labels.sum()),
+            channels=sums,
+            edge_counts=people.edge_counts(),
+            covariates=covariates,
         )
 
 
@@ -114,9 +111,8 @@ def outcome_scale(coordinator: Coordinator) -> Scale:
     variance = squares / people - (summed / people) ** 2
     if variance <= 1e-14 * squares / people:
         raise TooFewPeopleError(
-            f"The outcome {quote(coordinator.agreement.settings.outcome.column)} is constant, or "
-            "at each site all but one or two people have the same value, which a site may not "
-            "single out. Choose another column."
+            f"The outcome {quote(coordinator.agreement.settings.outcome.column)} is constant among "
+            "the people who train. Choose another column."
         )
     return Scale(mean=summed / people, deviation=np.sqrt(variance))
 
@@ -164,8 +160,11 @@ def _training_sites(coordinator: Coordinator) -> tuple[str, ...]:
 
 
 def centred_setup(coordinator: Coordinator, totals: Totals, *, scans: bool = True) -> Setup:
-    mean = (totals.channels / np.maximum(totals.edge_counts, 1)).astype(np.float32)
-    known, covariate_sums, squares = totals.covariates
+    """An edge or a covariate that only a few people have is left out: its mean is theirs."""
+    minimum = min(coordinator.minimum_group, totals.people)
+    seen = enough(totals.edge_counts, minimum)
+    mean = (totals.channels * seen / np.maximum(totals.edge_counts, 1)).astype(np.float32)
+    known, covariate_sums, squares = totals.covariates * enough(totals.covariates[0], minimum)
     covariate_mean = covariate_sums / np.maximum(known, 1)
     variance = squares / np.maximum(known, 1) - covariate_mean**2
     # Rounding in the sums leaves a constant covariate a trace of variance.
@@ -178,7 +177,7 @@ def centred_setup(coordinator: Coordinator, totals: Totals, *, scans: bool = Tru
         sites=_training_sites(coordinator),
         mean=mean,
         scale=np.ones(len(mean), dtype=np.float32),
-        unseen_edges=np.flatnonzero(totals.edge_counts == 0),
+        unseen_edges=np.flatnonzero(~seen),
         log_energy_mean=np.zeros(len(mean)),
         log_energy_deviation=np.zeros(len(mean)),
         covariate_mean=covariate_mean,

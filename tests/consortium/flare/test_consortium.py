@@ -105,10 +105,11 @@ class Cluster:
 
     def propose(self, name, text, approvers=SITES):
         source, plan = self.root / f"{name}.toml", self.root / f"{name}.json"
-        source.write_text(f'regions = "{MARKER}/regions.tsv"\n{text}')
+        chosen = "" if "[privacy]" in text else "[privacy]\nexact = true"
+        source.write_text(f'regions = "{MARKER}/regions.tsv"\n{text}\n{chosen}')
         lead.propose(self.hub.root, source, plan)
         for site in approvers:
-            member.approve(self.sites[site].root, plan)
+            self.approve(self.sites[site].root, plan)
         return plan
 
     def entries(self, site):
@@ -116,8 +117,9 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, approve):
     cluster = Cluster(tmp_path_factory.mktemp("flare") / "with a space")
+    cluster.approve = approve
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.syspath_prepend(PLUGIN)
@@ -162,7 +164,8 @@ def test_evaluation_gives_the_simulations_counts_over_loopback_alone(cluster):
 
     status = lead.run(cluster.hub.root, plan, "evaluate", out, progress=note_addresses)
     overrides = ["training.rounds=2", "training.head_rounds=3"]
-    simulated = evaluate(cluster.study, cluster.root / "simulated", folds=2, overrides=overrides)
+    evaluate(cluster.study, cluster.root / "simulated", folds=2, overrides=overrides)
+    simulated = read_results(cluster.root / "simulated" / "results.json")
     deployed = read_results(out / "results.json")
     assert deployed.sites == simulated.sites
     found, expected = deployed.methods["feddose"], simulated.methods["feddose"]
@@ -192,7 +195,9 @@ def test_an_installed_method_runs_at_the_sites_and_gets_nothing_by_cheating(clus
 
 def test_an_installed_analysis_arrives_without_a_file_and_gives_its_simulations_result(cluster):
     age = round(float(pd.read_table(cluster.study.with_name("participants.tsv")).age.median()), 1)
-    (source := cluster.root / "older.toml").write_text(f"regions = 12\n[tasks.older]\nage = {age}")
+    (source := cluster.root / "older.toml").write_text(
+        f"regions = 12\n[tasks.older]\nage = {age}\n[privacy]\nexact = true"
+    )
     plan = lead.propose(hub := cluster.hub.root, source)
 
     def states():
@@ -201,7 +206,7 @@ def test_an_installed_analysis_arrives_without_a_file_and_gives_its_simulations_
     until(lambda: states() == {"waiting"})
     for folder in cluster.sites.values():
         page = member.preview(folder.root).page.read_text()
-        member.approve(folder.root, plan.digest[:8], code=plan.code)
+        member.approve(folder.root, plan.digest[:8], code=plan.code, exact=True)
     assert "The software will count the people over an age." in page
     assert "<code>AskOlder</code></td><td>how many people are over the plan&#39;s age" in page
     until(lambda: states() == {"approved"})
@@ -214,6 +219,10 @@ def test_an_installed_analysis_arrives_without_a_file_and_gives_its_simulations_
     assert 30 < simulated.people < 42
     deployed = json.loads((cluster.root / "older" / "older.json").read_text())
     assert deployed["people"] == simulated.people
+    for folder in cluster.sites.values():
+        assert (
+            json.loads(next(folder.root.glob("results/older-*/older.json")).read_text()) == deployed
+        )
 
 
 @contextmanager
@@ -320,7 +329,7 @@ def test_a_plan_that_has_ended_is_refused_by_the_lead_and_by_the_sites(cluster):
     plan.write(cluster.root / "ended.json")
     for folder in cluster.sites.values():
         # As an approval of 2019 would have left it.
-        grant(folder, plan, read_own_cohort(folder.membership(), plan).people)
+        grant(folder, plan, read_own_cohort(folder.membership(), plan).people, exact=True)
     with pytest.raises(InputError, match="ended on 2020-01-01"):
         lead.run(cluster.hub.root, cluster.root / "ended.json", "train", cluster.root / "late")
     with pytest.raises(FederationError, match="Propose a new plan") as stopped:
@@ -382,7 +391,10 @@ def test_a_revoked_site_is_out_at_once_and_only_its_new_key_comes_back(cluster, 
     # Only the open round was asked twice.
     assert sum(each["run"] == status.run for each in cluster.entries("Köln")) <= status.rounds + 1
     overrides = ["training.rounds=10", "training.head_rounds=3"]
-    whole = train(cluster.study, tmp_path / "whole", overrides=overrides) / "weights.safetensors"
+    whole = (
+        train(cluster.study, tmp_path / "whole", exact=True, overrides=overrides)
+        / "weights.safetensors"
+    )
     assert (out / whole.name).read_bytes() == whole.read_bytes()
     assert {each.state for each in member.check(site.root)[:5]} == {"ok"}
 
@@ -399,7 +411,10 @@ def test_a_sealed_run_whose_site_and_server_are_killed_resumes_to_the_same_bits(
         cluster.start(name)
     assert lead.resume(cluster.hub.root).sealed
     overrides = ["training.rounds=10", "training.head_rounds=3"]
-    whole = train(cluster.study, tmp_path / "whole", overrides=overrides) / "weights.safetensors"
+    whole = (
+        train(cluster.study, tmp_path / "whole", exact=True, overrides=overrides)
+        / "weights.safetensors"
+    )
     assert (out / whole.name).read_bytes() == whole.read_bytes()
 
 

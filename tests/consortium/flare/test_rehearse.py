@@ -41,7 +41,7 @@ def is_alive(process):
 def rehearse(study, folder, *options, interrupt=None):
     """Returns the exit status, the output and every process that the command started."""
     (scratch := folder / "scratch").mkdir()
-    words = ["consortium", "rehearse", study, "--out", folder / "model", *options]
+    words = ["consortium", "rehearse", study, "--exact", "--out", folder / "model", *options]
     seen, deadline = set(), time.monotonic() + PATIENCE
     with (folder / "output").open("w") as output:
         command = psutil.Popen(
@@ -81,7 +81,7 @@ def rehearsed(study, tmp_path_factory):
 
 
 def test_a_sealed_rehearsal_gives_the_bits_that_train_gives(rehearsed, study, tmp_path):
-    models = rehearsed / "model", train(study, tmp_path / "trained", seed=3)
+    models = rehearsed / "model", train(study, tmp_path / "trained", exact=True, seed=3)
     first, second = ((model / "weights.safetensors").read_bytes() for model in models)
     assert first == second
 

@@ -144,7 +144,7 @@ def test_the_lead_is_not_told_to_resume_what_a_new_approval_discards(
         with pytest.raises(FederationError, match="feddose consortium run") as stopped:
             lead.resume(direct.lead.root)
         assert "consortium resume" not in str(stopped.value)
-        member.approve(folder.root, direct.plan_file)
+        direct.consent(folder.root, direct.plan_file)
     assert lead.run(direct.lead.root, direct.plan_file, "train", tmp_path / "out").rounds
 
 

@@ -4,9 +4,7 @@ import pandas as pd
 import pytest
 
 import feddose
-from feddose.cohort.disclosure import few
 from feddose.consortium import member
-from feddose.evaluation.number_tally import AskGroupErrors
 
 QUICK = "[training]\nrounds = 2\nhead_rounds = 3\n"
 SCORE = '[outcome]\ncolumn = "score"\nrange = [0, 100]\n'
@@ -26,30 +24,23 @@ def study(tmp_path_factory):
     return study
 
 
-def test_it_gives_the_simulations_bits_and_its_page_is_true(
-    study, make_direct, tmp_path, monkeypatch
-):
-    direct, pictures, compute = make_direct(tmp_path, study), [], AskGroupErrors.compute
+def test_it_gives_the_simulations_bits_and_its_page_is_true(study, make_direct, tmp_path):
+    direct = make_direct(tmp_path, study)
     direct.propose(f"[tasks.train]\n[tasks.evaluate]\nfolds = 2\n{SCORE}")
     page = member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
-    assert "train a model that predicts score" in page and "here lack the outcome" in page
+    assert "train a model that predicts score" in page
     assert "and of controls" not in page.replace("repetition time of cases and of controls", "")
 
-    model = feddose.train(study, tmp_path / "model", outcome="score", jobs=1)
+    model = feddose.train(study, tmp_path / "model", exact=True, outcome="score", jobs=1)
     weights = [(own / "weights.safetensors").read_bytes() for own in (model, direct.run().result)]
     assert weights[0] == weights[1]
 
-    def noting(*arguments):
-        pictures.append((reply := compute(*arguments)).picture.sum(axis=1))
-        return reply
-
     simulated = feddose.evaluate(study, tmp_path / "out", outcome="score", folds=2, jobs=1)
-    monkeypatch.setattr(AskGroupErrors, "compute", noting)
     deployed = feddose.read_results(direct.run("evaluate").result / "results.json")
     ours, theirs = (each.methods["feddose"] for each in (simulated, deployed))
     assert [m.value for m in ours.metrics.values()] == [m.value for m in theirs.metrics.values()]
     assert theirs.people == 71 and theirs.by_site.keys() == deployed.site_mean.by_site.keys()
-    assert any(map(any, pictures)) and not any(few(each, 5).any() for each in pictures)
+    assert ours.bands == theirs.bands and min(band.people for band in theirs.bands) >= 5
 
 
 def test_a_private_plan_pays_as_a_classifiers_does_and_refuses_nobodys_value(
@@ -63,8 +54,11 @@ def test_a_private_plan_pays_as_a_classifiers_does_and_refuses_nobodys_value(
     )
     direct, tasks = make_direct(tmp_path, odd), "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n"
     classifier = direct.propose(f"{tasks}[privacy]\nepsilon = 8", approvers=[])
-    plan = direct.propose(f"{tasks}{SCORE}[privacy]\nepsilon = 8")
+    plan = direct.propose(f"{tasks}{SCORE}[privacy]\nepsilon = 8", approvers=[])
+    for site in direct.names:
+        direct.approve(site, most_epsilon=50)
     assert plan.total_rho() == classifier.total_rho()
-    assert "public range of 0 to 100" in (direct.run().result / "MODEL_CARD.md").read_text()
+    card = (direct.run().result / "MODEL_CARD.md").read_text()
+    assert "public range of 0 to 100" in card and "epsilon 14 is too large" in card
     assert "for score, is" in (direct.run("evaluate").result / "report.html").read_text()
     assert "has spent what it approved" in direct.run().status().reason

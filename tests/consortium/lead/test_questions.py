@@ -8,7 +8,6 @@ from feddose.api import validate as validate_module
 from feddose.api.train import train
 from feddose.cohort.splits import Split
 from feddose.consortium import member
-from feddose.consortium.lead.proposal import read_proposal
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.site.holdings import fingerprint, read_own_cohort
 from feddose.consortium.site.inspection import inspect
@@ -48,12 +47,8 @@ def refused(direct, task, request):
 
 
 def test_a_deployed_validation_gives_the_simulations_counts_of_the_approved_model(direct, tmp_path):
-    model = train(direct.study, tmp_path / "model", method="static-federated", jobs=1)
-    (tmp_path / "lead.toml").write_text('[tasks.validate]\nmodel = "model"')
-    direct.plan = read_proposal(tmp_path / "lead.toml", direct.names, direct.keys)
-    direct.plan.write(tmp_path / "plan.json")
-    for folder in direct.sites.values():
-        member.approve(folder.root, tmp_path / "plan.json")
+    model = train(direct.study, tmp_path / "model", exact=True, method="static-federated", jobs=1)
+    direct.propose('[tasks.validate]\nmodel = "model"', settings="", regions=False)
     run = direct.run("validate")
     assert (run.status().reason, run.status().sealed) == ("", True)
     deployed = read_results(run.result / "results.json")
@@ -61,7 +56,7 @@ def test_a_deployed_validation_gives_the_simulations_counts_of_the_approved_mode
     assert values(*deployed.methods.values()) == values(*simulated.methods.values())
     own = direct.sites["site01"].results(run.root.name) / "predictions.tsv"
     assert own.read_text() in (tmp_path / "simulated" / "predictions.tsv").read_text()
-    listed = member.preview(direct.sites["site01"].root, tmp_path / "plan.json").replies
+    listed = member.preview(direct.sites["site01"].root, direct.plan_file).replies
     assert {"Tally", "Moments"} <= {each.type for each in listed}
 
     approved = read_model(model).model
@@ -106,11 +101,11 @@ def test_a_site_refuses_the_questions_that_its_plan_does_not_ask(direct):
     assert not plan.task("evaluate").terms().has_split(splits[0].model_copy(update={"quarters": 1}))
 
 
-def test_a_plan_spells_out_its_cuts_and_a_site_keeps_its_minimum(direct):
+def test_a_plan_spells_out_its_cuts_and_names_nobody(direct):
     with pytest.raises(InputError, match="a plan lists the groups"):
         direct.propose(EVALUATE + '[reporting]\nsubgroups = ["sex"]')
     most = [f"participant_id=synthetic-site01-{number:03d}" for number in range(1, 23)]
-    with pytest.raises(InputError, match="leaves out only 2 people"):
+    with pytest.raises(InputError, match="names a person or a file"):
         direct.propose(f"[analysis]\nonly = {most}", approvers=["site01"])
     with pytest.raises(InputError, match="--adjust-for has no private form"):
         direct.propose('[analysis]\nadjust_for = ["age"]\n[privacy]\nepsilon = 4', approvers=[])

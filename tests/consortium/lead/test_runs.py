@@ -35,7 +35,7 @@ def predictions(folders):
 
 @pytest.fixture(scope="module")
 def simulated_model(tmp_path_factory, synthetic_study):
-    return train(synthetic_study, tmp_path_factory.mktemp("model") / "model", jobs=1)
+    return train(synthetic_study, tmp_path_factory.mktemp("model") / "model", exact=True, jobs=1)
 
 
 def test_training_gives_the_simulations_model_and_each_site_its_own(direct, simulated_model):
@@ -140,7 +140,9 @@ def test_garbage_is_named_and_the_run_resumes_to_the_same_model(direct, simulate
 
 def test_a_model_without_dynamics_is_the_simulations_too(direct, tmp_path):
     direct.propose("[model]\ndynamic = false")
-    simulated = train(direct.study, tmp_path / "simulated", overrides=["model.dynamic=false"])
+    simulated = train(
+        direct.study, tmp_path / "simulated", exact=True, overrides=["model.dynamic=false"]
+    )
     assert weights(direct.run().result) == weights(simulated)
 
 
@@ -160,7 +162,7 @@ def test_a_run_that_stops_at_every_round_ends_at_the_same_model(direct, tmp_path
         if direct.resume(run).status().state == "complete":
             break
     assert len(lost) == run.status().rounds
-    simulated = train(direct.study, tmp_path / "simulated", method="fedbn", jobs=1)
+    simulated = train(direct.study, tmp_path / "simulated", exact=True, method="fedbn", jobs=1)
     assert weights(run.result) == weights(simulated)
 
 
@@ -224,4 +226,6 @@ def test_an_atlas_may_be_given_by_its_number_of_regions(tmp_path, synthetic_stud
     with pytest.raises(InputError, match="13"):
         direct.propose(regions=13)
     direct.propose(regions=12)
-    assert weights(direct.run().result) == weights(train(study, tmp_path / "simulated", jobs=1))
+    assert weights(direct.run().result) == weights(
+        train(study, tmp_path / "simulated", exact=True, jobs=1)
+    )

@@ -12,8 +12,8 @@ MEMBERS = ["../x", "Köln"]
 
 @pytest.fixture
 def propose(tmp_path):
-    def read(text):
-        (tmp_path / "lead.toml").write_text(f"regions = 12\n{text}", encoding="utf-8")
+    def read(text, privacy="[privacy]\nexact = true"):
+        (tmp_path / "lead.toml").write_text(f"regions = 12\n{text}\n{privacy}", encoding="utf-8")
         return read_proposal(tmp_path / "lead.toml", MEMBERS, {})
 
     return read
@@ -71,19 +71,27 @@ def test_a_plan_of_another_protocol_version_is_refused(propose, tmp_path):
         read_plan(path)
 
 
-@pytest.mark.parametrize(
-    ("text", "count"),
-    [
-        ("[tasks.train]", 0),
-        ("[tasks.evaluate]\n[tasks.explain]", 1),
-        ("[tasks.evaluate]\nfolds = 4\nrepeats = 2\n[tasks.explain]", 3),
-    ],
-)
-def test_partitions_are_counted_over_the_tasks(propose, text, count):
-    assert propose(text).partitions() == count
-
-
 def test_no_name_reaches_a_path_or_a_command():
     identities = {identity_of(name) for name in ("Köln", "Koln", "../x", "a b; rm", "server")}
     assert len(identities) == 5
     assert all(each.replace("-", "").isalnum() and each.isascii() for each in identities)
+
+
+@pytest.mark.parametrize(
+    ("text", "privacy", "message"),
+    [
+        ("", "", "(?s)private or exact.*epsilon = 3.*exact = true"),
+        ("", "[privacy]\nexact = false", "private or exact"),
+        ("exact = true", "", "move exact under a line that says .privacy."),
+        ("", "[privacy]\ndelta = 1e-6", "without epsilon"),
+        ("", "[privacy]\nexact = true\nepsilon = 3", "has both"),
+        ("", '[privacy]\nexact = "no"', "privacy.exact"),
+        ("[tasks.export]\nharmonise = true", "", "private or exact"),
+        # Without named networks, they are found from the sites' mean edges.
+        ("[tasks.export]", "", "private or exact"),
+        ("[tasks.train]\n[tasks.explain]", "[privacy]\nepsilon = 3", "explain has no private form"),
+    ],
+)
+def test_a_plan_that_sends_anything_is_private_or_exact(propose, text, privacy, message):
+    with pytest.raises(InputError, match=message):
+        propose(text, privacy)

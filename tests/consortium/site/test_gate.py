@@ -71,7 +71,7 @@ def changed(message, place, value):
         ("Describe", "group_column", "participant_id", "form"),
         ("AskTally", "splits", lambda splits: splits[:1], "split"),
         ("AskTally", "splits", lambda s: (s[0], changed(s[1], "repeat", 10**9)), "split"),
-        ("Close", "folds", lambda folds: folds[:1], "split"),
+        ("Close", "at.split.seed", 1, "split"),
         ("AskCoreEnergy", "tucker.temporal", np.zeros((9, 9)), "form"),
         ("AskResamples", "merged", lambda merged: merged + 10**6, "form"),
         ("AskSiteMaxima", "everyone", lambda sums: sums[None], "form"),
@@ -248,7 +248,7 @@ def test_withdrawal_takes_effect_mid_run_and_purges_only_that_site(direct, tmp_p
     assert sorted(kept) == [".f32"] * 48 + [".scan"] * 48
     assert member.verify_log(folder.root).answered == {plan.digest: 4}
 
-    member.approve(folder.root, direct.plan_file)
+    direct.consent(folder.root, direct.plan_file)
     assert "site site01 has no state of this run" in direct.resume(run).status().reason
 
 
@@ -262,7 +262,7 @@ def test_preview_lists_what_a_run_then_sends_and_approves_nothing(direct):
     assert totals.fields["channels"] == (4, 12 * 13 // 2)
 
     for each in direct.sites.values():
-        member.approve(each.root, direct.plan_file)
+        direct.consent(each.root, direct.plan_file)
     assert {direct.run(task).status().state for task in ("evaluate", "explain")} == {"complete"}
     entries = [json.loads(line) for line in folder.audit_log.read_text().splitlines()]
     sent = {e["request"]["type"]: e["reply"]["size"] for e in entries if e["reply"]}

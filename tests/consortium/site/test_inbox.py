@@ -3,7 +3,7 @@
 import pytest
 
 from feddose.consortium import member
-from feddose.consortium.shared.outbox import Outbox, keep, plan_statuses
+from feddose.consortium.shared.outbox import Outbox, keep, plan_statuses, stored_plan
 from feddose.consortium.shared.post import LARGEST_PLAN, MOST_WAITING
 from feddose.consortium.site.inbox import receive, report_of
 from feddose.consortium.site.policy import read_policy
@@ -44,19 +44,19 @@ def test_approval_needs_the_previewed_hash_and_the_code(direct, sealing):
     plan, folder = sent(direct, f"sealing = {sealing}\n{CONFOUNDS}"), direct.sites["site01"]
     deliver(direct)
     with pytest.raises(InputError, match="Run feddose consortium preview"):
-        member.approve(folder.root, plan.digest[:8], code=plan.code)
+        member.approve(folder.root, plan.digest[:8], code=plan.code, exact=True)
     assert plan.code in member.preview(folder.root).page.read_text()
     assert read_atlas(next(folder.pages.glob("regions-*.tsv"))) == plan.agreement.atlas
     for named in (plan.digest, direct.plan_file):
         with pytest.raises(InputError, match="give --code"):
-            member.approve(folder.root, named)
+            member.approve(folder.root, named, exact=True)
     with pytest.raises(InputError, match="not the one given"):
-        member.approve(folder.root, plan.digest, code="0" * 32)
+        member.approve(folder.root, plan.digest, code="0" * 32, exact=True)
     with pytest.raises(InputError, match="first 8 or more"):
-        member.approve(folder.root, plan.digest[:7], code=plan.code)
+        member.approve(folder.root, plan.digest[:7], code=plan.code, exact=True)
     assert not read_policy(folder).studies
 
-    member.approve(folder.root, plan.digest[:8].upper(), code=plan.code)
+    member.approve(folder.root, plan.digest[:8].upper(), code=plan.code, exact=True)
     member.withdraw(direct.sites["site02"].root, plan.digest[:8])
     assert deliver(direct) == {"site01": "approved", "site02": "withdrawn", "site03": "waiting"}
 
@@ -85,9 +85,18 @@ def test_a_lead_cannot_fill_a_sites_disk_or_log(direct):
     assert deliver(direct)["site01"] == "waiting"
 
 
-def test_a_plan_that_was_changed_in_the_inbox_is_not_the_one_named(direct):
+def test_a_plan_that_was_damaged_in_the_inbox_is_not_shown_and_comes_again(direct):
     plan, folder = sent(direct), direct.sites["site01"]
     deliver(direct)
     plan.model_copy(update={"seed": 1}).write(next(folder.inbox.iterdir()))
-    with pytest.raises(InputError, match="is damaged"):
-        member.preview(folder.root)
+    with pytest.raises(InputError, match="This site has: none"):
+        member.preview(folder.root, plan.digest)
+    assert deliver(direct)["site01"] == "waiting"
+    assert member.preview(folder.root).plan == plan
+
+
+def test_a_plan_that_was_damaged_at_the_lead_is_not_sent(direct):
+    plan = sent(direct)
+    plan.model_copy(update={"seed": 1}).write(stored_plan(direct.lead, plan.digest))
+    assert Outbox(direct.lead).next_plan("site01", report_of(direct.sites["site01"])) is None
+    assert "propose it again" in plan_statuses(direct.lead)[0].name

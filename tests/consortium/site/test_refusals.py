@@ -61,7 +61,7 @@ def test_a_lead_cannot_find_a_sum_by_bisecting_on_its_bound(direct):
     assert {ask(direct, scaled(by)) for by in (1.0, 2.0, 1e4, 1e9)} == {"halted"}
     assert "site01 has halted this plan" in direct.run().status().reason
     assert "approve the plan again" in folder.halt(plan.digest).read_text()
-    member.approve(folder.root, direct.plan_file)
+    direct.consent(folder.root, direct.plan_file)
     assert direct.run().status().state == "complete"
 
 
@@ -82,14 +82,14 @@ def test_the_last_reply_of_a_private_run_does_not_wait_for_the_sites_results(dir
     results, replied, write = (
         direct.sites["site01"].results(run.root.name),
         threading.Event(),
-        Train.at_site,
+        Train.deliver,
     )
 
     def only_after_the_reply(*arguments):
         assert replied.wait(60)
         write(*arguments)
 
-    monkeypatch.setattr(Train, "at_site", only_after_the_reply)
+    monkeypatch.setattr(Train, "deliver", only_after_the_reply)
     assert [ask(direct, close), ask(direct, close)] == ["answered"] * 2
     assert not results.exists()
     replied.set()
@@ -124,15 +124,31 @@ def test_no_person_decides_whether_a_private_selection_is_refused(own_copy, mark
     with_column(own_copy.study, "arm", ["b"] * marked + ["a"] * (72 - marked))
     own_copy.propose(f'[analysis]\nonly = ["arm=a"]\n{PRIVATE}')
     assert own_copy.run().status().state == "complete"
-    with pytest.raises(InputError, match=r"only 1 person|'a'"):
-        own_copy.propose('[analysis]\nonly = ["arm=a"]')
 
 
-def test_the_exact_task_of_a_private_plan_still_refuses_to_leave_out_one_person(own_copy):
+def test_an_exact_selection_may_leave_out_one_person(own_copy):
     with_column(own_copy.study, "arm", ["b"] + ["a"] * 71)
-    own_copy.propose(f'[tasks.train]\n[tasks.explain]\n[analysis]\nonly = ["arm=a"]\n{PRIVATE}')
-    status = own_copy.run("explain").status()
-    assert status.rounds == 0 and "site01 cannot answer for the plan's selection" in status.reason
+    own_copy.propose(f'{CONFOUNDS}\n[analysis]\nonly = ["arm=a"]')
+    assert read_model(own_copy.run().result).model.setup.people == 71
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("sex", "M"), ("diagnosis", "control"), ("scanner", "old")]
+)
+def test_a_site_where_a_column_is_constant_can_preview_every_task(own_copy, column, value):
+    with_column(own_copy.study, "scanner", ["old", "new", "new"] * 24)
+    table = pd.read_table(own_copy.study.with_name("participants.tsv"), dtype=str)
+    with_column(own_copy.study, column, table[column].where(table.site != "site01", value))
+    formula = 'formula = "diagnosis + age + sex + scanner"\npermutations = 9'
+    levels = 'levels = { scanner = ["old", "new"] }'
+    own_copy.propose(
+        f"[tasks.associate]\n{formula}\n{levels}\n[tasks.states]\nstates = 2\n{formula}\n{levels}\n"
+        f'[tasks.export]\nharmonise = true\nkeep = ["diagnosis", "sex", "scanner"]\n{levels}\n'
+        "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n[tasks.explain]\npermutations = 9"
+    )
+    found = member.preview(own_copy.sites["site01"].root, own_copy.plan_file)
+    assert {"associate", "states", "export", "feddose"} <= {each.step for each in found.replies}
+    assert own_copy.run("associate").status().reason == ""
 
 
 def test_a_sites_own_epsilon_is_at_the_default_delta(own_copy):
@@ -184,5 +200,6 @@ def test_a_withheld_count_does_not_follow_from_the_published_ones(own_copy):
     results = json.loads((own_copy.run("evaluate").result / "results.json").read_text())
     stated = [site["cases"] for site in results["sites"].values()]
     assert stated == [None, None, 12]
+    # The total less the stated count is of two sites.
     setup = read_model(own_copy.run().result).model.setup
-    assert setup.case_share * setup.people == pytest.approx(24 + 2.5)
+    assert setup.case_share * setup.people == pytest.approx(27)

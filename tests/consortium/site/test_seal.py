@@ -130,7 +130,7 @@ def test_no_site_is_left_out_of_a_sum_unless_it_approved_the_plan(four):
     old_proof = {"site04": earlier.greetings["site04"].consents["site01"]}
     assert lead.ask("site01", Introduce(at=lead.at, consents=old_proof)) == "key"
 
-    member.approve(four.sites["site04"].root, four.plan_file)
+    four.consent(four.sites["site04"].root, four.plan_file)
     proofs = lead.ask("site04", Greet(at=lead.at)).consents
     for site in FOUR[:3]:
         assert lead.ask(site, Introduce(at=lead.at, consents={"site04": proofs[site]})) == Done()
@@ -156,22 +156,26 @@ def test_a_swapped_key_is_refused_by_its_site_and_by_the_others_code(four):
     swap_key(four, "site02")
     four.propose(CONFOUNDS, approvers=[])
     with pytest.raises(InputError, match="not this site's own"):
-        member.approve(four.sites["site02"].root, four.plan_file)
+        four.consent(four.sites["site02"].root, four.plan_file)
     with pytest.raises(InputError, match="sites hold different keys"):
-        member.approve(four.sites["site01"].root, four.plan_file, code=code)
+        member.approve(four.sites["site01"].root, four.plan_file, code=code, exact=True)
     assert not any(read_policy(folder).studies for folder in four.sites.values())
 
 
-def test_the_log_says_whether_the_code_was_checked_and_a_policy_may_demand_it(four):
-    plan, folder = four.propose(CONFOUNDS), four.sites["site01"]
-    edit_policy(folder, require_code=True)
-    assert Lead(four).greetings["site01"] == "code"
-    with pytest.raises(InputError, match="require_code"):
-        member.approve(folder.root, four.plan_file)
-    member.approve(folder.root, four.plan_file, code=plan.sealing.code.upper().replace("-", " "))
-    outcomes = [json.loads(line)["outcome"] for line in folder.audit_log.read_text().splitlines()]
-    assert (outcomes[0], outcomes[-1]) == ("approved, code not checked", "approved, code confirmed")
+def test_a_sealed_plan_needs_its_preview_and_its_code_even_from_a_file(four):
+    plan, folder = four.propose("[privacy]\nepsilon = 3", FOUR[1:]), four.sites["site01"]
+    with pytest.raises(InputError, match="Run feddose consortium preview"):
+        member.approve(folder.root, four.plan_file, code=plan.code)
+    with pytest.raises(InputError, match="give --code"):
+        four.approve("site01", code=None)
+    four.approve("site01", code=plan.code.upper().replace("-", " "))
+    assert "approved, code confirmed" in folder.audit_log.read_text()
     assert isinstance(Lead(four).greetings["site01"], Greeting)
+
+    # As an earlier release could leave it.
+    older = folder.policy.read_text().replace("code_checked = true", "code_checked = false")
+    folder.policy.write_text(f"require_code = false\n{older}")
+    assert Lead(four).greetings["site01"] == "code"
 
 
 def test_a_policy_may_demand_sealing(four):
@@ -196,7 +200,7 @@ def test_one_mask_never_covers_two_values(four):
 
     member.withdraw(folder.root)
     edit_policy(folder, minimum_group=5)
-    member.approve(folder.root, four.plan_file)
+    four.consent(folder.root, four.plan_file)
     assert lead.ask("site01", request) == "run"
     assert isinstance(lead.ask("site01", Greet(at=lead.at)), Greeting)
     assert lead.ask("site01", request) == "nonce"
@@ -208,7 +212,7 @@ def test_a_run_of_the_same_name_has_new_masks_once_any_nonce_is_new(four):
     for renewed in None, "site01", "site02":
         if renewed:
             member.withdraw(four.sites[renewed].root)
-            member.approve(four.sites[renewed].root, four.plan_file)
+            four.consent(four.sites[renewed].root, four.plan_file)
         lead = Lead(four)
         assert lead.people(lead.count()) == 48
         seen.append(lead.ask("site01", lead.count()).words["people"].item())
@@ -272,4 +276,4 @@ def test_a_site_on_another_protocol_is_named_before_round_one(four):
     four.tamper = lambda site, body, answer: type(answer)(answer.request, old)
     status = four.run().status()
     assert status.rounds == 0
-    assert "site site01 speaks protocol 1 and the lead 3" in status.reason
+    assert "site site01 speaks protocol 1 and the lead 4" in status.reason

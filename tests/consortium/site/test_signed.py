@@ -14,7 +14,7 @@ from pydantic import create_model
 import feddose
 from feddose.cohort.splits import Split
 from feddose.consortium import member
-from feddose.consortium.lead.proposal import read_proposal, with_exposed_sites
+from feddose.consortium.lead.proposal import with_exposed_sites
 from feddose.consortium.shared.messages import FORMALITIES, Refusal, RunName
 from feddose.consortium.shared.notices import notices
 from feddose.consortium.site import policy
@@ -74,7 +74,9 @@ PLANS = {
 def consortium(tmp_path_factory, synthetic_study, make_direct):
     """With each site's people, read once."""
     direct = make_direct(tmp_path_factory.mktemp("signed"), synthetic_study)
-    feddose.train(synthetic_study, direct.root / "model", method="static-federated", jobs=1)
+    feddose.train(
+        synthetic_study, direct.root / "model", exact=True, method="static-federated", jobs=1
+    )
     plan = direct.propose("[tasks.train]\n[tasks.states]", approvers=[])
     return direct, {k: read_own_cohort(own.membership(), plan) for k, own in direct.sites.items()}
 
@@ -100,12 +102,11 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
 ):
     (direct, cohorts), name = consortium, title.split()[0]
     if name == "validate":
-        (direct.root / "lead.toml").write_text(PLANS[title])
-        plan = read_proposal(direct.root / "lead.toml", direct.names, direct.keys)
+        plan = direct.propose(PLANS[title], approvers=[], settings="", regions=False)
     else:
         own = {"settings": ""} if re.search("training|baselines", PLANS[title]) else {}
         plan = direct.propose(PLANS[title], approvers=[], **own)
-    task, sent, sites = plan.task(name), set(), {}
+    task, sent, sites = plan.task(name, files=direct.lead.files()), set(), {}
     for site, cohort in cohorts.items():
         data = replace(cohort, agreement=plan.agreement).site_data(site, cohort.people)
         sites[site] = Site(replace(data, simulated=True))
@@ -114,7 +115,7 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
     listed = {row[0] for row in request_rows(plan) if row[1]}
     assert listed - {kind.__name__ for kind in FORMALITIES} == sent
 
-    grant(direct.sites["site01"], plan, cohorts["site01"].people)
+    grant(direct.sites["site01"], plan, cohorts["site01"].people, exact=True)
     run = str(RunName(plan.digest, f"{name}-1", name))
     at = Address(run=run, method=next(iter(task.requests())), split=Split(seed=0))
     for other in {kind.__name__ for kind in every_request} - listed | {"AskSomethingNew"}:
@@ -131,7 +132,7 @@ def test_the_page_has_a_row_for_each_request_and_says_what_it_cannot_promise(dir
     assert list(rows) == [*direct.plan.requests(), "Greet", "Introduce", "Close"]
     assert (rows["Describe"], rows["AskTotals"]) == ("<b>this site&#39;s</b>", "the total")
     assert "in the column scanner_vendor leaves under the site" in page
-    assert "may have as few as 3 of either" in page and "halts the plan here" in page
+    assert "whole sites are held out" in page and "halts the plan here" in page
 
 
 def edit_approval(direct, site, edit):
@@ -152,15 +153,17 @@ def test_an_approval_from_before_the_lists_keeps_its_types_and_gains_none(direct
     status = direct.run().status()
     assert status.rounds == 0
     assert status.reason.count("refused a type of request") == 1 and "site02" in status.reason
-    member.approve(direct.sites["site02"].root, direct.plan_file)
+    direct.consent(direct.sites["site02"].root, direct.plan_file)
     assert direct.run().status().state == "complete"
 
 
-def test_an_optional_request_that_is_struck_from_the_approval_is_withheld(direct):
+def test_a_site_can_keep_its_own_results_by_an_option_or_in_its_policy(direct):
     direct.propose('[tasks.evaluate]\nfolds = 2\nmethods = ["confounds"]')
     edit_approval(direct, "site02", lambda approval: approval["requests"].remove("AskSiteFigures"))
+    direct.approve("site03", keep_own_results=True)
+    direct.approve("site03")
     results = feddose.read_results(direct.run("evaluate").result / "results.json")
-    assert set(results.methods["confounds"].by_site) == {"site01", "site03"}
+    assert (set(results.confounds.by_site), results.confounds.people) == ({"site01"}, 72)
 
 
 def test_a_page_from_before_another_plan_spent_the_budget_must_be_previewed_again(direct):
@@ -170,9 +173,9 @@ def test_a_page_from_before_another_plan_spent_the_budget_must_be_previewed_agai
     direct.propose(PRIVATE)
     assert direct.run().status().state == "complete"
     with pytest.raises(InputError, match="Run feddose consortium preview"):
-        member.approve(folder, later, by="The officer")
+        member.approve(folder, later, code=direct.plan.code, by="The officer")
     assert "has spent 3 so far" in member.preview(folder, later).page.read_text()
-    member.approve(folder, later, by="The officer")
+    member.approve(folder, later, code=direct.plan.code, by="The officer")
 
 
 def test_a_site_that_joins_late_is_warned_as_the_others_and_the_lead_are(tmp_path, make_direct):

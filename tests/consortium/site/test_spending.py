@@ -101,11 +101,15 @@ def test_a_run_pays_its_epsilon_once_and_the_ledger_outlasts_plans(direct):
     folder = direct.sites["site01"]
     member.withdraw(folder.root)
     set_policy(folder, most_epsilon=4)
-    propose(direct, f"seed = 1\n{PRIVATE}")
+    propose(direct, f"seed = 1\n{PRIVATE}", approvers=["site02", "site03"])
     found = member.preview(folder.root, direct.plan_file)
     assert found.spending.spent == pytest.approx(3, abs=1e-4) and found.spending.left == 0
     assert found.spending.after == pytest.approx(epsilon_of(2 * RHO, 1e-5))
-    assert any("past most_epsilon" in each for each in found.warnings)
+    assert any("past its cap of 4" in each for each in found.warnings)
+    with pytest.raises(InputError, match=r"--most-epsilon 4\.5"):
+        direct.approve("site01")
+    direct.approve("site01", most_epsilon=4.5)
+    set_policy(folder, most_epsilon=4)
     assert "past its cap" in direct.run().status().reason
     assert [spent(direct, site) for site in direct.sites] == pytest.approx([RHO] * 3)
 
@@ -150,7 +154,7 @@ def test_a_damaged_ledger_stops_the_site(direct, harm):
     path.write_bytes(path.read_bytes()[:-1] + b" ") if harm == "flip" else path.unlink()
     assert "damaged privacy ledger" in direct.run().status().reason
     with pytest.raises(InputError, match="ledger is damaged or missing"):
-        member.approve(direct.sites["site01"].root, direct.plan_file)
+        direct.consent(direct.sites["site01"].root, direct.plan_file)
 
 
 def lose(folder, *patterns):
@@ -178,7 +182,7 @@ def test_a_new_log_does_not_reset_a_lost_ledger(direct, withdrawn, also):
     if withdrawn == "after":
         member.withdraw(folder.root)
     with pytest.raises(InputError, match="new-ledger"):
-        member.approve(folder.root, direct.plan_file)
+        direct.consent(folder.root, direct.plan_file)
     assert not ledger_path(folder).exists()
 
 
@@ -252,7 +256,7 @@ def test_a_new_log_does_not_reset_with_whom_the_site_was_summed(direct, harm):
         folder.partners.write_bytes(older)
     assert "new-company" in command("new-log", folder.root).output
     with pytest.raises(InputError, match="company is damaged or missing"):
-        member.approve(folder.root, direct.plan_file)
+        direct.consent(folder.root, direct.plan_file)
     assert command("new-company", folder.root, *withdrawn).exit_code == 0
     assert read_partners(folder).answered == before.answered != ()
     assert "is not lost" in str(command("new-company", folder.root).exception)
@@ -292,7 +296,7 @@ def test_a_private_task_answers_nothing_exact_and_no_sum_with_too_little_noise(d
     assert [reply_to(direct, each).reason for each in refused] == ["type", "type", "form"]
 
 
-def test_no_model_from_the_lead_makes_a_site_fail_on_its_data(direct, monkeypatch):
+def test_no_model_from_the_lead_makes_a_site_fail_on_its_data(direct):
     plan = propose(direct, f"{PRIVATE}[tasks.evaluate]\nfolds = 2\n")
     _, request, _ = stop_at(direct, KeepScores, "evaluate")
     huge = np.full_like(request.model.edge_filter, 3e38)
@@ -302,8 +306,7 @@ def test_no_model_from_the_lead_makes_a_site_fail_on_its_data(direct, monkeypatc
     splits = tuple(plan.task("evaluate").splits())
     exact = AskTally(at=whole, among=asked(direct, AskMean)[0].among, splits=splits)
     assert reply_to(direct, exact) == Refusal(reason="type")
-    monkeypatch.setattr(type(plan.task("evaluate")), "at_site", lambda *_: 1 / 0)
-    close = Close(at=whole, folds=tuple(zip("01", splits, strict=True)))
+    close = Close.enclosing(Done(), whole)
     assert reply_to(direct, close) == reply_to(direct, close) == Done()
     direct.gates["site01"].wait()
     assert any(direct.sites["site01"].root.glob("results/*/FAILED.txt"))
@@ -327,7 +330,15 @@ def test_the_total_has_the_declared_noise(make_direct, tmp_path, synthetic_study
 
 
 def test_a_private_evaluation_pays_for_its_folds_and_its_tally(direct, tmp_path):
-    plan = propose(direct, "[privacy]\nepsilon = 2000\n[tasks.evaluate]\nfolds = 2\n")
+    plan = propose(direct, "[privacy]\nepsilon = 2000\n[tasks.evaluate]\nfolds = 2\n", approvers=[])
+    with pytest.raises(InputError, match="past its cap of 10"):
+        direct.approve("site01")
+    for wrong in 0, np.inf, np.nan:
+        with pytest.raises(InputError, match="--most-epsilon: epsilon is"):
+            direct.approve("site01", most_epsilon=wrong)
+    for site in direct.names:
+        direct.approve(site, most_epsilon=5000)
+    assert "cap of epsilon 5000" in direct.sites["site01"].audit_log.read_text()
     run = direct.run("evaluate")
     assert run.status().state == "complete", run.status().reason
     cost = 1.5 * rho_of(2000, 1e-5)
@@ -351,16 +362,16 @@ def test_a_private_evaluation_pays_for_its_folds_and_its_tally(direct, tmp_path)
 
 def test_a_site_can_forbid_tasks_without_a_guarantee(direct):
     folder = direct.sites["site01"]
-    set_policy(folder, require_guarantee=True, most_epsilon=8)
+    set_policy(folder, require_guarantee=True, most_epsilon=9)
     with pytest.raises(InputError, match="require_guarantee"):
         propose(direct, "")
-    propose(direct, f"{PRIVATE}[tasks.train]\n[tasks.evaluate]\n[tasks.explain]\npermutations = 9")
-    assert "without the privacy guarantee" in direct.run("explain").status().reason
+    assert "will refuse the plan" in member.warnings_on(folder.root, direct.plan)[0]
+    propose(direct, f"{PRIVATE}[tasks.train]\n[tasks.evaluate]\n")
     shown = CliRunner().invoke(
         app, ["consortium", "preview", str(folder.root), str(direct.plan_file)]
     )
-    assert "no privacy guarantee" in shown.output and "will refuse explain" in shown.output
-    assert "would spend" in shown.output and "Left under the cap of 8" in shown.output
+    assert f"The whole plan: epsilon {epsilon_of(5.5 * RHO, 1e-5):.3g}" in shown.output
+    assert "would spend" in shown.output and "Left under the cap of 9" in shown.output
     assert spent(direct) == 0
     set_policy(folder, least_colluding=2)
     assert "without the privacy guarantee" in direct.run().status().reason

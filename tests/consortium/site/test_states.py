@@ -7,9 +7,8 @@ import pytest
 
 import feddose
 from feddose.consortium import member
-from feddose.consortium.lead.proposal import read_proposal
-from feddose.consortium.shared.messages import Refusal, RunName
-from feddose.dynamics.requests import MOST_ROUNDS, AskStateMatrices, AskStateSums, fit_name
+from feddose.consortium.shared.messages import Refusal
+from feddose.dynamics.requests import MOST_ROUNDS, fit_name
 from feddose.federation.summing import Summand
 from feddose.federation.wire import decode, encode
 from feddose.linear.formula import Formula
@@ -44,8 +43,9 @@ def test_a_consortium_gives_the_simulations_bits_and_the_rows_stay_at_the_sites(
     simulated = feddose.states(direct.study, out := tmp_path / "out", states=3, jobs=1)
     deployed = json.loads((run.result / "results.json").read_text())
     own = simulated.model_dump(mode="json")
-    for key in "states", "curve", "surrogates", "people", "too_short":
+    for key in "states", "curve", "surrogates", "people":
         assert deployed[key] == own[key]
+    assert (own["too_short"], deployed["too_short"]) == (1, None)
     assert deployed["saved"]["centroids"] == own["saved"]["centroids"]
     assert (run.result / "matrices.npy").read_bytes() == (out / "matrices.npy").read_bytes()
     assert any(row["p_corrected"] for row in deployed["tests"]["rows"])
@@ -71,35 +71,15 @@ def test_a_site_takes_only_the_plans_networks_starts_rounds_and_formula(ran):
     assert refusal(direct, first_of(sent, "AskGroupTimes"), formula=Formula.adding([])) == "form"
 
 
-def test_a_second_run_gets_no_other_centroids_and_no_second_matrix(ran):
-    direct, _, sent = ran
-    name = str(RunName(direct.plan.digest, "states-2", "states"))
-
-    def again(request, round_=None):
-        at = request.at.model_copy(update={"run": name, "round": round_ or request.at.round})
-        among = request.among.model_copy(update={"nonces": request.among.nonces | nonce})
-        return request.model_copy(update={"at": at, "among": among})
-
-    nonce, greet = {}, first_of(sent, "Greet")
-    body = direct.gates["site02"].answer(encode(again(greet))).body
-    nonce = {"site02": decode(body, [greet.reply_type]).nonce}
-    assert [refusal(direct, again(each)) for each in sent[2:5]] == [None] * 3
-    step, matrices = (first_of(sent, kind.__name__) for kind in (AskStateSums, AskStateMatrices))
-    moved = {fit: own + 1e-3 for fit, own in step.centroids.items()}
-    assert refusal(direct, again(step), centroids=moved) == "repeated"
-    assert refusal(direct, again(matrices, MOST_ROUNDS - 1)) == "repeated"
-
-
 def test_a_plan_can_hold_saved_states_and_then_takes_no_others(ran, make_direct, tmp_path):
     direct, run = make_direct(tmp_path, ran[0].study), ran[1]
-    source = tmp_path / "lead.toml"
-    source.write_text(f"[tasks.states]\nagainst = '{run.result}'\nformula = ''")
-    direct.plan = read_proposal(source, direct.names, direct.keys)
-    direct.plan.write(tmp_path / "plan.json")
-    page = member.preview(direct.sites["site01"].root, tmp_path / "plan.json").page.read_text()
-    assert "can differ by a single window" in page and "those saved from" in page
-    for folder in direct.sites.values():
-        member.approve(folder.root, tmp_path / "plan.json")
+    direct.propose(
+        f"[tasks.states]\nagainst = '{run.result}'\nformula = ''", settings="", regions=False
+    )
+    assert (
+        "those saved from"
+        in member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
+    )
     again = direct.run("states")
     assert again.status().reason == ""
     before, after = (json.loads((own.result / "results.json").read_text()) for own in (run, again))

@@ -37,7 +37,7 @@ def test_sites_answer_on_the_last_day_and_refuse_from_the_next(direct, monkeypat
     assert "site site01 refused a plan whose end date has passed" in direct.run().status().reason
     assert "ended on 2999-12-31" in member.warnings_on(folder.root, direct.plan)[0]
     with pytest.raises(InputError, match="ended on 2999-12-31"):
-        member.approve(folder.root, direct.plan_file)
+        direct.consent(folder.root, direct.plan_file)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_policy_may_demand_each_term_even_of_a_plan_that_was_approved(direct, 
     folder.policy.write_text(folder.policy.read_text().replace(f"{rule} = false", f"{rule} = true"))
     assert "site01 refused a plan without the purpose" in direct.run().status().reason
     with pytest.raises(InputError, match=f"{rule}.* gives {key}"):
-        member.approve(folder.root, direct.plan_file)
+        direct.consent(folder.root, direct.plan_file)
     assert (
         direct.propose(TERMS + CONFOUNDS, approvers=["site01"]).digest in folder.policy.read_text()
     )
@@ -86,30 +86,27 @@ def test_the_page_says_what_an_officer_must_know_and_keeps_the_leads_words_as_te
     copy = direct.root / "page.html"
     page = member.preview(direct.sites["site01"].root, direct.plan_file, out=copy).page
     text = page.read_text()
-    said = "2999-12-31", "24 people", "head motion", "site=site01", "not anonymous", "withdraw"
+    said = "2999-12-31", "24 people", "head motion", "site=site01", "could rebuild", "withdraw"
     assert [each for each in (*said, plan.sealing.code, plan.digest) if each not in text] == []
     assert (text.count("&lt;script&gt;"), "<script" in text, "<img" in text) == (4, False, False)
     assert "synthetic-site01" not in text
     assert (copy.read_text(), page.stat().st_mode & 0o077) == (text, 0)
 
 
-def test_the_page_of_a_private_plan_has_the_budget_and_says_which_task_has_none(direct):
-    def page(tasks):
-        direct.propose(f"{tasks}\n[privacy]\nepsilon = 3", approvers=[])
-        return member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
-
-    text = page("")
+def test_the_page_of_a_private_plan_has_its_cost_and_says_what_the_lead_left_out(direct):
+    direct.propose("[privacy]\nepsilon = 3", approvers=[])
+    text = member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
     assert "<b>epsilon 3</b>" in text
-    assert "states no purpose" in text and "has no end date" in text
-    assert "not anonymous" not in text and "head motion" not in text
-    assert "none for <bdi>explain" in page("[tasks.train]\n[tasks.explain]\npermutations = 1")
+    assert text.count("<b>not stated.</b>") == 3 and "has no end date" in text
+    assert "could rebuild" not in text and "head motion" not in text
 
 
 def test_an_approval_records_who_signed_which_page(tmp_path, synthetic_study, make_direct):
     study = shutil.copytree(synthetic_study.parent, tmp_path / "study") / "study.toml"
     direct = make_direct(tmp_path, study)
-    direct.propose(CONFOUNDS, approvers=["site01"])
+    direct.propose("sealing = false\n[privacy]\nepsilon = 3", approvers=[])
     folder = direct.sites["site01"]
+    member.approve(folder.root, direct.plan_file)
     assert last_entry(folder)["by"].startswith("account ") and "page" not in last_entry(folder)
 
     def is_signed():

@@ -11,6 +11,7 @@ from feddose.cli.console import (
     DeltaOption,
     DeviceOption,
     EpsilonOption,
+    ExactOption,
     OutcomeOption,
     SeedOption,
     SetOption,
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
-    from feddose.consortium.shared.notices import cuts_of, protection_of
+    from feddose.consortium.shared.notices import EXACT_RISK, cuts_of, protection_of
     from feddose.training.private.budget import least_people
 
     say(f"Study: {plan.name}\nHash: {plan.digest}\nSites: {', '.join(plan.sites)}")
@@ -49,7 +50,10 @@ def print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
     for task in plan.all_tasks():
         fits = f"{', '.join(task.methods())}; fits of each: {task.fits()}; " * bool(task.methods())
         say(f"Task {task.name}: {fits}{protection_of(plan, task.name)}")
+    if plan.exact_tasks():
+        say(f"This plan is exact. {EXACT_RISK}")
     if guarantee := plan.agreement.guarantee:
+        say(f"The whole plan: epsilon {plan.total_epsilon():.3g}.")
         say(
             f"Each fit: epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}, even if "
             f"{guarantee.colluding} of the sites collude with the lead. To learn much, it needs "
@@ -71,10 +75,7 @@ def print_spending(spending: "Spending | None") -> None:
         f"Epsilon here, at delta {spending.delta:g}: {spending.spent:.3g} spent so far. This plan "
         f"would spend {spending.plan:.3g}, which makes {spending.after:.3g} in all."
     )
-    if spending.cap is None:
-        say("The policy has no cap. Set one with most_epsilon.")
-    else:
-        say(f"Left under the cap of {spending.cap:g} after it: one fit at {spending.left:.3g}.")
+    say(f"Left under the cap of {spending.cap:g} after it: one fit at {spending.left:.3g}.")
 
 
 def print_run(status: "RunStatus") -> None:
@@ -96,6 +97,7 @@ def rehearse(
     seed: SeedOption = 0,
     epsilon: EpsilonOption = None,
     delta: DeltaOption = None,
+    exact: ExactOption = False,
     overrides: SetOption = None,
     device: DeviceOption = "cpu",
     sealed: Annotated[
@@ -119,6 +121,7 @@ def rehearse(
             seed=seed,
             epsilon=epsilon,
             delta=delta,
+            exact=exact,
             overrides=overrides or (),
             device=device,
             sealed=sealed,
@@ -164,7 +167,7 @@ def preview(
 
     with progress_bars() as progress:
         found = member.preview(folder, plan, out=out, progress=progress)
-    print_plan(found.plan, found.warnings)
+    print_plan(found.plan, [*found.data_warnings, *found.warnings])
     say(f"Usable people here: {found.people}\nMinimum group: {found.minimum_group}")
     rows = []
     for reply in found.replies:
@@ -178,10 +181,13 @@ def preview(
     say_table(["Step", "Reply", "The lead sees", "Times", "Largest", "Fields"], rows)
     say_table(["Request", "The reply holds", "The lead sees"], request_rows(found.plan))
     print_spending(found.spending)
-    say("Nothing was sent. No reply names a person, but totals and models can still leak.")
+    say("Nothing was sent.")
     say(f"The page to print and sign: {out or found.page}")
     named = shlex.join([str(folder), plan or found.plan.digest[:16]])
-    say(f"Then: feddose consortium approve {named} --code CODE --by NAME")
+    flags = " --exact" * bool(found.plan.exact_tasks())
+    if found.spending and found.spending.needed_cap:
+        flags += f" --most-epsilon {found.spending.needed_cap:g}"
+    say(f"Then: feddose consortium approve {named}{flags} --code CODE --by NAME")
 
 
 def approve(
@@ -190,6 +196,27 @@ def approve(
     code: Annotated[
         str | None, typer.Option(help="The plan's code, as the other sites read it to you.")
     ] = None,
+    exact: Annotated[
+        bool,
+        typer.Option(
+            "--exact",
+            help="Consent to an exact plan, from which the lead or another site could rebuild "
+            "your participants' connectivity and diagnoses.",
+        ),
+    ] = False,
+    most_epsilon: Annotated[
+        float | None,
+        typer.Option(
+            metavar="E", help="Set this site's cap on epsilon, over all plans. It is 10 at first."
+        ),
+    ] = None,
+    keep_own_results: Annotated[
+        bool,
+        typer.Option(
+            "--keep-own-results",
+            help="Leave this site's own estimates and metrics out of the results.",
+        ),
+    ] = False,
     by: ByOption = None,
 ) -> None:
     """Site: agree to answer a plan."""
@@ -197,14 +224,18 @@ def approve(
     from feddose.consortium import member
 
     with progress_bars() as progress:
-        approved = member.approve(folder, plan, code=code, by=by, progress=progress)
+        approved = member.approve(
+            folder,
+            plan,
+            code=code,
+            exact=exact,
+            most_epsilon=most_epsilon,
+            keep_own_results=keep_own_results,
+            by=by,
+            progress=progress,
+        )
     print_plan(approved, member.warnings_on(folder, approved))
     print_spending(member.spending_of(folder, approved))
-    if approved.sealing and code is None:
-        note(
-            "The code was not checked, so the lead could have swapped the other sites' keys. "
-            "Compare it with them by another route, and approve again with --code."
-        )
     say(f"Approved, in {folder / 'policy.toml'}")
 
 

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 
 from feddose.consortium.shared.folders import Credential, LeadFolder, SiteFolder
 from feddose.errors import DamagedFileError, InputError
+from feddose.study.problems import in_a_command
 
 _LIFE = timedelta(days=1095)
 _NOTICE = timedelta(days=90)
@@ -107,7 +108,7 @@ def require_valid(folder: LeadFolder | SiteFolder) -> None:
         if now > certificate.not_valid_after_utc:
             raise InputError(
                 f"{whose} certificate expired on {certificate.not_valid_after_utc:%Y-%m-%d}, by "
-                f"this machine's clock. Run feddose consortium renew {folder.root}."
+                f"this machine's clock. Run feddose consortium renew {in_a_command(folder.root)}."
             )
 
 
@@ -118,7 +119,7 @@ def expiry_warnings(folder: LeadFolder | SiteFolder) -> list[str]:
     root = read(folder.root_certificate).not_valid_after_utc
     found = _notice("The root", root, "It cannot be renewed: the lead creates a new consortium.")
     for whose, path in _own(folder).items():
-        fix = f"Run feddose consortium renew {folder.root}."
+        fix = f"Run feddose consortium renew {in_a_command(folder.root)}."
         found += _notice(whose, read(path).not_valid_after_utc, fix)
     if isinstance(folder, LeadFolder):
         for site, held in folder.consortium().credentials.items():

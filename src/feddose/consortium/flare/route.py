@@ -24,6 +24,8 @@ from feddose.errors import DamagedFileError, InputError
 _SECONDS = 10.0
 #: OpenSSL's codes for a certificate that is not valid yet, and one that no longer is.
 _OUT_OF_DATE = 9, 10
+#: Its codes for a certificate of another name, and of another address.
+_OF_ANOTHER = 62, 64
 
 
 class ShutOutError(InputError):
@@ -95,8 +97,6 @@ def _context(folder: SiteFolder) -> ssl.SSLContext:
             f"{key} or its certificate is damaged or missing. Restore it from a backup, or run "
             "feddose consortium renew with --new-keys."
         ) from None
-    # As in FLARE, which checks the server's name at a later step.
-    context.check_hostname = False
     return context
 
 
@@ -104,7 +104,9 @@ def _context(folder: SiteFolder) -> ssl.SSLContext:
 async def dialling(folder: SiteFolder, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
     """One request to the server, with the site's key."""
     route, context = route_of(folder), _context(folder)
-    url, limit = f"https://{route.host}:{route.port}/f3", aiohttp.ClientTimeout(_SECONDS)
+    url = f"https://{route.host}:{route.port}/f3"
+    # The limit is on silence, so that a large plan can cross a slow link.
+    limit = aiohttp.ClientTimeout(connect=_SECONDS, sock_read=_SECONDS)
     async with (
         aiohttp.ClientSession(timeout=limit) as session,
         session.get(url, ssl=context, proxy=route.proxy, allow_redirects=False, **options) as reply,
@@ -117,7 +119,7 @@ async def _ask(folder: SiteFolder) -> tuple[int, str | None]:
         return response.status, response.headers.get("Date")
 
 
-def _explain(error: Exception, route: Route) -> str:
+def why_unreachable(error: Exception, route: Route) -> str:
     target = f"{route.host}:{route.port}"
     allow = f"Ask IT to allow outbound TCP to {target}"
     match error:
@@ -129,7 +131,12 @@ def _explain(error: Exception, route: Route) -> str:
                 "lead whether the server is running."
             )
         case aiohttp.ClientConnectorCertificateError():
-            if getattr(error.certificate_error, "verify_code", None) in _OUT_OF_DATE:
+            if (code := getattr(error.certificate_error, "verify_code", None)) in _OF_ANOTHER:
+                return (
+                    f"what answers has a certificate of this consortium, but is not {route.host}. "
+                    "Tell the lead, and ask IT where that name leads."
+                )
+            if code in _OUT_OF_DATE:
                 return (
                     "the server's certificate is out of date by this machine's clock. Ask IT to "
                     "check the clock, and the lead to run feddose consortium renew."
@@ -163,7 +170,7 @@ def knock(folder: SiteFolder) -> float | None:
     try:
         status, date = asyncio.run(_ask(folder))
     except (aiohttp.ClientError, OSError) as error:
-        raise InputError(f"No route to {route}: {_explain(error, route)}") from None
+        raise InputError(f"No route to {route}: {why_unreachable(error, route)}") from None
     if status == HTTPStatus.FORBIDDEN:
         raise ShutOutError(
             f"The server at {route} refuses this site's key, which was revoked or replaced. Ask "

@@ -38,14 +38,15 @@ def propose(
 ) -> "Plan":
     """Turn the lead's study file into the plan that each site approves.
 
+    A plan that sends anything needs ``epsilon`` or ``exact`` under ``[privacy]``.
     It goes to the sites over their connections, unless ``out`` names a new file for it.
     ``send`` does both.
     """
-    from feddose.consortium.lead.proposal import read_proposal, with_exposed_sites
+    from feddose.consortium.lead.proposal import read_proposal, with_exposed_sites, without_paths
 
     lead = LeadFolder(Path(folder))
     plan = read_proposal(Path(study), lead.consortium().sites, known_keys(lead))
-    plan = with_exposed_sites(plan, lead)
+    plan = with_exposed_sites(without_paths(plan, lead), lead)
     if out is not None:
         if Path(out).suffix != ".json":
             raise InputError(f"A plan is JSON, so end its name in .json, unlike {out}.")
@@ -100,7 +101,7 @@ def run(
     with claiming(Path(out)):
         begun = new_run(lead, agreed, task, Path(out))
         if results is not None:
-            write_atomically(begun.figures, Path(results).read_bytes())
+            write_atomically(begun.figures, Path(results).read_bytes(), private=True)
             begun.update(figures=True)
         return follow(lead, begun, progress)
 

@@ -21,6 +21,7 @@ from feddose.consortium.shared.runs import RunFolder
 from feddose.errors import FederationError, InputError, UnwritableError
 from feddose.federation.coordinator import Federation, SiteDroppedError
 from feddose.files import new_folder
+from feddose.tasks.closing import Close
 from feddose.tasks.task import UNCITED, Task
 
 _REPORT_EVERY = 0.2
@@ -63,6 +64,7 @@ class _Attempt:
         coordinator = self.federation.coordinator("greet", Split(seed=self.plan.seed))
         greetings = coordinator.collect(Greet())
         self.channel.nonces = {site: greeting.nonce for site, greeting in greetings.items()}
+        self.federation.minimum_group = max(each.minimum_group for each in greetings.values())
         if self.plan.sealing:
             proofs = {
                 site: {k: g.consents[site] for k, g in greetings.items() if site in g.consents}
@@ -75,21 +77,23 @@ class _Attempt:
             if self.status.figures:
                 task.citing(self.run.figures)
         except InputError as error:
-            return [f"{UNCITED}: {error}"]
+            return [f"{UNCITED}: {str(error).replace(str(self.run.figures), 'their file')}"]
         return []
 
     def carry_out(self) -> None:
         # A job that was killed while it wrote its results may have left some.
         for leftover in (self.run.result, *self.run.root.glob(".*.partial")):
             shutil.rmtree(leftover, ignore_errors=True)
-        with one_thread_each(), new_folder(self.run.result) as staging:
+        with one_thread_each(), new_folder(self.run.result, private=True) as staging:
             self.federation.among_same_sites(self.greet)
-            task, federation = self.plan.task(self.status.task), self.federation
+            scope = {"files": self.run.lead.files(), "epsilon_in_all": self.plan.total_epsilon()}
+            task, federation = self.plan.task(self.status.task, **scope), self.federation
             found = [why_unsealed(self.plan), *self.cite(task)]
             result = federation.among_same_sites(lambda: task.run(federation, self.on_progress))
+            result = task.for_readers(result, federation.minimum_group)
             # A site that leaves now was in every sum, so the results stand.
             with suppress(SiteDroppedError):
-                closing = task.addressed_closing(result, federation)
+                closing = Close.enclosing(task.for_sites(result), task.last_address(federation))
                 federation.coordinator(closing.at.method, closing.at.split).collect(closing)
             task.write(staging, result)
             self.run.update(warnings=tuple(filter(None, [*found, *result.warnings])))

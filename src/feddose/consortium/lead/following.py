@@ -18,7 +18,6 @@ from feddose.consortium.shared.runs import RunFolder, RunStatus
 from feddose.errors import DamagedFileError, FederationError, InputError
 from feddose.files import new_folder, write_atomically
 from feddose.progress import Progress
-from feddose.tasks.catalogue import find_task
 
 #: In seconds: how long the server and the sites get to connect, unless the study waits.
 CONNECTING = 60.0
@@ -120,6 +119,8 @@ def _advice(lead: LeadFolder, plan: Plan, status: RunStatus) -> str:
         return f"Propose a plan without {', '.join(gone)}, whose access was revoked."
     if says("ended", "terms", "key"):
         return "Propose a new plan, for the sites to approve."
+    if says("exact"):
+        return "Its officer previews the plan, and approves it with --exact. Then start a new run."
     if says("bound", "error", "halted"):
         return (
             "That site answers no more of this plan until its officer has read its errors.log and "
@@ -143,7 +144,7 @@ def _deliver(run: RunFolder, status: RunStatus) -> None:
     """The results stay in the run's folder until all of them are in place."""
     if not run.result.is_dir():
         raise DamagedFileError(f"{run.result} is missing. Start a new run.")
-    with new_folder(Path(status.out), private=find_task(status.task).confidential) as staging:
+    with new_folder(Path(status.out), private=True) as staging:
         for path in filter(Path.is_file, run.result.rglob("*")):
             target = staging / path.relative_to(run.result)
             write_atomically(target, path.read_bytes(), durable=False)

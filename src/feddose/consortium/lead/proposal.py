@@ -1,5 +1,6 @@
 """The lead's study file, which names no participants, and the plan that follows from it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,14 @@ from feddose.consortium.shared.folders import LeadFolder
 from feddose.consortium.shared.plan import VERSIONS, Plan, Tasks
 from feddose.consortium.shared.records import Record, read_record, read_tables, validated
 from feddose.errors import InputError
+from feddose.files import write_atomically
 from feddose.study.limits import REGIONS
 from feddose.study.load import parse_settings, read_atlas
-from feddose.study.problems import at, quote, some, suggestion
+from feddose.study.problems import at, listed, quote, some, suggestion
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings, Table
 from feddose.study.tables.participants import beside
+from feddose.study.tables.selection import names_somebody
 from feddose.tasks.catalogue import DEFAULT_TASK, find_task
 
 _OWN_KEYS = (
@@ -26,6 +29,8 @@ _OWN_KEYS = (
     "name",
     "purpose",
     "responsible",
+    "ethics",
+    "retention",
     "ends",
     "regions",
     "sites",
@@ -36,6 +41,13 @@ _OWN_KEYS = (
     "privacy",
 )
 
+_NO_CHOICE = """\
+choose whether the plan is private or exact, under [privacy]. Nothing was sent.
+  epsilon = 3   Private. Sites add noise, and need not trust you. It loses some accuracy, and serves
+                train and evaluate.
+  exact = true  Exact, as if the data were pooled. You, or any site, could rebuild the participants'
+                connectivity and diagnoses, so each site's officer must consent."""
+
 
 class _Regions(Record):
     #: The path of the region table, or the number of regions in an atlas without one.
@@ -44,17 +56,19 @@ class _Regions(Record):
 
 class _Budget(Table):
     #: Makes each fit differentially private. Every site pays for it from its ledger.
-    epsilon: Annotated[float, Field(strict=True)]
+    epsilon: Annotated[float, Field(strict=True)] | None = None
     #: The guarantee's delta, which is 1e-5 unless it is given.
     delta: Annotated[float, Field(strict=True)] | None = None
     #: How many sites may tell the lead their noise without breaking the guarantee.
     colluding: Annotated[int, Field(ge=1, strict=True)] = 1
+    #: Asks for exact sums instead, with which the sites trust you and each other as with the data.
+    exact: Annotated[bool, Field(strict=True)] = False
 
 
 class _Protections(Record):
     #: False turns secure aggregation off, so that the lead sees each site's sums.
     sealing: bool = True
-    privacy: _Budget | None = None
+    privacy: _Budget = _Budget()
 
 
 def _atlas(path: Path, tables: dict[str, object]) -> Atlas:
@@ -87,11 +101,35 @@ def _agreement(path: Path, tables: dict[str, object], tasks: Tasks, asked: Setti
     return Agreement(settings=asked, atlas=_atlas(path, tables))
 
 
+def _as_chosen(plan: Plan, privacy: _Budget) -> Plan:
+    if privacy.exact and privacy.epsilon is not None:
+        raise InputError("a plan is private or exact, and [privacy] has both. Keep one.")
+    plan = plan.with_budget(privacy.epsilon, privacy.delta, privacy.colluding)
+    if (exact := plan.exact_tasks()) and not privacy.exact:
+        if privacy.epsilon is None:
+            raise InputError(_NO_CHOICE)
+        raise InputError(
+            f"{listed(exact)} has no private form, so epsilon cannot cover it. Give it a plan of "
+            "its own, with exact = true."
+        )
+    return plan.model_copy(update={"exact": privacy.exact})
+
+
+def require_nobody_named(plan: Plan) -> None:
+    if any(map(names_somebody, plan.agreement.settings.analysis.only)):
+        raise InputError(
+            "analysis.only names a person or a file, and every site would read it. List people "
+            "under exclude.participants, in their own site's study file."
+        )
+
+
 def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -> Plan:
     """``keys`` are the members' sealing keys."""
     tables = read_tables(path, "a lead's study file", toml=True)
     known = [*_OWN_KEYS, *Settings.model_fields]
     for key in tables.keys() - known:
+        if key in _Budget.model_fields:
+            raise InputError(f"{path}: move {key} under a line that says [privacy].")
         advice = suggestion(key, known) or " Participants, columns and codes are each site's own."
         raise InputError(f"{path}: a lead's study file has no key {quote(key)}.{advice}")
     shared = {key: table for key, table in tables.items() if key in Settings.model_fields}
@@ -111,12 +149,24 @@ def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -
         if plan.has_ended():
             raise InputError(f"ends is {plan.ends}, which has passed. Give a later day.")
         plan = sealed(plan, keys) if wanted.sealing else plan
-        plan = plan.with_budget(**dict(wanted.privacy or {"epsilon": None, "delta": None}))
         if strangers := [site for site in plan.sites if site not in members]:
             raise InputError(
                 f"sites names {some(strangers)}, but the members are {some(members, 20)}."
             )
+        plan = _as_chosen(plan, wanted.privacy)
+        require_nobody_named(plan)
     return plan
+
+
+def without_paths(plan: Plan, lead: LeadFolder) -> Plan:
+    """With a digest in place of each of the lead's paths, which its folder notes."""
+    tables = {}
+    for name, options in plan.tasks.root.items():
+        digests = find_task(name).file_digests(options)
+        for key, digest in digests.items():
+            write_atomically(lead.file_paths / digest, os.fsencode(getattr(options, key)))
+        tables[name] = options.model_copy(update=digests)
+    return plan.model_copy(update={"tasks": Tasks(tables)})
 
 
 def with_exposed_sites(plan: Plan, lead: LeadFolder) -> Plan:

@@ -32,4 +32,5 @@ def write_transcript(folder: Path, site: str, request: Message, reply: Message) 
     }
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     number = sum(1 for _ in own.glob("*.safetensors"))
-    write_atomically(own / f"{number:04d}.safetensors", safetensors.numpy.save(tensors, metadata))
+    content = safetensors.numpy.save(tensors, metadata)
+    write_atomically(own / f"{number:04d}.safetensors", content, private=True)

@@ -1,6 +1,7 @@
 """What lies where in the lead's folder and in a site's."""
 
 import hashlib
+import os
 import re
 import secrets
 from dataclasses import dataclass
@@ -117,6 +118,14 @@ class LeadFolder:
         """Each that was proposed."""
         return self.root / "plans"
 
+    @property
+    def file_paths(self) -> Path:
+        """Where each file lies that a plan names by its digest: one note for each."""
+        return self.plans / "files"
+
+    def files(self) -> dict[str, str]:
+        return {note.name: os.fsdecode(note.read_bytes()) for note in self.file_paths.glob("*")}
+
     def sealing_key(self, site: str) -> Path:
         return self.root / "sealing" / f"{identity_of(site)}.json"
 
@@ -200,10 +209,6 @@ class SiteFolder:
     def closed(self, digest: str) -> Path:
         """Runs that have ended, and whose results the site has yet to write."""
         return self.study(digest) / "closed"
-
-    def choices(self, digest: str) -> Path:
-        """What the lead may choose only once, until the plan is approved again."""
-        return self.study(digest) / "choices"
 
     def halt(self, digest: str) -> Path:
         """While it exists, the site answers nothing of this plan."""

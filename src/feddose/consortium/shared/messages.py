@@ -3,7 +3,9 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
 
 from feddose.biomarkers.groups import FOLDS
 from feddose.cohort.setup import Agreement
@@ -21,7 +23,7 @@ Reason: TypeAlias = Literal[
     "atlas", "settings", "data", "changed", "error",
     "apart", "key", "code", "set", "unsealed", "consent", "nonce", "bound", "damaged", "version",
     "guarantee", "budget", "spent", "ledger", "log", "records", "disk", "ended", "terms",
-    "type", "halted", "unfinishable", "selection", "repeated",
+    "type", "halted", "unfinishable", "selection", "exact",
 ]  # fmt: skip
 #: Nothing else about a failure leaves a site. Each phrase follows the site's name.
 PHRASES: dict[Reason, str] = {
@@ -35,7 +37,6 @@ PHRASES: dict[Reason, str] = {
     "rounds": "has reached its cap on rounds for this study, most_rounds in its policy",
     "unfinishable": "refused a run that it could not finish under most_rounds in its policy",
     "halted": "has halted this plan after a failure, until its officer approves it again",
-    "repeated": "refused to answer again with other values, until its officer approves it again",
     "selection": "cannot answer for the plan's selection or columns, and its own log says why",
     "run": "has no state of this run, which must start afresh",
     "atlas": "has another atlas than the study's",
@@ -54,6 +55,7 @@ PHRASES: dict[Reason, str] = {
     "damaged": "has a damaged record of this run, which must start afresh",
     "version": "has another version of FedDOSE than when this run began, so it must start afresh",
     "guarantee": "refused a task without the privacy guarantee that its policy demands",
+    "exact": "has not consented to exact results of this plan",
     "budget": "refused a request that would take it past its cap on epsilon",
     "spent": "has spent what it approved for this plan, and must approve it again to pay for more",
     "ledger": "has a damaged privacy ledger, and its own log says where",
@@ -87,13 +89,17 @@ class Greeting(Message):
     nonce: str
     #: For each other site of a sealed plan, proof that this one approved it.
     consents: dict[str, str]
+    #: The site's, if it adds to exact sums, and else one. The results keep the highest.
+    minimum_group: Annotated[int, Field(ge=1)]
 
 
 class Greet(Formality[Greeting]):
     """Opens a run. A site that answers has the study's approval, atlas, settings and protocol."""
 
     reply_type = Greeting
-    tells = "that this site has approved the plan, and a random number for the masks"
+    tells = (
+        "that this site has approved the plan, its minimum group, and a random number for the masks"
+    )
 
 
 class Introduce(Formality[Done]):
@@ -134,11 +140,12 @@ class Answer:
 
 
 def largest_message(plan: Plan) -> int:
-    """In bytes: room for the heads or effects, or a baseline's weights."""
+    """In bytes: room for the heads or effects, a baseline's weights, or a task's result."""
     settings, (channels, edges) = plan.agreement.settings, plan.agreement.feature_shape
     groups = settings.training.inner_folds + len(settings.reporting.age_bands)
     rows = 8 * (groups + 1) + 2 * FOLDS
     numbers = edges * (channels * rows + 2 * settings.baselines.width)
+    numbers += max(task.result_numbers() for task in plan.all_tasks())
     return min(16 * MEGABYTE + 8 * numbers, _LARGEST_MESSAGE)
 
 

@@ -6,6 +6,10 @@ from feddose.privacy.accounting import epsilon_of
 from feddose.study.problems import some
 from feddose.training.private.budget import budget_warnings
 
+EXACT_RISK = (
+    "The lead, or another site, could rebuild the participants' brain connectivity and diagnoses."
+)
+
 
 def _cause_and_fix(plan: Plan) -> str:
     keys = (
@@ -25,8 +29,8 @@ def _cause_and_fix(plan: Plan) -> str:
 
 
 def why_unsealed(plan: Plan) -> str:
-    """Empty for a sealed plan."""
-    if plan.sealing:
+    """Empty for a sealed plan, and for one that sends nothing."""
+    if plan.sealing or not plan.requests():
         return ""
     noise = ", so each adds all the noise" if plan.agreement.guarantee else ""
     return (
@@ -37,7 +41,7 @@ def why_unsealed(plan: Plan) -> str:
 
 def _of_sets(plan: Plan) -> list[str]:
     if not plan.sealing:
-        return [why_unsealed(plan)]
+        return list(filter(None, [why_unsealed(plan)]))
     found, least = [], plan.sealing.any_set_of
     if fewer := [each for each in plan.sealing.sets if set(each) != set(plan.sites)]:
         left_out = sorted({site for each in fewer for site in set(plan.sites) - set(each)})
@@ -56,21 +60,14 @@ def _of_sets(plan: Plan) -> list[str]:
 
 
 def _of_guarantee(plan: Plan) -> list[str]:
-    guarantee = plan.agreement.guarantee
-    if guarantee is None:
-        return []
-    return budget_warnings(guarantee, plan.agreement.settings, None) + [
-        f"The task {task} has no guarantee. If it is run, the plan's epsilon no longer limits what "
-        "the lead learns."
-        for task in plan.tasks.names()
-        if not plan.is_private(task)
-    ]
+    guarantee, settings = plan.agreement.guarantee, plan.agreement.settings
+    return budget_warnings(guarantee, settings, None, plan.total_epsilon()) if guarantee else []
 
 
 def protection_of(plan: Plan, task: str) -> str:
     guarantee = plan.agreement.guarantee
     if guarantee is None or not plan.is_private(task):
-        return "no privacy guarantee"
+        return "exact, with no privacy guarantee" if task in plan.exact_tasks() else "sends nothing"
     return f"private, at epsilon {epsilon_of(plan.rho(task), guarantee.delta):.3g} for each run"
 
 
@@ -100,16 +97,5 @@ def notices(plan: Plan) -> list[str]:
             f"other's would show the lead the sums of {some(plan.exposes, 20)}, masked or not. "
             "Approve only if they agree."
         )
-    settings = plan.agreement.settings
-    if settings.analysis.only or settings.reporting.subgroups or settings.reporting.learning_curve:
-        found.append(
-            "This study sums over parts of a site's people. Each part keeps the minimum group, but "
-            "two parts, of this study or of another, may differ by fewer people."
-        )
     found += dict.fromkeys(notice for task in plan.all_tasks() for notice in task.notices())
-    if plan.partitions() > 1:
-        found.append(
-            f"This study splits each site's people into folds in {plan.partitions()} ways. Sums "
-            "over several partitions can single out one person, above all at a small site."
-        )
     return found

@@ -3,6 +3,7 @@
 The server reads them as plain JSON, since a ``Plan`` would bring the numerical code.
 """
 
+import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,9 +56,15 @@ def digests(lead: LeadFolder) -> list[str]:
     ]
 
 
+def _whole(lead: LeadFolder, digest: str) -> bytes:
+    """Empty if it is damaged. A site would file it under another hash, and be sent it for ever."""
+    content = stored_plan(lead, digest).read_bytes()
+    return content if hashlib.sha256(content).hexdigest() == digest else b""
+
+
 def _name_and_sites(lead: LeadFolder, digest: str) -> tuple[str, list[str]]:
     try:
-        plan = json.loads(stored_plan(lead, digest).read_bytes())
+        plan = json.loads(_whole(lead, digest))
         return plan["name"], plan["sites"]
     except (OSError, ValueError, LookupError, TypeError):
         return "(damaged: propose it again)", []
@@ -80,8 +87,8 @@ class Outbox:
             if digest not in report.plans and _sent(self._lead, digest).exists():
                 if not self._sites.get(digest):
                     self._sites[digest] = _name_and_sites(self._lead, digest)[1]
-                if site in self._sites[digest]:
-                    return stored_plan(self._lead, digest).read_bytes()
+                if site in self._sites[digest] and (content := _whole(self._lead, digest)):
+                    return content
         return None
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,16 +17,16 @@ from pydantic import (
     model_validator,
 )
 
-from feddose.cohort.disclosure import LEAST_SEALED
 from feddose.cohort.guarantee import Guarantee
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.folders import MOST_SITES, Name
 from feddose.consortium.shared.records import Record, read_record, validated
-from feddose.consortium.shared.sealing import Sealing, in_fours
+from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing, in_fours
 from feddose.errors import InputError
 from feddose.federation.request import Request
 from feddose.federation.wire import PROTOCOL_VERSION
 from feddose.message import added
+from feddose.privacy.accounting import epsilon_of
 from feddose.study.limits import REGIONS
 from feddose.study.problems import at
 from feddose.study.spec.settings import Table
@@ -104,6 +105,12 @@ class Plan(Record):
     ends: date | None = added(None)
     #: The sites whose sums this plan's totals, less those of the lead's earlier plans, would show.
     exposes: tuple[Name, ...] = added((), max_length=MOST_SITES)
+    #: Whether the lead chose exact results. Each site consents to them on its own.
+    exact: bool = added(False)
+    #: The study's ethics approval: the committee and its number. It goes on the page to sign.
+    ethics: Annotated[str, StringConstraints(strip_whitespace=True)] = added("", max_length=500)
+    #: How long the lead keeps the results, in words. It goes on the page to sign.
+    retention: Annotated[str, StringConstraints(strip_whitespace=True)] = added("", max_length=500)
 
     @field_validator("ends", mode="before")
     @classmethod
@@ -125,10 +132,12 @@ class Plan(Record):
         """For the sites to compare. It covers the sealing keys, or else the whole plan."""
         return self.sealing.code if self.sealing else in_fours(self.digest)
 
-    def task(self, name: str) -> Task[Any, Any]:
+    def task(self, name: str, **scope: Any) -> Task[Any, Any]:
+        """``scope`` has those of a ``Scope``'s fields that only the lead's run needs."""
         command = f"feddose consortium run FOLDER plan.json {name} --out DIR"
-        scope = Scope(self.name, self.agreement, self.sites, self.seed, bool(self.sealing), command)
-        return find_task(name)(self.tasks.root[name], scope)
+        sealed = bool(self.sealing)
+        own = Scope(self.name, self.agreement, self.sites, self.seed, sealed, command, self.exact)
+        return find_task(name)(self.tasks.root[name], replace(own, **scope))
 
     def all_tasks(self) -> list[Task[Any, Any]]:
         return [self.task(name) for name in self.tasks.names()]
@@ -140,12 +149,21 @@ class Plan(Record):
     def private_tasks(self) -> list[str]:
         return [task for task in self.tasks.names() if self.is_private(task)]
 
+    def exact_tasks(self) -> list[str]:
+        """Those that need a site's consent. A task that sends nothing is neither kind."""
+        return [task.name for task in self.all_tasks() if task.is_exact()]
+
     def rho(self, task: str) -> float:
         """What one run of a task costs a person. A task without a guarantee has no such bound."""
         return self.task(task).rho() or 0
 
     def total_rho(self) -> float:
         return sum(map(self.rho, self.tasks.names()))
+
+    def total_epsilon(self) -> float:
+        """What one run of every task costs a person. It is zero for a plan that is not private."""
+        guarantee = self.agreement.guarantee
+        return epsilon_of(self.total_rho(), guarantee.delta) if guarantee else 0
 
     def with_budget(
         self, epsilon: float | None, delta: float | None, colluding: int | None = None
@@ -187,12 +205,6 @@ class Plan(Record):
         agreed = self.sealing and self.sealing.allows(before)
         return sorted(differing) if len(differing) < LEAST_SEALED and not agreed else []
 
-    def partitions(self) -> int:
-        """In how many ways the study splits a site's people into folds."""
-        exact = [task for task in self.all_tasks() if task.rho() is None]
-        splits = [split for task in exact for split in task.splits()]
-        return len({(split.repeat, split.folds) for split in splits if split.folds})
-
     def rounds(self, task: str) -> int:
         """Of one run, with the greeting, any introduction, and the close."""
         return self.task(task).rounds() + 2 + bool(self.sealing)
@@ -210,7 +222,7 @@ class Plan(Record):
         if not self.private_tasks():
             raise InputError(
                 f"{' and '.join(self.tasks.names())} has no private form. Add "
-                f"[tasks.{DEFAULT_TASK.name}], or remove epsilon."
+                f"[tasks.{DEFAULT_TASK.name}], or write exact = true in place of epsilon."
             )
         if self.faults.quorum:
             raise InputError(

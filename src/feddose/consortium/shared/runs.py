@@ -58,6 +58,10 @@ class RunFolder:
     root: Path
 
     @property
+    def lead(self) -> LeadFolder:
+        return LeadFolder(self.root.parent.parent)
+
+    @property
     def record(self) -> Path:
         return self.root / "status.json"
 

@@ -7,12 +7,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from feddose.cohort.disclosure import LEAST_SEALED as LEAST_SEALED
 from feddose.consortium.shared.folders import MOST_SITES, Name
 from feddose.consortium.shared.records import Record
 from feddose.errors import InputError
 from feddose.study.spec.settings import Table
 
+#: The sites in a masked sum. With two, each could take its own share from the total.
+LEAST_SEALED = 3
 PublicKey = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 

@@ -59,15 +59,22 @@ def grant(
     plan: Plan,
     people: People,
     *,
-    code_checked: bool = False,
+    exact: bool = False,
+    most_epsilon: float | None = None,
+    keep_own_results: bool = False,
     by: str | None = None,
     page: Parcel | None = None,
 ) -> None:
+    """The caller has confirmed the code of a sealed plan."""
     digest, columns = plan.digest, plan.summed_columns()
     with FileLock(folder.lock):
         policy = read_policy(folder)
-        sealed = f"{SEALED} {'confirmed' if code_checked else 'not checked'}"
-        outcome, most_rho = sealed if plan.sealing else "approved, unsealed", None
+        outcome, most_rho = f"{SEALED} confirmed" if plan.sealing else "approved, unsealed", None
+        if exact := exact and bool(plan.exact_tasks()):
+            outcome += ", with consent to exact results"
+        if most_epsilon is not None:
+            policy = policy.model_copy(update={"most_epsilon": float(most_epsilon)})
+            outcome += f", with a cap of epsilon {most_epsilon:g}"
         if plan.agreement.guarantee:
             ledger = ledger_to_spend(folder)
             write_ledger(folder, ledger)
@@ -84,15 +91,20 @@ def grant(
         )
         # Methods, rounds and ``apart`` that the site has narrowed by hand stay as they are.
         approval = policy.studies.get(digest, whole)
+        if keep_own_results:
+            apart = plan.apart() if approval.apart is None else approval.apart
+            own = [name for name, kind in plan.requests().items() if kind.optional]
+            needed = tuple(name for name in apart if name not in own)
+            approval = approval.model_copy(update={"apart": needed})
         renewed = {
+            "exact": exact,
             "requests": tuple(plan.requests()),
-            "code_checked": approval.code_checked or code_checked,
+            "code_checked": plan.sealing is not None,
             "most_rho": most_rho,
         }
         studies = policy.studies | {digest: approval.model_copy(update=renewed)}
         policy.model_copy(update={"studies": studies}).write(folder.policy)
         folder.halt(digest).unlink(missing_ok=True)
-        shutil.rmtree(folder.choices(digest), ignore_errors=True)
 
 
 def revoke(folder: SiteFolder, digests: Collection[str], by: str) -> None:

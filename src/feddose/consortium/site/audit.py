@@ -19,6 +19,7 @@ from feddose.consortium.shared.records import Record, read_record
 from feddose.errors import DamagedFileError, InputError
 from feddose.files import writing
 from feddose.message import added
+from feddose.study.problems import in_a_command
 from feddose.study.spec.settings import Table
 
 ANSWERED = "answered"
@@ -116,7 +117,7 @@ class AuditLog:
         return BrokenLogError(
             f"{self._path} fails verification: {how}. The site answers nothing until you restore "
             f"it, with {self._end.name}, from a backup, or run feddose consortium new-log "
-            f"{self._path.parent} --by NAME."
+            f"{in_a_command(self._path.parent)} --by NAME."
         )
 
     def _follow(self, summary: LogSummary, most_entries: int) -> LogSummary:

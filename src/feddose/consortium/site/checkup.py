@@ -12,11 +12,12 @@ from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import AuditLog
+from feddose.consortium.site.consent import require_consent
 from feddose.consortium.site.holdings import read_own_cohort, require_same_people
 from feddose.consortium.site.ledger import read_ledger
 from feddose.consortium.site.partners import read_partners
 from feddose.consortium.site.policy import read_policy
-from feddose.consortium.site.seal import Seal
+from feddose.consortium.site.seal import Seal, require_policy
 from feddose.consortium.site.terms import require_terms
 from feddose.errors import InputError
 from feddose.files import require_writable
@@ -99,7 +100,12 @@ def _study(own: SiteFolder, digest: str, progress: Progress) -> str:
     plan = approved_plan(own, digest)
     if plan.has_ended():
         return f"It ended on {plan.ends}, and is answered no more. withdraw purges its features."
-    require_terms(plan, read_policy(own))
+    policy = read_policy(own)
+    approval = policy.studies[digest]
+    for task in plan.tasks.names():
+        require_consent(plan, task, policy, exact=approval.exact)
+    require_terms(plan, policy)
+    require_policy(plan, policy, code_checked=approval.code_checked)
     Seal(own, plan)
     people = read_own_cohort(own.membership(), plan, progress).people
     require_same_people(own, plan, people)

@@ -23,6 +23,7 @@ from feddose.errors import InputError, UnwritableError
 from feddose.federation.site import Site
 from feddose.federation.wire import decode_stored, encode
 from feddose.files import new_folder, read_checked, write_atomically, write_checked, writing
+from feddose.study.cautions import for_readers
 
 _REQUEST = "close"
 
@@ -47,21 +48,22 @@ def deliver(folder: SiteFolder, name: RunName, plan: Plan, cohort: Cohort, data:
     state, results = folder.closed(name.study) / name.run, folder.results(name.run)
     try:
         with one_thread_each(), new_folder(results, private=True) as staging:
-            if found := [*found_at_home(state), *cohort.warnings]:
+            if found := for_readers([*found_at_home(state), *cohort.warnings]):
                 write_atomically(staging / WARNINGS, "".join(f"{each}\n" for each in found))
             task = plan.task(name.task)
             write_atomically(
                 staging / "excluded.tsv", task.with_exclusions(cohort).excluded_table()
             )
             request = decode_stored(read_checked(state / _REQUEST), [Close])
-            task.at_site(staging, [Site(data, RunStore(state))], request)
+            result = request.result(task.result_type())
+            task.deliver(staging, Site(data, RunStore(state)), result, request.at)
     except UnwritableError:
         note_error(folder)
         return
     except Exception:
         note_error(folder)
         if not results.exists():
-            write_atomically(results / "FAILED.txt", "errors.log says why.\n")
+            write_atomically(results / "FAILED.txt", "errors.log says why.\n", private=True)
     shutil.rmtree(state, ignore_errors=True)
 
 
@@ -74,6 +76,6 @@ def deliver_leftovers(folder: SiteFolder) -> None:
                 plan, membership = approved_plan(folder, name.study), folder.membership()
                 cohort = under_policy(read_own_cohort(membership, plan), read_policy(folder))
                 require_same_people(folder, plan, cohort.people)
-                deliver(folder, name, plan, cohort, own_site_data(membership, plan, cohort))
+                deliver(folder, name, plan, cohort, own_site_data(membership, cohort))
         except (RefusedError, InputError):
             note_error(folder)

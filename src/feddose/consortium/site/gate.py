@@ -27,6 +27,7 @@ from feddose.consortium.shared.messages import (
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import ANSWERED, AuditLog, LogEntry, Parcel
+from feddose.consortium.site.consent import require_consent
 from feddose.consortium.site.delivery import deliver, has_ended, set_aside
 from feddose.consortium.site.errors import HALTED, halting_on_failure, note_error, refusal_of
 from feddose.consortium.site.holdings import (
@@ -39,12 +40,10 @@ from feddose.consortium.site.holdings import (
 )
 from feddose.consortium.site.inspection import inspect, may_leave, typed
 from feddose.consortium.site.likeness import compare_at_home
-from feddose.consortium.site.once import require_first_choice
 from feddose.consortium.site.policy import Approval, Policy, read_policy
 from feddose.consortium.site.run_state import RunState, RunStore
 from feddose.consortium.site.seal import Seal, require_policy
 from feddose.consortium.site.spending import LedgerView
-from feddose.consortium.site.summed import note_summed
 from feddose.consortium.site.terms import require_terms
 from feddose.errors import DamagedFileError
 from feddose.federation.coordinator import check_reply
@@ -156,6 +155,7 @@ class Gate:
         plan, approval = self._plans[name.study], policy.studies[name.study]
         if name.task not in plan.tasks.names():
             raise RefusedError("study", "The request was refused for its task.")
+        require_consent(plan, name.task, policy, exact=approval.exact)
         task = plan.task(name.task)
         inspect(request := typed(kind, fields, task), task, plan, approval)
         require_terms(plan, policy)
@@ -173,31 +173,30 @@ class Gate:
             self._seals[name.study] = Seal(self._folder, plan)
         seal, cohort = self._seals[name.study], self._cohort(name.study, plan, policy)
         data = self._site(plan, cohort)
-        if begins and not plan.is_private(name.task):
+        if begins and task.is_exact():
             require_answerable(plan, cohort, data)
-            note_summed(self._folder, plan, data)
         run = RunState(state, opening=isinstance(request, Greet))
         match request:
             case Greet():
-                return seal.greeting(run.nonce)
+                adds = task.is_exact() and data.is_large_enough
+                return seal.greeting(run.nonce, data.minimum_group if adds else 1)
             case Introduce():
                 seal.meet(request)
                 return Done()
             case Close():
                 set_aside(self._folder, name, state, request)
                 delivery = partial(deliver, self._folder, name, plan, cohort, data)
-                if plan.is_private(name.task):
+                if task.is_exact():
+                    delivery()
+                else:
                     # How long the results take depends on the people, so no reply waits for them.
                     self._due.append(delivery)
-                else:
-                    delivery()
                 return Done()
         if not may_leave(request, plan, approval):
             return Withheld()
         site = Site(data, RunStore(state))
         if request.summed:
             seal.check(request, run.nonce, policy)
-        require_first_choice(self._folder, plan, name, request)
         with halting_on_failure(self._folder, name.study):
             if request.summed:
                 if isinstance(request, AskSpread):
@@ -225,7 +224,7 @@ class Gate:
     def _site(self, plan: Plan, cohort: Cohort) -> SiteData:
         key = plan.digest, cohort.minimum_group
         if key not in self._data or self._data[key].people is not cohort.people:
-            self._data[key] = own_site_data(self._folder.membership(), plan, cohort)
+            self._data[key] = own_site_data(self._folder.membership(), cohort)
         return self._data[key]
 
     def _cohort(self, digest: str, plan: Plan, policy: Policy) -> Cohort:

@@ -12,7 +12,7 @@ from feddose.cohort.people import People
 from feddose.cohort.questions import require_answerable_at_site
 from feddose.compute import check_device, job_count, one_thread_each
 from feddose.connectivity.cache import CachedSummary
-from feddose.connectivity.summary import Features, MeanOfRuns, WholeScan
+from feddose.connectivity.summary import Features, MeanOfRuns
 from feddose.consortium.shared.folders import Membership, SiteFolder
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.plan import Plan
@@ -27,7 +27,7 @@ from feddose.study.problems import quote, some
 
 class Holdings(Record):
     checksummed = True
-    #: Two sums over people who differ by one would give that person away, so a change is refused.
+    #: Of the people whom the officer approved for. A change is refused.
     fingerprint: str = ""
     #: The files that the study put in the cache, to purge on withdrawal.
     cached: tuple[str, ...] = ()
@@ -135,22 +135,16 @@ def under_policy(cohort: Cohort, policy: Policy) -> Cohort:
     return replace(cohort, minimum_group=max(cohort.minimum_group, policy.minimum_group))
 
 
-def own_site_data(membership: Membership, plan: Plan, cohort: Cohort) -> SiteData:
-    people = cohort.people
-    if plan.sealing and not _reads_windows(plan):
-        # The other sites may hold matrices, and a total of windows would then be this site's own.
-        members = (replace(each, features=WholeScan(each.features)) for each in people.members)
-        people = People(tuple(members))
-    data = cohort.site_data(membership.site, people)
-    return replace(data, secret=membership.secret, sealed=plan.sealing is not None)
+def own_site_data(membership: Membership, cohort: Cohort) -> SiteData:
+    return replace(cohort.site_data(membership.site, cohort.people), secret=membership.secret)
 
 
 def require_answerable(plan: Plan, cohort: Cohort, data: SiteData) -> None:
-    """For exact tasks only: whether this fails depends on single people."""
+    """Not for a private task: whether this fails depends on single people."""
     try:
         require_answerable_at_site(cohort)
         for task in plan.all_tasks():
-            task.summed_people(data)
+            task.check_at_site(data)
     except InputError as error:
         raise RefusedError("selection", str(error)) from None
 

@@ -25,10 +25,17 @@ def _withdrawn(folder: SiteFolder, digest: str) -> Path:
     return folder.inbox / f"{digest}.withdrawn"
 
 
+def is_whole(path: Path) -> bool:
+    """Whether a plan that arrived still has the hash that is its name."""
+    return path.is_file() and Parcel.of("Plan", path.read_bytes()).sha256 == path.stem
+
+
 def report_of(folder: SiteFolder) -> Report:
+    """A damaged plan is left out, so that the lead's server sends it again."""
     plans: dict[str, State] = {
         path.stem: "withdrawn" if _withdrawn(folder, path.stem).exists() else "waiting"
         for path in sorted(folder.inbox.glob("[0-9a-f]" * 64 + ".json"))
+        if is_whole(path)
     }
     for digest in read_policy(folder).studies:
         plans[digest] = "halted" if folder.halt(digest).exists() else "approved"

@@ -14,6 +14,7 @@ from feddose.consortium.site.watermarks import note_watermarks, read_watermarks
 from feddose.errors import DamagedFileError, InputError
 from feddose.federation.summing import Summand
 from feddose.files import read_checked, write_checked
+from feddose.study.problems import in_a_command
 from feddose.study.spec.settings import Table
 from feddose.training.private.requests import PrivateRequest
 
@@ -73,7 +74,8 @@ def _lost(folder: SiteFolder, how: str) -> RefusedError:
     return RefusedError(
         "ledger",
         f"{ledger_path(folder)} {how}. Restore its latest copy from a backup, or state all that "
-        f"the site spent: feddose consortium new-ledger {folder.root} --spent EPSILON --by NAME.",
+        f"the site spent: feddose consortium new-ledger {in_a_command(folder.root)} --spent "
+        "EPSILON --by NAME.",
     )
 
 

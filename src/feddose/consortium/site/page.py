@@ -1,6 +1,5 @@
 """The page that a site's officer signs, and the note of which page an approval is of."""
 
-import shlex
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -8,28 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from feddose.cohort.disclosure import class_sizes, few, least_class
+from feddose.cohort.disclosure import class_sizes
+from feddose.cohort.guarantee import guarantee_is_weak
 from feddose.cohort.holding import Cohort
 from feddose.cohort.setup import COVARIATES
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import FORMALITIES, Introduce
-from feddose.consortium.shared.notices import cuts_of
+from feddose.consortium.shared.notices import EXACT_RISK, cuts_of
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.audit import Parcel
 from feddose.consortium.site.holdings import fingerprint
 from feddose.consortium.site.preview import Preview
 from feddose.errors import InputError
-from feddose.evaluation.tally import TallyRequest
 from feddose.federation.describe import Describe
 from feddose.federation.request import Request
 from feddose.files import write_atomically
 from feddose.message import added
 from feddose.report.page import render
-from feddose.study.outcome import NO_OUTCOME
 from feddose.training.account import COLUMN_WORDS
 from feddose.training.catalogue import find_method
-from feddose.training.setup import AskTotals
 
 
 class _Shown(Record):
@@ -95,24 +92,21 @@ def request_rows(plan: Plan) -> list[tuple[str, str, str]]:
 
 def _content(folder: SiteFolder, cohort: Cohort, found: Preview, day: date) -> bytes:
     plan = found.plan
-    lacking = {each.participant_id for each in cohort.excluded if each.kind == NO_OUTCOME}
     return render(
         "approval.html.j2",
         found=found,
         plan=plan,
         site=folder.membership().site,
-        folder=shlex.quote(str(folder.root.absolute())),
         today=day,
         classes=class_sizes(cohort.people.labels).tolist(),
         left_out=len(cohort.excluded),
-        few_lack_outcome=few(len(lacking), found.minimum_group),
         columns=_columns(plan, cohort),
         series_only=any(task.reads_windows() for task in plan.all_tasks()),
-        trains=AskTotals in plan.requests().values(),
-        scores=any(issubclass(kind, TallyRequest) for kind in plan.requests().values()),
         cuts=cuts_of(plan),
         requests=request_rows(plan),
-        least_class=least_class(found.minimum_group),
+        has_own_results=any(kind.optional for kind in plan.requests().values()),
+        exact_risk=EXACT_RISK,
+        protects_little=guarantee_is_weak(plan.total_epsilon()),
     ).encode(errors="replace")
 
 

@@ -12,7 +12,7 @@ from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.watermarks import note_watermarks, read_watermarks
 from feddose.errors import DamagedFileError
 from feddose.files import read_checked, write_checked
-from feddose.study.problems import some
+from feddose.study.problems import in_a_command, some
 
 #: Begins the audit log's line on approving a sealed plan, which shows that this record must exist.
 SEALED = "approved, code"
@@ -45,7 +45,8 @@ def read_partners(folder: SiteFolder) -> Partners:
             return partners
     raise DamagedFileError(
         f"{folder.partners} is damaged or missing, or is an older copy. Restore its latest copy "
-        f"from a backup, or run feddose consortium new-company {folder.root} --by NAME."
+        f"from a backup, or run feddose consortium new-company {in_a_command(folder.root)} "
+        "--by NAME."
     )
 
 

@@ -1,10 +1,10 @@
 """A site's policy: which studies it answers, and how far. Only the site writes it."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from feddose.cohort.guarantee import DEFAULT_DELTA
+from feddose.cohort.guarantee import DEFAULT_DELTA, MEANINGFUL_EPSILON
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.records import Record, read_record
 from feddose.study.spec.settings import Table
@@ -38,6 +38,8 @@ class Approval(Table):
     requests: tuple[str, ...] | None = None
     #: Whether the sites' keys were confirmed by the plan's code.
     code_checked: bool = False
+    #: Whether the officer consented to this plan's exact results, by ``approve --exact``.
+    exact: Annotated[bool, Field(strict=True)] = False
     #: What a private plan may spend over all its runs. Each approval sets it to the cost so far,
     #: plus one run of each task.
     most_rho: Annotated[float, Field(ge=0)] | None = None
@@ -47,29 +49,33 @@ class Approval(Table):
 
 
 class Policy(Record):
-    #: The fewest people in a sum. It is at first 5, or the study file's value if that is higher.
+    #: The fewest people on whom a written figure may rest. With fewer usable people, the site adds
+    #: nothing to an exact sum. It is at first the study file's value, or 5.
     minimum_group: Annotated[int, Field(ge=1)]
     #: Refuse unsealed plans, and any sum over fewer than three sites.
     require_sealing: bool = False
-    #: Refuse a sealed plan that was approved without ``--code``.
-    require_code: bool = False
     #: Refuse a plan that states no purpose.
     require_purpose: bool = False
     #: Refuse a plan that names no responsible person.
     require_responsible: bool = False
     #: Refuse a plan that has no last day.
     require_end: bool = False
-    #: Refuse every task that is not differentially private.
+    #: Refuse every exact plan, even with ``approve --exact``.
     require_guarantee: bool = False
-    #: The cap on the privacy ledger, over all runs and plans. It does not limit tasks that have no
-    #: guarantee.
-    most_epsilon: Annotated[float, Field(gt=0)] | None = None
+    #: The cap on the privacy ledger, over all runs and plans. It does not limit exact plans.
+    most_epsilon: Annotated[float, Field(gt=0)] = MEANINGFUL_EPSILON
     #: The delta at which the cap and the ledger are read.
     delta: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_DELTA
     #: Refuse a private plan whose noise allows for fewer sites than this to collude with the lead.
     least_colluding: Annotated[int, Field(ge=1)] = 1
     #: Each approval, by the hash of its plan, which fixes the settings, folds and age bands.
     studies: dict[str, Approval] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_require_code(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases wrote this key. A sealed plan now always needs its code."""
+        return {key: value for key, value in table.items() if key != "require_code"}
 
 
 def read_policy(folder: SiteFolder) -> Policy:

@@ -1,8 +1,7 @@
 """A dry run on one site's own data, which lists what would leave. Nothing does."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from feddose.cohort.holding import SiteData
 from feddose.compute import one_thread_each
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.site.spending import Spending
-from feddose.errors import TooFewPeopleError
+from feddose.errors import InputError
 from feddose.federation.coordinator import Fault, Federation
 from feddose.federation.describe import Description
 from feddose.federation.request import Among, Request, Withheld
@@ -53,6 +52,8 @@ class Preview:
     spending: Spending | None = None
     #: All this in plain words, to print and sign.
     page: Path | None = None
+    #: Doubts about the site's own data. They may name people, so the page leaves them out.
+    data_warnings: tuple[str, ...] = ()
 
 
 def _fields(reply: Message) -> dict[str, tuple[int, ...] | None]:
@@ -65,9 +66,15 @@ def _fields(reply: Message) -> dict[str, tuple[int, ...] | None]:
 class _Recorder(LocalChannel):
     task: Task[Any, Any]
     seen: dict[tuple[str, str], Leaving]
+    #: Those of the site's own steps, as opposed to what a lead makes of their totals.
+    errors: list[InputError] = field(default_factory=list)
 
     def answer(self, site: str, request: Request[Any]) -> Message | Fault:
-        reply = self.members[site].handle(request)
+        try:
+            reply = self.members[site].handle(request)
+        except InputError as error:
+            self.errors.append(error)
+            raise
         if type(request) in self.task.request_types():
             self._note(request, reply)
         # One site may hold a single class, which would stop a whole study.
@@ -95,7 +102,12 @@ def dry_run(data: SiteData, plan: Plan, progress: Progress) -> list[Leaving]:
     with one_thread_each(), ThreadPoolExecutor(1) as executor:
         for task in plan.all_tasks():
             recorder = _Recorder({data.name: Site(data)}, executor, task, seen)
-            # One site alone may have too few people to go on with, where all have enough.
-            with suppress(TooFewPeopleError):
-                task.try_out(Federation(recorder, plan.agreement, "preview"), progress)
+            try:
+                task.try_out(
+                    Federation(recorder, plan.agreement, "preview", minimum_group=1), progress
+                )
+            except InputError as error:
+                # One site alone may lack the people or the variety that all together have.
+                if error in recorder.errors:
+                    raise
     return list(seen.values())

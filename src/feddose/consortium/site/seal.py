@@ -54,11 +54,11 @@ def require_code(plan: Plan, code: str) -> None:
 def require_policy(plan: Plan, policy: Policy, *, code_checked: bool) -> None:
     if policy.require_sealing and plan.sealing is None:
         raise RefusedError("unsealed", "The policy has require_sealing, and the plan is unsealed.")
-    if policy.require_code and plan.sealing and not code_checked:
+    if plan.sealing and not code_checked:
         raise RefusedError(
             "code",
-            "The policy has require_code. Get the code from the other sites, by another route "
-            "than the lead, and approve the plan with --code.",
+            "The plan is sealed, which protects nothing if the lead swapped the keys. Get its code "
+            "from the other sites, by another route than the lead, and give --code.",
         )
 
 
@@ -70,9 +70,9 @@ class Seal:
         self._digest = plan.digest
         self._keyring = _keyring(folder, plan.sealing) if plan.sealing else None
 
-    def greeting(self, nonce: str) -> Greeting:
+    def greeting(self, nonce: str, minimum_group: int) -> Greeting:
         consents = self._keyring.consents(self._digest) if self._keyring else {}
-        return Greeting(nonce=nonce, consents=consents)
+        return Greeting(nonce=nonce, consents=consents, minimum_group=minimum_group)
 
     def meet(self, request: Introduce) -> None:
         for peer, proof in request.consents.items():

@@ -1,6 +1,7 @@
 """A site's side of the guarantee: what a private task may ask, and what its replies cost."""
 
 import hashlib
+import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from feddose.consortium.site.ledger import (
     read_ledger,
     write_ledger,
 )
-from feddose.consortium.site.policy import Policy, read_policy
+from feddose.consortium.site.policy import Policy
 from feddose.federation.request import Request
 from feddose.federation.summing import Summand
 from feddose.federation.wire import encode
@@ -30,24 +31,7 @@ from feddose.training.private.requests import AskHeadCount, KeepScores, PrivateR
 _FREE = (Greet, Introduce, Close, AskHeadCount, KeepScores)
 
 
-def require_guarantee(plan: Plan, task: str, policy: Policy) -> None:
-    guarantee = plan.agreement.guarantee
-    if guarantee is None or not plan.is_private(task):
-        if policy.require_guarantee:
-            raise RefusedError(
-                "guarantee", f"The policy has require_guarantee, and the task {task} has none."
-            )
-    elif guarantee.colluding < min(policy.least_colluding, len(plan.sites) - 1):
-        raise RefusedError(
-            "guarantee",
-            f"The plan's noise allows for {guarantee.colluding} colluding sites, and the policy "
-            f"has least_colluding = {policy.least_colluding}.",
-        )
-
-
 def _cap(policy: Policy) -> float:
-    if policy.most_epsilon is None:
-        return float("inf")
     return rho_of(policy.most_epsilon, policy.delta)
 
 
@@ -61,7 +45,6 @@ class LedgerView:
     def admit(self, request: Request[Any]) -> None:
         """Refuse what the guarantee does not cover, and a new run that could not be paid for."""
         plan, name = self._plan, self._name
-        require_guarantee(plan, name.task, self._policy)
         if not plan.is_private(name.task):
             return
         if not isinstance(request, (PrivateRequest, *_FREE)):
@@ -122,46 +105,38 @@ class Spending:
     spent: float
     plan: float
     after: float
-    cap: float | None
+    cap: float
     #: Of the largest single fit that the cap would still allow after this plan.
-    left: float | None
-    past_cap: bool
+    left: float
+    #: If this plan would pass the cap: a round one that it would not.
+    needed_cap: float | None
 
 
 def spending_on(folder: SiteFolder, plan: Plan, policy: Policy) -> Spending:
     spent, rho, cap = ledger_to_spend(folder).spent(), plan.total_rho(), _cap(policy)
-    left = None if policy.most_epsilon is None else max(cap - spent - rho, 0)
+    left = max(cap - spent - rho, 0)
+    after = epsilon_of(spent + rho, policy.delta)
+    passes = rho > 0 and spent + rho > cap * ROUNDING
     return Spending(
         delta=policy.delta,
         spent=epsilon_of(spent, policy.delta),
         plan=epsilon_of(rho, policy.delta),
-        after=epsilon_of(spent + rho, policy.delta),
+        after=after,
         cap=policy.most_epsilon,
         left=left and epsilon_of(left, policy.delta),
-        past_cap=rho > 0 and spent + rho > cap * ROUNDING,
+        needed_cap=math.ceil(10 * after) / 10 if passes else None,
     )
 
 
-def spending_warnings(folder: SiteFolder, plan: Plan) -> list[str]:
-    """What the site's own policy will refuse of a plan, or cannot hold against it."""
-    policy, found = read_policy(folder), []
-    for task in plan.tasks.names():
-        try:
-            require_guarantee(plan, task, policy)
-        except RefusedError as error:
-            found.append(f"{error} This site will refuse {task}.")
-        else:
-            if policy.most_epsilon and not plan.is_private(task):
-                found.append(
-                    f"most_epsilon does not limit {task}, which has no guarantee. To forbid such "
-                    "tasks, put require_guarantee = true in the policy."
-                )
-    if plan.agreement.guarantee and spending_on(folder, plan, policy).past_cap:
-        found.append(
-            f"This plan would take the site past most_epsilon = {policy.most_epsilon:g}. It will "
-            "refuse any run that it cannot pay for in full."
-        )
-    return found
+def past_cap(spending: Spending | None) -> str:
+    """Why the site could not pay for a plan, if it could not."""
+    if spending is None or spending.needed_cap is None:
+        return ""
+    return (
+        f"This plan would take the site to epsilon {spending.after:.3g}, past its cap of "
+        f"{spending.cap:g}. Ask the lead for a cheaper plan, or raise the cap by approving with "
+        f"--most-epsilon {spending.needed_cap:g}."
+    )
 
 
 def size_warnings(plan: Plan, head_count: int) -> list[str]:

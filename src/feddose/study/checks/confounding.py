@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feddose.study.cautions import Caution
 from feddose.study.checks.design import auc
 from feddose.study.records import Participant
 from feddose.study.spec.groups import Groups
@@ -29,6 +30,11 @@ class Confound:
     @property
     def notable(self) -> bool:
         return self.p_value < _NOTABLE_P and self.strength >= _NOTABLE_STRENGTH
+
+    def caution(self, subject: str, advice: str = MAY_REFLECT) -> Caution:
+        """The comparison may be of a small group, so readers get the finding without it."""
+        found = f"{subject} is confounded with {self.variable}"
+        return Caution(f"{found}: {self.comparison}. {advice}", f"{found}. {advice}")
 
 
 def confounds(

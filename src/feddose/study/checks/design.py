@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from feddose.study.cautions import Caution, shareable
 from feddose.study.cells import number
 from feddose.study.problems import counted, quote, some
 from feddose.study.records import Participant
@@ -32,27 +33,31 @@ def design_warnings(rows: Sequence[Participant], minimum_group: int, groups: Gro
     sites: dict[str, Counter[int | None]] = defaultdict(Counter)
     for person in everyone:
         sites[person.site][person.label] += 1
-    warnings = []
+    warnings: list[str] = []
     for site, counts in sorted(sites.items()):
+        is_small = counts.total() < 2 * minimum_group
         if len(counts) == 1:
-            warnings.append(
+            text = (
                 f"Site {quote(site)} has only {groups.cases if counts[1] else groups.controls}, so "
                 "the groups cannot be compared there."
                 + " Its scanner is confounded with diagnosis."
                 * (len(sites) > 1)
             )
-        if counts.total() < 2 * minimum_group:
+            warnings.append(Caution(text) if is_small else shareable(text))
+        if is_small:
             usable = counted(counts.total(), "usable person", "usable people")
-            warnings.append(
-                f"Site {quote(site)} has only {usable}. "
-                f"Groups under {minimum_group} (privacy.minimum_group) are withheld, and chance "
-                "alone can confound so small a site with diagnosis."
+            risk = "chance alone can confound so small a site with diagnosis."
+            text = (
+                f"Site {quote(site)} has only {usable}. Groups under {minimum_group} "
+                f"(privacy.minimum_group) are withheld, and {risk}"
             )
-    return warnings + [
-        f"The column {quote(name)} gives the diagnosis away: {how}. A model may see it, so fill it "
-        f'in for everyone, or drop it with {name} = "" under [columns].'
-        for name, how in revealing_columns(everyone, PHENOTYPES).items()
-    ]
+            warnings.append(Caution(text, f"Site {quote(site)} has few people, and {risk}"))
+    for name, how in revealing_columns(everyone, PHENOTYPES).items():
+        found = f"The column {quote(name)} gives the diagnosis away"
+        fix = f'so fill it in for everyone, or drop it with {name} = "" under [columns].'
+        text = f"{found}: {how}. A model may see it, {fix}"
+        warnings.append(Caution(text, f"{found}, and a model may see it."))
+    return warnings
 
 
 def unused_column_warnings(everyone: Sequence[Participant]) -> list[str]:
@@ -62,10 +67,9 @@ def unused_column_warnings(everyone: Sequence[Participant]) -> list[str]:
     if not revealing:
         return []
     name, how = next(iter(revealing.items()))
-    return [
-        f"These columns give the diagnosis away: {some(revealing, 30)}. For {quote(name)}, {how}. "
-        "The model does not see them; do not map one to a phenotype under [columns]."
-    ]
+    found = f"These columns give the diagnosis away: {some(revealing, 30)}."
+    fix = "The model does not see them; do not map one to a phenotype under [columns]."
+    return [Caution(f"{found} For {quote(name)}, {how}. {fix}", f"{found} {fix}")]
 
 
 def revealing_columns(everyone: Sequence[Participant], names: Iterable[str]) -> dict[str, str]:

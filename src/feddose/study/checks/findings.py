@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from feddose.study.cautions import Caution, shareable
 from feddose.study.checks import resemblance
-from feddose.study.checks.confounding import MAY_REFLECT, Confound, confounds
+from feddose.study.checks.confounding import Confound, confounds
 from feddose.study.checks.design import design_warnings, people, unused_column_warnings
 from feddose.study.checks.duplicates import alike_pairs, sketch
 from feddose.study.checks.number_design import number_findings
@@ -75,9 +76,9 @@ class Inspector:
         notes = [each.notes for each in traits]
         associations, about_people = people_findings(rows, empty, minimum_group, groups)
         warnings = [
-            *_atlas_warnings(atlas),
+            *map(shareable, _atlas_warnings(atlas)),
             *note_warnings(ids, notes),
-            *_hint_warnings(sites, [each.hints for each in traits]),
+            *map(shareable, _hint_warnings(sites, [each.hints for each in traits])),
             *resemblance.resemblance_warnings(alike, ids),
             *_empty_region_warnings(empty),
             *_duplicate_warnings([(rows[a], rows[b]) for a, b in everywhere]),
@@ -116,11 +117,7 @@ def people_findings(
     return associations, [
         *design_warnings(everyone, minimum_group, groups),
         *unused_column_warnings(everyone),
-        *(
-            f"Diagnosis is confounded with {item.variable}: {item.comparison}. {MAY_REFLECT}"
-            for item in associations
-            if item.notable
-        ),
+        *(item.caution("Diagnosis") for item in associations if item.notable),
     ]
 
 
@@ -164,7 +161,8 @@ def _empty_region_warnings(empty: Sequence[int]) -> list[str]:
     counts = [count for count in empty if count]
     if not counts:
         return []
-    return [f"Empty regions are masked in {counted(len(counts), 'scan')}, at most {max(counts)}."]
+    text = f"Empty regions are masked in {counted(len(counts), 'scan')}, at most {max(counts)}."
+    return [Caution(text, "Some scans have empty regions, which are masked.")]
 
 
 def _duplicate_warnings(duplicates: Sequence[tuple[Participant, Participant]]) -> list[str]:
@@ -183,4 +181,6 @@ def _duplicate_warnings(duplicates: Sequence[tuple[Participant, Participant]]) -
         )
     if len(duplicates) > _LISTED:
         warnings.append(f"There are {len(duplicates):,} pairs of near-identical scans in all.")
-    return warnings
+    return [
+        Caution(each, "Some people have near-identical scans (duplicates).") for each in warnings
+    ]

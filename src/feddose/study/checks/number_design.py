@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from feddose.study.cautions import shareable
 from feddose.study.checks.confounding import MAY_REFLECT, Confound
 from feddose.study.problems import quote
 from feddose.study.records import Participant
@@ -76,14 +77,16 @@ def number_findings(
     }
     return found, [
         *(
-            f"The column {quote(name)} all but repeats the outcome. The model and the confounds "
-            f'control see it, so make it the outcome, or drop it with {name} = "" under [columns].'
+            shareable(
+                f"The column {quote(name)} all but repeats the outcome. The model and the "
+                "confounds control see it, so make it the outcome, or drop it with "
+                f'{name} = "" under [columns].'
+            )
             for name, own in numbers.items()
             if own and own.strength >= _TWIN
         ),
         *(
-            f"The outcome is confounded with {each.variable}: {each.comparison}. "
-            + advice.get(each.variable, MAY_REFLECT)
+            each.caution("The outcome", advice.get(each.variable, MAY_REFLECT))
             for each in found
             if each.notable
         ),

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feddose.study.cautions import Caution, shareable
 from feddose.study.problems import counted, quote, some
 
 Matrix: TypeAlias = NDArray[np.float32]
@@ -286,19 +287,22 @@ def _odd_scans(samples: Matrix, usual: Matrix) -> dict[int, str]:
 
 def resemblance_warnings(found: Resemblance, names: Sequence[str]) -> list[str]:
     """``names`` are those of the scans that were compared."""
-    warnings = [
-        f"The connectivity of site {quote(site)} is unlike the other sites': {why}"
+    warnings: list[str] = [
+        shareable(f"The connectivity of site {quote(site)} is unlike the other sites': {why}")
         for site, why in sorted(found.odd_sites.items())
     ]
     if found.ignores_networks:
-        warnings.append(
+        text = (
             "Regions of one network are no more connected than others, so the columns may be in "
             "another order than the region table, or of another atlas."
         )
+        warnings.append(shareable(text))
     if odd := [names[at] for at in sorted(found.odd_scans)]:
-        warnings.append(
-            f"The connectivity of {counted(len(odd), 'scan')} is unlike the others': "
-            f"{some(odd, 20)}. Heavy motion, poor coverage or columns out of order can do that. "
-            "They are still used: look at them with `feddose check --out`."
+        cause = (
+            "Heavy motion, poor coverage or columns out of order can do that. They are still used: "
+            "look at them with `feddose check --out`."
         )
+        unlike = "The connectivity of {} is unlike the others'"
+        text = f"{unlike.format(counted(len(odd), 'scan'))}: {some(odd, 20)}. {cause}"
+        warnings.append(Caution(text, f"{unlike.format('some scans')}. {cause}"))
     return warnings

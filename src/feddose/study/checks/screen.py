@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from feddose.errors import InputError
 from feddose.progress import Progress, silent
+from feddose.study.cautions import shareable
 from feddose.study.checks.duplicates import families, related_pairs
 from feddose.study.checks.examining import Examiner, Unreadable, Unusable
 from feddose.study.checks.findings import Findings, Inspector
@@ -104,7 +105,7 @@ def survey(
     """As ``screen``, but the problems of single scans are returned rather than raised."""
     if study.settings.model.dynamic if windows is None else windows:
         require_series(study, "the model reads windows, since its model.dynamic is true", _STATIC)
-    warnings = [*study.warnings, *_matrix_warnings(study)]
+    warnings = [*study.warnings, *map(shareable, _matrix_warnings(study))]
     own_atlas = study.atlas or atlas
     cached: list[Path] = []
     if own_atlas is None:

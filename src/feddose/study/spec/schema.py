@@ -219,13 +219,25 @@ class Exclude(Table):
 
 
 class Privacy(Table):
-    #: The fewest people over whom a site sends a sum.
+    #: The fewest people on whom a written figure may rest. A site with fewer adds nothing.
     minimum_group: Annotated[int, Field(ge=1, le=100_000)] = 5
     #: Makes ``train`` and ``evaluate`` differentially private. A site that sets it refuses a plan
     #: that promises less.
     epsilon: Annotated[float, Field(gt=0, strict=True)] | None = None
     #: The guarantee's delta, which is 1e-5 unless it is given.
     delta: Annotated[float, Field(gt=0, lt=1, strict=True)] | None = None
+    #: Lets ``train``, ``adapt`` and ``export`` save files that are as sensitive as the data. It is
+    #: no consent to a consortium's exact plan.
+    exact: Annotated[bool, Field(strict=True)] = False
+
+    @model_validator(mode="after")
+    def _one_choice(self) -> Self:
+        if self.exact and self.epsilon is not None:
+            raise ValueError(
+                "a run is private or exact, and it has both epsilon and exact. Remove one, from "
+                "the command or from [privacy]"
+            )
+        return self
 
 
 class SiteSchema(Table):

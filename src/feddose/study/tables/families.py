@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from feddose.study.cautions import Caution, shareable
 from feddose.study.cells import code, column_key, is_missing
 from feddose.study.problems import counted, quote, some
 from feddose.study.records import Participant
@@ -35,9 +36,12 @@ def family_columns(sheet: Sheet, id_place: int) -> list[str]:
 
 def unused_family_warnings(sheet: Sheet, id_place: int) -> list[str]:
     return [
-        f"The column {quote(heading)} looks like a family's id, and is not used. Relatives "
-        "resemble each other, so treating them as strangers makes results look better than they "
-        f'are. Write family = {quote(heading)} under [columns], or family = "" if it is none.'
+        shareable(
+            f"The column {quote(heading)} looks like a family's id, and is not used. Relatives "
+            "resemble each other, so treating them as strangers makes results look better than "
+            f'they are. Write family = {quote(heading)} under [columns], or family = "" if it is '
+            "none."
+        )
         for heading in family_columns(sheet, id_place)[:1]
     ]
 
@@ -48,15 +52,16 @@ def family_warnings(rows: Sequence[Participant]) -> list[str]:
     for row in rows:
         if row.family is not None:
             members[row.family][row.site].add(row.participant_id)
-    warnings = []
+    warnings: list[str] = []
     if apart := sorted(family for family, sites in members.items() if len(sites) > 1):
-        warnings.append(
+        text = (
             f"{counted(len(apart), 'family is', 'families are')} at two sites or more: "
             f"{some(apart, 5)}. Relatives are kept together within a site only, so these count "
             "as strangers, and results may look better than they are. Keep each family's people "
             "of one site, and list the others under exclude.participants. If sites number their "
             "own families, put the site before each id."
         )
+        warnings.append(Caution(text, "Relatives at different sites count as strangers."))
     sizes = {family: max(map(len, sites.values())) for family, sites in members.items()}
     if large := sorted(family for family, size in sizes.items() if size > _LARGEST_FAMILY):
         warnings.append(

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from feddose.errors import InputError
+from feddose.study.cautions import Caution
 from feddose.study.cells import column_key
 from feddose.study.problems import counted, quote, some
 from feddose.study.tables.columns import CHOOSE_A_VISIT, cell, find_column
@@ -78,12 +79,13 @@ def merged_visit_warnings(entries: Iterable[Entry], columns: Sequence[ColumnMean
         else "No column of the table tells those sessions apart, so scans.visit and --only cannot "
         "choose one. To choose, name the session in scans.files, or mark its place with {COLUMN}."
     )
-    return [
-        f"The scans of several visits (sessions) are averaged as runs of one, for "
-        f"{counted(len(merged), 'person', 'people')}, such as "
+    merging = "The scans of several visits (sessions) are averaged as runs of one"
+    text = (
+        f"{merging}, for {counted(len(merged), 'person', 'people')}, such as "
         f"{quote(first[0].participant.participant_id)} with "
         f"{some((entry.file.name for entry in first), 2)}. {fix}"
-    ]
+    )
+    return [Caution(text, f"{merging}.")]
 
 
 def column_warnings(
@@ -97,12 +99,14 @@ def column_warnings(
             used[meaning.name] = meaning
     several, warnings = _by_person(entries), list[str]()
     for meaning in used.values():
-        warnings += meaning.doubts
+        column = f"The column {quote(meaning.heading)}"
+        general = f"{column} has cells that may be misread. feddose check shows them."
+        warnings += [Caution(doubt, general) for doubt in meaning.doubts]
         changed = sum(_changes(scans, meaning) for scans in several)
         if changed and meaning.kind == "number" and meaning.name != "mean_fd":
-            warnings.append(
-                f"The column {quote(meaning.heading)} changes between the visits or runs of "
-                f"{counted(changed, 'person', 'people')}, so its numbers are averaged, as their "
-                f"scans are. {CHOOSE_A_VISIT}"
-            )
+            changes = f"{column} changes between the visits or runs of"
+            averaged = "so its numbers are averaged, as their scans are."
+            people = counted(changed, "person", "people")
+            text = f"{changes} {people}, {averaged} {CHOOSE_A_VISIT}"
+            warnings.append(Caution(text, f"{changes} some people, {averaged}"))
     return warnings

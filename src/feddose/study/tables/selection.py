@@ -3,11 +3,11 @@
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from feddose.errors import InputError
-from feddose.study.cells import GROUPED_DIGITS, code, is_missing, number
+from feddose.study.cells import GROUPED_DIGITS, code, column_key, is_missing, number
 from feddose.study.problems import counted, quote, some
 from feddose.study.records import Participant
 from feddose.study.spec.questions import Clause, comparison
@@ -19,6 +19,11 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _LETTERS = {FEMALE: "F", MALE: "M"}
 #: Names match in any punctuation, so such a sign would be passed over.
 _STRAY_SIGN = re.compile(r"^[!~^<>+*/|&:(-]|[!~^<>+*/|&:-]$|[<>]")
+
+
+#: The standard columns whose values name a person or a file.
+_NAMING = ("participant_id", "family", "timeseries", "outliers")
+_WITHHELD = "(withheld)"
 
 
 @dataclass(frozen=True)
@@ -170,3 +175,24 @@ def _absent(rule: Sequence[Condition], rows: Sequence[Participant]) -> list[str]
         )
         if not any(each.names(text, row) for row in rows for text in each.texts(row))
     ]
+
+
+def names_somebody(condition: str) -> bool:
+    """As far as a condition shows that without the table."""
+    column, _, value = comparison(condition)
+    return column_key(column) in map(column_key, _NAMING) or value == _WITHHELD
+
+
+def without_names(
+    conditions: Iterable[str], columns: Sequence[ColumnMeaning], rows: Sequence[Participant]
+) -> tuple[str, ...]:
+    """The conditions as results state them: without an id, a path, or a word of one person's."""
+    meanings, stated = {each.name: each for each in columns}, []
+    for text in conditions:
+        own = Condition.of(text, meanings)
+        having = {r.participant_id for r in rows if any(own.names(t, r) for t in own.texts(r))}
+        names = own.meaning.name in _NAMING or (
+            len(having) == 1 and own.meaning.name not in NUMBERS
+        )
+        stated.append(f"{own.asked.column}{own.asked.operator}{_WITHHELD}" if names else text)
+    return tuple(stated)

@@ -59,7 +59,7 @@ class AskShareTrend(_SiteMeansRequest[ShareTrend]):
         trend = np.zeros(site.agreement.feature_shape[1])
         for group, sums in self.site_sums(people, memory):
             targets = self.setup.targets(group.truth)
-            share = group.outcome.stated_sum(targets, site.minimum_group) / len(group)
+            share = float(targets.sum()) / len(group)
             trend += (share - self.setup.case_share) * sums
         return ShareTrend(edges=trend)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from feddose.cohort.disclosure import varies
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import COVARIATES, PHENOTYPES, Agreement, Setup
@@ -62,7 +61,6 @@ class AskWithinSite(SetupRequest[WithinSite]):
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> WithinSite:
         covariates = kept_covariates(people, self.setup)
-        covariates *= [varies(column, site.minimum_group) for column in covariates.T]
         own = products_of(_chunks(covariates, people, self.setup))
         return WithinSite(covariates=own.gram[..., 0], cross=own.cross, squares=own.squares)
 

@@ -132,7 +132,7 @@ def stiffness(means: Array) -> Array:
 
 
 def _ranks(people: People, site: SiteData) -> Array:
-    return confound_ranks(people, site.agreement.settings.analysis.adjust_for, site.minimum_group)
+    return confound_ranks(people, site.agreement.settings.analysis.adjust_for)
 
 
 class _HeadsRequest(TrainingRequest[Reply], Generic[Reply]):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feddose.cohort.disclosure import prototype_counts
+from feddose.cohort.disclosure import class_sizes
 from feddose.cohort.modules import networks_in_words
 from feddose.cohort.people import People
 from feddose.cohort.setup import PHENOTYPES, SCANNER_FACTS, Setup
@@ -75,7 +75,7 @@ class FedDOSELearner(Learner[FedDOSENetwork]):
         if not self.sums:
             return {}
         sums = {name: np.sum([each[name] for each in self.sums], axis=0) for name in self.sums[0]}
-        counts = prototype_counts(self.people.classes, self.site.minimum_group)
+        counts = class_sizes(self.people.classes).astype(np.float32)
         prototypes = sums["prototypes"] * ((counts > 0) / np.maximum(counts, 1))[:, None, None]
         self.kept["own prototypes"] = prototypes
         weights = (counts > 0).astype(np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feddose.cohort.disclosure import prototype_counts
+from feddose.cohort.disclosure import class_sizes
 from feddose.message import Array, Arrays
 from feddose.model.baseline import BaselineNetwork
 from feddose.model.network import Batch
@@ -32,8 +32,8 @@ class PrototypeLearner(FedAvgLearner):
         return {"prototype": self.method.strength * errors.mean()}
 
     def finish(self) -> Arrays:
-        counts = prototype_counts(self.people.labels, self.site.minimum_group)
-        return {"class_counts": counts, "class_sums": sum(self.sums) * (counts > 0)[:, None]}
+        counts = class_sizes(self.people.labels).astype(np.float32)
+        return {"class_counts": counts, "class_sums": np.sum(self.sums, axis=0)}
 
 
 def prototype_shapes(request: TrainEpoch) -> Shapes:
@@ -41,7 +41,7 @@ def prototype_shapes(request: TrainEpoch) -> Shapes:
 
 
 def class_means(updates: Mapping[str, Update], name: str = "class_sums") -> Array:
-    """Over all sites' people. A class that no site reported has zeros."""
+    """Over all sites' people. A class that no site has has zeros."""
     counts = sum(update.extras["class_counts"] for update in updates.values())
     means: Array = sum(u.extras[name] for u in updates.values()) / np.maximum(counts, 1)[:, None]
     return means

@@ -5,18 +5,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 
-from feddose.cohort.guarantee import DEFAULT_DELTA, Guarantee
+from feddose.cohort.guarantee import DEFAULT_DELTA, Guarantee, guarantee_is_weak
 from feddose.cohort.holding import Cohort
 from feddose.cohort.splits import Split
 from feddose.errors import InputError
 from feddose.privacy.accounting import rho_of
+from feddose.study.cautions import Caution
 from feddose.study.problems import counted, some
 from feddose.study.spec.settings import Settings
 from feddose.training.private.recipe import LEAST_STRENGTH, strength
 
 PRIVATE = "feddose-private"
 _DEFAULT = "feddose"
-_MEANINGFUL_EPSILON = 10
+NO_CHOICE = """\
+Choose whether the model is private or exact. Nothing was done.
+  --epsilon 3  Private. Noise hides each person, so it can be published. It loses some accuracy.
+  --exact      Exact. It can tell who trained it, and their diagnoses: keep it like the scans.
+In Python, or under [privacy] in the study file, the names are epsilon and exact."""
 #: With fewer sites nothing is sealed, so each adds all the noise.
 _LEAST_SHARING = 3
 
@@ -29,11 +34,17 @@ def check_budget(epsilon: float | None, delta: float | None) -> None:
             raise InputError(f"{name} is {value!r}. Give a number that is positive and {fit}.")
 
 
-def budget_overrides(epsilon: float | None, delta: float | None) -> list[str]:
-    """A call's arguments as the keys of the study file that they stand for."""
+def budget_overrides(epsilon: float | None, delta: float | None, exact: bool = False) -> list[str]:
+    """A call's arguments as the keys of the study file that they stand for.
+
+    An epsilon overrules the file's ``exact``. Nothing overrules the file's epsilon but another.
+    """
     check_budget(epsilon, delta)
+    if not isinstance(exact, bool):
+        raise InputError(f"exact is {exact!r}. Give True or False.")
     given = {"epsilon": epsilon, "delta": delta}
-    return [f"privacy.{key}={float(value)!r}" for key, value in given.items() if value is not None]
+    found = [f"privacy.{key}={float(own)!r}" for key, own in given.items() if own is not None]
+    return found + [f"privacy.exact={str(exact).lower()}"] * (exact or epsilon is not None)
 
 
 def guarantee_of(
@@ -72,7 +83,7 @@ def private_forms(methods: Sequence[str], *, private: bool) -> tuple[str, ...]:
     if others := [name for name in methods if name not in (_DEFAULT, PRIVATE)]:
         raise InputError(
             f"There is no private form of {some(others)}. With epsilon, the method is {_DEFAULT}: "
-            "run the others without it."
+            "run the others as exact."
         )
     return (PRIVATE,)
 
@@ -96,11 +107,12 @@ def cohort_warnings(cohort: Cohort, training_share: float = 1) -> list[str]:
         and outcome.range
         and (outside := (values != values.clip(*outcome.range)).sum())
     ):
-        found.append(
-            f"{outcome.column} lies outside outcome.range for "
-            f"{counted(outside, 'person', 'people')}, and is clipped to it in training. Check that "
+        clipped = (
+            "{} lies outside outcome.range for {}, and is clipped to it in training. Check that "
             "the range is in the column's unit."
         )
+        whom = counted(outside, "person", "people"), "some people"
+        found.append(Caution(*(clipped.format(outcome.column, each) for each in whom)))
     return found
 
 
@@ -109,13 +121,17 @@ def least_people(guarantee: Guarantee) -> int:
     return math.ceil(LEAST_STRENGTH / fit_strength(guarantee, 1, Split(seed=0)))
 
 
-def budget_warnings(guarantee: Guarantee, settings: Settings, people: float | None) -> list[str]:
-    """``people`` is the public head count of a fit, if it is known."""
+def budget_warnings(
+    guarantee: Guarantee, settings: Settings, people: float | None, in_all: float = 0
+) -> list[str]:
+    """``people`` is the public head count of a fit, if it is known. ``in_all`` is the epsilon of
+    the whole plan or evaluation that the fit is part of."""
     found, epsilon, delta = [], guarantee.epsilon, guarantee.delta
-    if epsilon > _MEANINGFUL_EPSILON:
+    if guarantee_is_weak(total := max(epsilon, in_all)):
         found.append(
-            f"epsilon {epsilon:g} is too large to mean much: it lets an attacker be all but sure "
-            "that a person took part. 1 to 8 is usual."
+            f"In all, epsilon {total:.3g} is too large to mean much: someone who knows everybody "
+            "else can tell that a person took part, and largely recover their diagnosis and "
+            "network measures. 1 to 8 is usual."
         )
     if delta * (people or 1000) >= 1:
         found.append(

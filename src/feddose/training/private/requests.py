@@ -68,6 +68,7 @@ class AskHeadCount(Request[HeadCount]):
     """The one exact number, which the guarantee takes as public: the people listed."""
 
     reply_type = HeadCount
+    guards_itself = True
     tells = "the number of people in this site's table"
 
     def quantities(self, agreement: Agreement) -> Quantities:
@@ -92,6 +93,7 @@ class PrivateRequest(Request[NoisySum]):
     """
 
     reply_type = NoisySum
+    guards_itself = True
 
     @property
     @abstractmethod
@@ -139,7 +141,7 @@ class PrivateRequest(Request[NoisySum]):
         return NoisySum(total=total)
 
     def training(self, site: SiteData) -> People:
-        """With no minimum group and no hidden edges, which would make people depend on others."""
+        """With no minimum group, which would make people depend on others."""
         return site.people.take(~self.at.split.held_out(site.people))
 
     def deviation(self, agreement: Agreement) -> float:

@@ -1,8 +1,7 @@
 """A user's own analysis, whole: how many people are older than a given age."""
 
-from feddose.cohort.disclosure import stated_count
 from feddose.cohort.splits import Split
-from feddose.federation.request import Request, Withheld
+from feddose.federation.request import Request
 from feddose.files import write_json
 from feddose.message import Message, require
 from feddose.privacy.fixed_point import counts
@@ -23,8 +22,7 @@ class AskOlder(Request[Older]):
         return {"people": counts()}
 
     def answer(self, site, memory):
-        count = stated_count(site.people.covariate("age") > self.age, site.minimum_group)
-        return Withheld() if count is None else Older(people=count)
+        return Older(people=(site.people.covariate("age") > self.age).sum())
 
 
 class Options(Table):
@@ -52,5 +50,5 @@ class CountOlder(Task[Options, Counted]):
         coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
         return Counted(people=coordinator.sum(AskOlder(age=self.options.age)).people)
 
-    def write(self, folder, result, excluded=()):
+    def write(self, folder, result):
         write_json(folder / "older.json", result)
