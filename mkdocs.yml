@@ -1,5 +1,5 @@
 site_name: FedDOSE
-site_description: Analyse resting-state fMRI across hospitals while the scans stay at home
+site_description: Analyse resting-state fMRI across hospitals without pooling the scans
 site_dir: build/site
 strict: true
 # So that the built site opens from a folder, without a server.
