@@ -1,4 +1,4 @@
-"""Runs of a stored consortium, whose folders are in the working directory."""
+"""Comparisons with stored files, and runs of a stored consortium in the working directory."""
 
 from pathlib import Path
 
@@ -31,3 +31,16 @@ def carried_out():
         return run.status()
 
     return carry_out
+
+
+@pytest.fixture
+def holds():
+    def holds(opened, stored):
+        """Whether every stored value is there. Later releases may add keys."""
+        if isinstance(stored, dict):
+            return all(key in opened and holds(opened[key], own) for key, own in stored.items())
+        if isinstance(stored, list):
+            return len(opened) == len(stored) and all(map(holds, opened, stored))
+        return opened == stored
+
+    return holds

@@ -49,15 +49,6 @@ def run(carried_out):
     return run
 
 
-def holds(opened, stored):
-    """Whether every stored value is there. Later releases may add keys."""
-    if isinstance(stored, dict):
-        return all(key in opened and holds(opened[key], value) for key, value in stored.items())
-    if isinstance(stored, list):
-        return len(opened) == len(stored) and all(map(holds, opened, stored))
-    return opened == stored
-
-
 @pytest.mark.parametrize("name", ["private", "exact", "validate"])
 def test_a_plan_keeps_its_hash(name):
     plan = read_plan(Path(f"{name}.json"))
@@ -73,7 +64,7 @@ def test_a_plan_keeps_its_hash(name):
         ("adapted-model/adaptation.json", lambda path: read_json(path, Adaptation, "one")),
     ],
 )
-def test_results_open_whole(path, read):
+def test_results_open_whole(path, read, holds):
     stored = json.loads(Path(path).read_text())
     del stored["sha256"]
     assert holds(read(Path(path)).model_dump(mode="json"), stored)
@@ -87,7 +78,7 @@ def test_a_model_predicts_what_it_did(name):
     assert (guarantee and guarantee.epsilon) == (3 if name == "private-model" else None)
 
 
-def test_a_sites_records_open_whole():
+def test_a_sites_records_open_whole(holds):
     policy = tomllib.loads(SITE.policy.read_text())
     # That rule is now always in force, and so is a cap.
     del policy["require_code"]

@@ -162,7 +162,7 @@ class Tests(Message):
 class BrainStates(Message):
     """States count from 1. Unless they were saved ones, the commonest is first."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     study: str
     command: str
     seed: int
@@ -185,7 +185,7 @@ class BrainStates(Message):
     states: tuple[State, ...]
     #: Each number of states that was fitted.
     curve: tuple[StatesTried, ...]
-    #: Or ``None`` with too few people.
+    #: Or ``None`` with one person.
     surrogates: Surrogates | None
     tests: Tests
     #: Each state's mean correlations (states x regions x regions). They go to a file of their own.
