@@ -25,13 +25,13 @@ from feddose.consortium import member
         ("[tasks.export]\n[privacy]", "sends nothing", "rebuild|Sums over|Unlimited|epsilon"),
         (
             "[tasks.evaluate]\n[privacy]\nepsilon = 3",
-            "is private|5 folds|<b>epsilon 7.1|its cap, which is 10",
+            "is private|5 folds|<b>epsilon 7.12</b> in all|its cap, which is 10",
             "rebuild|Unlimited|largely recover|--most-epsilon",
         ),
         (
             "[tasks.evaluate]\n[privacy]\nepsilon = 5",
             "too little to protect much|largely recover|--most-epsilon 12",
-            "nearly the same",
+            "rebuild|Unlimited",
         ),
     ],
 )
