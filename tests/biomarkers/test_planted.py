@@ -187,6 +187,14 @@ def test_an_effect_in_the_dynamics_alone_is_found(kind, measure):
     assert first.effect > 0
 
 
+@pytest.mark.parametrize(("cases", "given"), [(3, {"s2"}), (5, {"s0", "s1", "s2"})])
+def test_a_sites_few_cases_do_not_follow_from_the_other_sites_effects(drawn, cases, given):
+    found = explained(drawn([(cases, 12), (8, 8), (12, 12)], training=QUICK.training))
+    for rows in found.strata, found.strata_edges, found.couplings:
+        assert {row.stratum for row in rows} & set(found.compared) == given
+    assert any("withheld: 's0', 's1'" in each for each in found.warnings) == (cases == 3)
+
+
 def test_a_bare_study_of_one_small_site_is_explained(drawn, tmp_path):
     settings = {"connectivity": {"cosines": 1}, "model": {"dynamic": False, "modules": False}}
     bare = Settings.model_validate(QUICK.model_dump() | settings)

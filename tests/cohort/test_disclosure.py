@@ -5,7 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feddose.cohort.disclosure import as_printed, dominated, joined_bins, shareable_parts
+from feddose.cohort.disclosure import (
+    as_printed,
+    dominated,
+    joined_bins,
+    shareable_parts,
+    shareable_summands,
+)
 
 SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=6).map(np.array)
 
@@ -18,6 +24,20 @@ def test_no_small_group_is_given_or_left_to_subtraction(sizes, minimum):
     assert sizes[~shown].sum() not in range(1, minimum) or not shown.any()
     if sizes[sizes > 0].min(initial=minimum) >= minimum:
         assert (shown == (sizes > 0)).all()
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=6))
+def test_the_sites_that_are_not_given_have_no_small_cell_between_them(cells):
+    def may_give(counts):
+        return not {*counts.tolist()} & {1, 2, 3, 4}
+
+    # The last site is in the total, and states nothing.
+    total, stating = np.sum(cells, axis=0), np.array(cells)[:-1]
+    shown = shareable_summands(stating, total, may_give)
+    assert all(map(may_give, stating[shown]))
+    assert may_give(total - stating[shown].sum(axis=0)) or not shown.any()
+    assert shown.all() or not all(map(may_give, np.array(cells)))
 
 
 def test_a_group_of_nearly_everybody_is_withheld_and_a_missing_value_hides_no_other():

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 
+from feddose.federation.request import Withheld
+from feddose.linear.requests import AskOwnRows
+
 PLACE = np.arange(60)
 
 
@@ -80,4 +83,31 @@ def test_a_sites_few_women_follow_neither_from_its_row_nor_from_the_others(fit):
     found = fit("sex + age", asked={"own_rows": True}, sex=sex)[0]
     assert not found.withheld and len(found.by_site) == 2
     for values in (values for own in found.by_site.values() for values in own.values()):
+        assert np.isnan(values[0]).all() and np.isfinite(values[1]).all()
+
+
+def test_a_site_without_the_level_does_not_cover_for_one_with_a_few(draw, fitted):
+    rng, place = np.random.default_rng(0), np.arange(90)
+    hand = np.where((place < 12) | (place > 86), "X", np.where(place % 3, "A", "L"))
+    table = draw.people([30, 30, 30], rng).assign(hand=hand)
+    table.loc[30:59, "hand"] = np.resize(["A"] * 6 + ["L"] * 24, 30)
+    cohort = replace(draw.cohort(table, draw.edges(90, rng)), minimum_group=5)
+    found = fitted(cohort, "hand + age", deployed=True, own_rows=True)
+    assert not found.withheld and len(found.by_site) == 3
+    for own in found.by_site.values():
+        assert np.isnan(own["estimate"][found.tests.index("hand[X]")]).all()
+        assert np.isfinite(own["estimate"][found.tests.index("age")]).all()
+
+
+def test_a_site_that_keeps_its_own_results_does_not_follow_from_the_others(fit, monkeypatch):
+    answer = AskOwnRows.answer
+
+    def of_the_second_site(request, site, memory):
+        return answer(request, site, memory) if site.name == second else Withheld()
+
+    sex = np.where((PLACE < 3) | (PLACE > 45), "F", "M")
+    second = fit("age")[1].site.iloc[-1]
+    monkeypatch.setattr(AskOwnRows, "answer", of_the_second_site)
+    (own,) = fit("sex + age", asked={"own_rows": True}, sex=sex)[0].by_site.values()
+    for values in own.values():
         assert np.isnan(values[0]).all() and np.isfinite(values[1]).all()

@@ -138,6 +138,8 @@ class PairTests:
     #: Of each row but the gaps. An age band that is withheld has none, and its sums are zero.
     people: Array
     withheld_bands: tuple[str, ...]
+    #: Everybody's ``Group.support``.
+    support: Array
     #: For each family of tests, each resample's largest |z|.
     maxima: dict[str, Array]
     #: For each family that is a sum over sites, (strata x F).
@@ -210,4 +212,5 @@ def permutation_tests(coordinator: Coordinator, space: PairSpace, permutations: 
     people, names = total.support[:, :2].sum(axis=1), agreement.settings.reporting.band_names()
     withheld = tuple(compress(names, (people * ~shown[:gaps])[FIRST_BAND:]))
     observed, people = sums[:, : rows_for(0)], people * shown[:gaps]
-    return PairTests(coordinator.contributors, observed, people, withheld, maxima, p_values)
+    sites, support = coordinator.contributors, total.support[SITE]
+    return PairTests(sites, observed, people, withheld, support, maxima, p_values)

@@ -21,7 +21,7 @@ from feddose.biomarkers.permutation import (
     nobody_to_compare,
     permutation_tests,
 )
-from feddose.biomarkers.sites import AskConsistency, AskSiteFindings
+from feddose.biomarkers.sites import AskConsistency, AskSiteFindings, shareable_findings
 from feddose.cohort.modules import find_networks
 from feddose.cohort.pairs import pairs_of
 from feddose.cohort.setup import COVARIATES, Agreement, Setup
@@ -94,7 +94,8 @@ def _warnings(
     if strata:
         found.append(
             f"These are in every total, but their own effects are withheld: {some(strata, 40)}. "
-            "They rest on too few people, or the site keeps its own results."
+            "They rest on too few people, or would give such a group's by subtraction, or the site "
+            "keeps its own results."
         )
     mixed = any(site.cases not in (None, 0, site.people) for site in sites.values())
     adjusted = "diagnosis" in map(column_key, settings.analysis.adjust_for)
@@ -150,6 +151,7 @@ def run_explanation(
         everyone, bands = tests.sums[SITE], tests.sums[FIRST_BAND : len(tests.people)]
         consistency = coordinator.sum(AskConsistency(space=space, everyone=everyone, bands=bands))
         stated = coordinator.collect(AskSiteFindings(space=space, everyone=everyone, model=model))
+    stated = shareable_findings(stated, tests.support, coordinator.minimum_group)
     maps = [own for own in maps if own.stratum not in tests.withheld_bands]
     maps[1:1] = [own.coupling for own in stated.values()]
     pairs = pairs_of(space.networks)

@@ -1,5 +1,7 @@
 """Each site against the consortium's totals: as counts that add up, and as the site's own row."""
 
+from collections.abc import Mapping
+from itertools import compress
 from typing import Annotated
 
 import numpy as np
@@ -13,6 +15,7 @@ from feddose.biomarkers.explanation import NOMINAL_Z, Coupling
 from feddose.biomarkers.groups import Group, shareable
 from feddose.biomarkers.measures import PairRequest, edge_measures
 from feddose.biomarkers.permutation import LADDER, marks
+from feddose.cohort.disclosure import shareable_summands
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
@@ -104,6 +107,8 @@ class SiteFindings(Message):
     """What a site states of its own people, in rounded numbers, strongest first."""
 
     people: Count
+    #: See ``Group.support``.
+    support: tuple[float, float, float, float]
     knows_motion: bool
     rows: tuple[SiteRow, ...]
     edges: Annotated[tuple[tuple[Count, float], ...], Field(max_length=EDGES_PER_STRATUM)]
@@ -156,8 +161,21 @@ class AskSiteFindings(PairRequest[SiteFindings]):
         maps = class_maps(site, self.model, [group])
         return SiteFindings(
             people=len(group.people),
+            support=tuple(group.support.tolist()),
             knows_motion=group.covariate("mean_fd") is not None,
             rows=tuple(self._rows(site, group, self.space.recalled(site.people, memory))),
             edges=tuple(strongest_edges(effects)),
             coupling=coupling_of(site.agreement, self.model, maps, 0, "site", site.name),
         )
+
+
+def shareable_findings(
+    stated: Mapping[str, SiteFindings], total: Array, minimum: int
+) -> dict[str, SiteFindings]:
+    """The findings that may stand beside everybody's, whose ``Group.support`` is ``total``."""
+
+    def may_give(support: Array) -> bool:
+        return not support[:2].any() or bool(shareable(support, minimum))
+
+    supports = np.reshape([own.support for own in stated.values()], (len(stated), len(total)))
+    return dict(compress(stated.items(), shareable_summands(supports, total, may_give)))

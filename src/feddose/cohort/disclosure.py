@@ -8,7 +8,7 @@ A private run needs none of this, since its noise protects each person.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,21 @@ def shareable_parts(sizes: Array, minimum: int, whole: float = 0) -> Array:
     shown: Array = (sizes > 0) & ~withheld
     while shown.any() and few(sizes[~shown].sum(), minimum):
         shown[np.where(shown, sizes, np.inf).argmin()] = False
+    return shown
+
+
+def shareable_summands(supports: Array, total: Array, may_give: Callable[[Array], Any]) -> Array:
+    """Which sites' own estimates (S) may be given beside the pooled one.
+
+    ``supports`` (S x K) count the people behind each, and ``total`` those behind the pooled one,
+    in sites that state nothing too. The pooled estimate less the given ones is nearly that of all
+    the other people, so the smallest sites are withheld until ``may_give`` holds for those too.
+    """
+    shown = np.array([bool(may_give(own)) for own in supports], dtype=bool)
+    for smallest in np.argsort(supports.sum(axis=1), kind="stable"):
+        if may_give(total - supports[shown].sum(axis=0)):
+            break
+        shown[smallest] = False
     return shown
 
 

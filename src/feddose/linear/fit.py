@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import fdtrc, stdtr, stdtrit
 
-from feddose.cohort.disclosure import dominated_estimate, enough, shareable_parts
+from feddose.cohort.disclosure import dominated_estimate, enough
 from feddose.cohort.setup import Agreement
 from feddose.errors import InputError, TooFewPeopleError
 from feddose.federation.coordinator import Coordinator
@@ -32,7 +32,7 @@ from feddose.linear.requests import (
 )
 from feddose.linear.responses import Responses
 from feddose.linear.robust import LEAST_FREEDOM, corrected, distance
-from feddose.linear.support import least_support, rests_on_few
+from feddose.linear.support import rests_on_few, shareable_by_site
 from feddose.message import Array, Arrays
 from feddose.study.problems import some
 
@@ -302,18 +302,16 @@ class _Block:
         asked = self.request(AskOwnRows, total=self.total)
         rows: dict[str, OwnRows] = self.coordinator.collect(asked) if self.asked.own_rows else {}
         minimum, found = self.coordinator.minimum_group, {}
-        sizes = np.array([least_support(own.support) for own in rows.values()])
-        shareable = np.array([shareable_parts(own, minimum) | (own == 0) for own in sizes.T]).T
+        supports = np.reshape([own.support for own in rows.values()], (len(rows), *support.shape))
+        shareable = shareable_by_site(supports, support, minimum)
         for (site, own), columns in zip(rows.items(), shareable, strict=True):
             given = shown & columns[:, None] & ~dominated_estimate(own.lumps, minimum)
             known = np.where(given & (own.precisions > 0), 1, np.nan)
-            others = given & ~rests_on_few(support - own.support, minimum)[:, None]
+            others = np.where(given * own.others_known, own.others, np.nan)
             found[site] = {
                 "estimate": self.by_test(own.estimates * known),
                 "standard_error": self.by_test((own.precisions * known) ** -0.5),
-                "without_site": self.by_test(
-                    np.where(others * own.others_known, own.others, np.nan)
-                ),
+                "without_site": self.by_test(others),
             }
         return found
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from feddose.cohort.disclosure import few
+from feddose.cohort.disclosure import few, shareable_summands
 from feddose.linear.formula import MOST_PARTS, Formula
 from feddose.message import Array
 
@@ -42,6 +42,10 @@ def rests_on_few(counts: Array, minimum: int) -> Array:
     return np.asarray(few(counts, minimum).any(axis=1))
 
 
-def least_support(counts: Array) -> Array:
-    """(P): each column's smallest count that is not zero, or zero if it has none."""
-    return np.asarray(np.where(counts > 0, counts, counts.max(axis=1, keepdims=True)).min(axis=1))
+def shareable_by_site(supports: Array, total: Array, minimum: int) -> Array:
+    """(S x P): where each site's own estimate may be given, from the sites' ``support``."""
+    by_column = [
+        shareable_summands(supports[:, at], whole, lambda counts: not few(counts, minimum).any())
+        for at, whole in enumerate(total)
+    ]
+    return np.array(by_column).T
