@@ -1,6 +1,7 @@
 """Exact plans on an awkward cohort: what they give, who gets it, and that none runs unasked."""
 
 import json
+import shutil
 import tomllib
 
 import numpy as np
@@ -13,6 +14,7 @@ from feddose.consortium import member
 from feddose.consortium.shared.messages import FORMALITIES, RunName
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_own_cohort
+from feddose.consortium.site.likeness import WARNINGS
 from feddose.consortium.site.policy import read_policy
 from feddose.errors import InputError
 from feddose.exporting.harmonisation import read_harmonisation
@@ -254,6 +256,18 @@ def test_consent_is_given_on_the_page_and_to_one_plan(direct, sealing):
     with pytest.raises(InputError, match="--exact"):
         direct.approve("site01", exact=False)
     assert plan.digest not in read_policy(folder).studies
+
+
+def test_a_warning_that_names_people_is_for_the_officer_and_in_no_result(make_direct, tmp_path):
+    study = feddose.simulate(tmp_path / "study", sites=3, people_per_site=8, regions=12, volumes=80)
+    table = pd.read_table(study.with_name("participants.tsv"))
+    shutil.copy(*(study.parent / scan for scan in table.timeseries[:2]))
+    direct, person = make_direct(tmp_path, study), table.participant_id[0]
+    direct.propose('[tasks.associate]\nformula = "age"\npermutations = 20')
+    found = member.preview(direct.sites["site01"].root, direct.plan_file)
+    assert person in " ".join(found.data_warnings) and person not in found.page.read_text()
+    written = (homes(direct, direct.run("associate"))[0] / WARNINGS).read_text()
+    assert "near-identical scans" in written and person not in written
 
 
 def replies_of_a_small_site(direct, task, table):

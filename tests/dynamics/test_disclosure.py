@@ -9,6 +9,7 @@ import pytest
 from feddose.cohort.splits import Split
 from feddose.dynamics import requests as ask
 from feddose.dynamics.at_site import windows_at
+from feddose.dynamics.kmeans import Clustering
 from feddose.dynamics.search import Search
 from feddose.errors import TooFewPeopleError
 from feddose.federation.request import Withheld
@@ -75,6 +76,22 @@ def test_a_pair_or_an_edge_that_one_person_has_is_not_written(switching, tmp_pat
     assert search.mean[:6].any() == found.centroids[:, :6].any() == (minimum == 1)
     assert np.isfinite(matrices[:, 0, 1:]).any() == (minimum == 1)
     assert search.mean[-1] and np.isfinite(matrices[:, 3:, 3:]).all()
+
+
+def test_a_few_people_give_no_states(switching, tmp_path):
+    scenario = Scenario(sites=1, people_per_site=4, regions=18, states=2)
+    cohort = switching.switching_cohort(scenario, tmp_path)[0]
+    with searching(cohort, 4) as search:
+        assert search.moments.people == 4
+    with pytest.raises(TooFewPeopleError, match="Fewer people than"), searching(cohort, 5):
+        pass
+
+
+@pytest.mark.parametrize(("largest", "is_given"), [(0.9, False), (0.1, True)])
+def test_a_state_that_six_people_visit_is_withheld_if_one_fills_it(largest, is_given):
+    shares = np.array([largest, *[0.1] * 5])
+    total = np.array([[1, 1, shares.sum(), len(shares), shares @ shares]])
+    assert Clustering.of(total, np.zeros((1, 1)), 5).shareable.tolist() == [is_given]
 
 
 def test_a_small_site_sends_nothing(small):

@@ -218,6 +218,16 @@ def test_an_edge_that_one_person_of_a_site_has_takes_the_site_s_priors(plain, ha
     assert found.edges[:, whole] == pytest.approx(harmonised.edges[:, whole], abs=0.04)
 
 
+@pytest.mark.parametrize("having", [4, 5])
+def test_a_saved_harmonisation_has_no_mean_of_an_edge_that_few_have(plain, run, tmp_path, having):
+    series = without_last_region(plain, plain.table.index >= having)
+    run(plain.table, series, harmonise=True, keep=["age"], exact=True)
+    saved = read_harmonisation(tmp_path / "0" / "out").edges
+    for values in saved.slopes, saved.deviation:
+        assert values[..., UPPER[1] == 8].any() == (having == 5)
+        assert values[..., UPPER[1] != 8].all()
+
+
 def test_families_and_a_region_that_nobody_has_leave_neurocombat_s_values(kit, plain, run):
     table = plain.table.assign(kin=[f"{site}-{at // 2}" for at, site in plain.table.site.items()])
     series = without_last_region(plain, plain.table.index)

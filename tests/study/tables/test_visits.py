@@ -8,6 +8,7 @@ from feddose.consortium.site.holdings import fingerprint
 from feddose.errors import InputError
 from feddose.evaluation.protocol import Protocol
 from feddose.federation.describe import Description, _group
+from feddose.study.cautions import for_readers
 from feddose.study.load import load_study
 from feddose.study.spec.questions import Subgroups
 
@@ -93,7 +94,8 @@ def test_sessions_under_one_row_are_warned_of_and_runs_are_not(lab):
 def test_a_column_that_changes_is_not_read_from_one_visit(lab, files):
     path = visits(lab, files=files, score=[2, 5], drug=["no", "yes"], hand="Ll")
     study = chosen(path, "analysis.adjust_for=['score']")
-    assert "'score' changes between the visits" in study.warnings[-1]
+    assert "'score' changes between the visits or runs of 3 people" in study.warnings[-1]
+    assert "runs of some people" in for_readers(study.warnings[-1:])[0]
     people = read_cohort(study).people
     assert confound(people, "score").tolist() == [3.5] * 3
     assert column_of(people, "hand").places(["L"]).tolist() == [0] * 3
