@@ -78,9 +78,14 @@ def test_a_pair_or_an_edge_that_one_person_has_is_not_written(switching, tmp_pat
     assert search.mean[-1] and np.isfinite(matrices[:, 3:, 3:]).all()
 
 
-def test_a_few_people_give_no_states(switching, tmp_path):
-    scenario = Scenario(sites=1, people_per_site=4, regions=18, states=2)
-    cohort = switching.switching_cohort(scenario, tmp_path)[0]
+def test_a_few_people_with_long_scans_give_no_states(switching, tmp_path):
+    seen = []
+
+    def change(series, tr):
+        seen.append(tr)
+        return series if len(seen) <= 4 else series[: int(100 / tr)]
+
+    cohort = one_site(switching, tmp_path, change)
     with searching(cohort, 4) as search:
         assert search.moments.people == 4
     with pytest.raises(TooFewPeopleError, match="Fewer people than"), searching(cohort, 5):

@@ -331,7 +331,7 @@ def test_the_total_has_the_declared_noise(make_direct, tmp_path, synthetic_study
 
 def test_a_private_evaluation_pays_for_its_folds_and_its_tally(direct, tmp_path):
     plan = propose(direct, "[privacy]\nepsilon = 2000\n[tasks.evaluate]\nfolds = 2\n", approvers=[])
-    with pytest.raises(InputError, match="past its cap of 10"):
+    with pytest.raises(InputError, match=r"past its cap of 10\b"):
         direct.approve("site01")
     for wrong in 0, np.inf, np.nan:
         with pytest.raises(InputError, match="--most-epsilon: epsilon is"):
