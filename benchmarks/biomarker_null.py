@@ -8,10 +8,12 @@ from collections import Counter
 import numpy as np
 from common import save
 
+from feddose.biomarkers.contrast import group_contrast
 from feddose.biomarkers.explanation import LEVEL
+from feddose.biomarkers.groups import SiteGroups, shareable
 from feddose.biomarkers.permutation import FIRST_BAND, SITE, highest, permutation_tests
 from feddose.biomarkers.run import pair_space
-from feddose.biomarkers.sites import AskConsistency, AskSiteFindings
+from feddose.biomarkers.sites import AskConsistency
 from feddose.cohort.in_memory import synthetic_cohort
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
@@ -35,6 +37,15 @@ DESIGNS = {
 }
 
 
+def site_z(site, space):
+    """Of the site's own effects, as ``explain`` would give them."""
+    group = SiteGroups(site, space.setup.outcome).everyone()
+    if group is None or not shareable(group.support, site.minimum_group):
+        return []
+    z = group_contrast(group, space.measures(site.people)).z
+    return z[np.isfinite(z)]
+
+
 def least_p_values(scenario: Scenario) -> dict[str, float]:
     """NaN for a family in which nothing could be tested."""
     cohort = synthetic_cohort(scenario)
@@ -44,9 +55,8 @@ def least_p_values(scenario: Scenario) -> dict[str, float]:
         tests = permutation_tests(coordinator, space, PERMUTATIONS)
         everyone, bands = tests.sums[SITE], tests.sums[FIRST_BAND : len(tests.people)]
         gaps = coordinator.sum(AskConsistency(space=space, everyone=everyone, bands=bands)).gaps
-        stated = coordinator.collect(AskSiteFindings(space=space, everyone=everyone, model=None))
     at_sites = {
-        "site": np.array([row.z for own in stated.values() for row in own.rows]),
+        "site": np.concatenate([site_z(site, space) for site in cohort.sites()]),
         "site difference": highest(gaps),
     }
     p_values = tests.p_values | {k: corrected(z, tests.maxima[k]) for k, z in at_sites.items()}
