@@ -4,9 +4,9 @@ import numpy as np
 from common import arguments, cohort_of, load, save, with_settings
 from scipy.stats import rankdata
 
-from feddose.cohort.in_memory import synthetic_cohort
-from feddose.evaluation.protocol import Protocol
-from feddose.evaluation.simulated import evaluate_cohort
+from feddose.analyses.evaluate.simulated import evaluate_cohort
+from feddose.cohort.holding import synthetic_cohort
+from feddose.learning.scoring.results import Protocol
 from feddose.study.simulate import Scenario
 
 ABLATIONS = {

@@ -7,14 +7,13 @@ from common import WORK, arguments, cohort_of, save
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
+from feddose.analyses.adapt.fit import LEAST_CLASS, to_labels, to_prevalence
 from feddose.cohort.splits import assign_folds
-from feddose.compute import generator
-from feddose.evaluation.adaptation import LEAST_CLASS, to_labels, to_prevalence
+from feddose.core.compute import generator
+from feddose.core.files import new_folder
 from feddose.federation.simulation import simulate_consortium
-from feddose.files import new_folder
-from feddose.training.catalogue import find_method
-from feddose.training.everyone import train_on_everyone
-from feddose.training.saved import SavedModel, read_model, write_model
+from feddose.learning.catalogue import find_method, train_on_everyone
+from feddose.learning.trained import SavedModel, read_model, write_model
 
 LEAST_SITE = 50
 PREVALENCE = 0.25

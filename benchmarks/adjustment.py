@@ -3,11 +3,11 @@
 from common import arguments, cohort_of, save, with_settings
 from planted import planted_cohort
 
+from feddose.analyses.evaluate.run import fit_fold
 from feddose.cohort.splits import Split
-from feddose.evaluation.metrics import tally_metrics
-from feddose.evaluation.protocol import Protocol
-from feddose.evaluation.run import fit_fold
 from feddose.federation.simulation import simulate_consortium
+from feddose.learning.scoring.metrics import tally_metrics
+from feddose.learning.scoring.results import Protocol
 
 SETTINGS = {"plain": [], "adjusted": ['analysis.adjust_for=["mean_fd"]']}
 EFFECTS = {"motion alone": 0, "motion and an effect": 0.08}

@@ -9,10 +9,10 @@ from readings import FactorsApart, WeightedParameters, WithoutTrial, held_out_lo
 from scipy.stats import sem, t
 from sklearn.metrics import roc_auc_score
 
-from feddose.cohort.in_memory import synthetic_cohort
+from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.splits import Split
+from feddose.learning import alignment
 from feddose.study.simulate import Scenario
-from feddose.training import alignment
 
 COHORTS = 6
 NONE, EVEN, WHOLE = "No prototypes", "Aligned, even weights", "Aligned"

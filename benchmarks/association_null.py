@@ -10,12 +10,12 @@ import statsmodels.api as sm
 from common import load, save, table
 from drawn import drawn_cohort, drawn_edges, drawn_people
 
+from feddose.analyses.associate.task import Associate, AssociateOptions
+from feddose.analyses.task import Scope
+from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
-from feddose.linear.fit import LEVEL
-from feddose.linear.formula import Formula
-from feddose.progress import silent
-from feddose.tasks.associate import Associate, AssociateOptions
-from feddose.tasks.task import Scope
+from feddose.stats.fit import LEVEL
+from feddose.stats.formula import Formula
 
 STUDIES, RESAMPLES, SIZES = 200, 199, [40, 40, 40]
 NETWORKS = "".join(name * 4 for name in "ABCDEF")

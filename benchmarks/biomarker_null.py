@@ -8,18 +8,18 @@ from collections import Counter
 import numpy as np
 from common import save
 
-from feddose.biomarkers.contrast import group_contrast
-from feddose.biomarkers.explanation import LEVEL
-from feddose.biomarkers.groups import SiteGroups, shareable
-from feddose.biomarkers.permutation import FIRST_BAND, SITE, highest, permutation_tests
-from feddose.biomarkers.run import pair_space
-from feddose.biomarkers.sites import AskConsistency
-from feddose.cohort.in_memory import synthetic_cohort
+from feddose.analyses.explain.contrast import group_contrast
+from feddose.analyses.explain.groups import SiteGroups, shareable
+from feddose.analyses.explain.permutation import FIRST_BAND, SITE, highest, permutation_tests
+from feddose.analyses.explain.result import LEVEL
+from feddose.analyses.explain.run import pair_space
+from feddose.analyses.explain.sites import AskConsistency
+from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
-from feddose.linear.robust import corrected
+from feddose.learning.setup import measure_setup
+from feddose.stats.robust import corrected
 from feddose.study.simulate import Scenario
-from feddose.training.setup import measure_setup
 
 COHORTS, PERMUTATIONS = 100, 199
 SIZE = {"sites": 3, "people_per_site": 60, "regions": 24, "volumes": 90}

@@ -6,8 +6,8 @@ from pathlib import Path
 from common import DOCS, arguments, save
 
 from feddose import explain
-from feddose.biomarkers.explanation import LEVEL, Explanation
-from feddose.files import write_atomically
+from feddose.analyses.explain.result import LEVEL, Explanation
+from feddose.core.files import write_atomically
 
 FIGURES = ("network_matrix", "strata", "glass_brain")
 PAPER_PAIRS = ({"Somatomotor", "DorsalAttention"}, {"Somatomotor", "Limbic"})

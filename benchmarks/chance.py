@@ -7,12 +7,12 @@ from common import load, save
 from planted import planted_cohort
 from scipy.stats import kstest
 
+from feddose.analyses.evaluate.chance import permutation_test
+from feddose.analyses.evaluate.run import fit_fold
 from feddose.cohort.splits import Split
-from feddose.evaluation.chance import permutation_test
-from feddose.evaluation.metrics import tally_metrics
-from feddose.evaluation.protocol import Protocol
-from feddose.evaluation.run import fit_fold
 from feddose.federation.simulation import simulate_consortium
+from feddose.learning.scoring.metrics import tally_metrics
+from feddose.learning.scoring.results import Protocol
 
 METRICS = ("auc", "within_site_auc")
 #: People, sites and the share of cases. The studies take these in turn.

@@ -2,7 +2,7 @@
 
 from common import fill, load, table
 
-from feddose.biomarkers.explanation import LEVEL
+from feddose.analyses.explain.result import LEVEL
 from feddose.report.page import measure_words
 
 FAMILIES = {

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from feddose.api.opening import open_study
-from feddose.files import write_atomically
-from feddose.progress import silent
+from feddose.analyses.running import open_study
+from feddose.core.files import write_atomically
+from feddose.core.progress import silent
 from feddose.study.load import parse_settings
 
 HERE = Path(__file__).resolve().parent

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from common import fill, hardware, save, table
 
-from feddose.api.train import train
+from feddose.analyses.train.call import train
 from feddose.consortium.rehearsal import rehearse
-from feddose.privacy.masks import Keyring, new_private_key, public_key
+from feddose.federation.masks import Keyring, new_private_key, public_key
 from feddose.study.load import load_study
 
 SITES = 4

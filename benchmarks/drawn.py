@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from feddose.cohort.holding import Cohort
-from feddose.cohort.in_memory import atlas_of
+from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.connectivity.edges import edges_of

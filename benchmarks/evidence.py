@@ -5,7 +5,7 @@ import shutil
 from common import BASELINES, RESULTS, WORK, arguments
 
 import feddose
-from feddose.files import write_atomically
+from feddose.core.files import write_atomically
 
 FEDERATED = ("feddose", "feddose-paper", *BASELINES)
 CONTROLS = ("centralised", "local", "static-pooled", "static-federated", "combat", "confounds")

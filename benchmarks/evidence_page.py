@@ -5,7 +5,7 @@ from common import RESULTS, fill, load, table
 from evidence import EVALUATIONS
 
 from feddose import read_results
-from feddose.files import write_atomically
+from feddose.core.files import write_atomically
 
 COLLECTIONS = {"abide1": "ABIDE-I", "adhd200": "ADHD-200"}
 TITLES = {

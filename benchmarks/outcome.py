@@ -11,19 +11,19 @@ from sklearn.linear_model import RidgeCV
 from speed import from_empty_cache
 
 import feddose
-from feddose.api.opening import open_study
-from feddose.cohort.in_memory import synthetic_cohort
+from feddose.analyses.evaluate.run import fit_fold
+from feddose.analyses.running import open_study
+from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
-from feddose.evaluation.metrics import tally_metrics
-from feddose.evaluation.protocol import Protocol
-from feddose.evaluation.run import fit_fold
+from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
-from feddose.progress import silent
+from feddose.learning.private.budget import PRIVATE, under_guarantee
+from feddose.learning.scoring.metrics import tally_metrics
+from feddose.learning.scoring.results import Protocol
 from feddose.study.fetch.abide import ABIDE1_TABLE
 from feddose.study.load import parse_settings
 from feddose.study.simulate import Scenario
-from feddose.training.private.budget import PRIVATE, under_guarantee
 
 AGE = ["outcome.column=age", "outcome.range=[5, 65]"]
 METHODS = ("feddose", "feddose-paper", "fedavg", "static-federated", "confounds")

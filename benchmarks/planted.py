@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from feddose.cohort.holding import Cohort
-from feddose.cohort.in_memory import atlas_of
+from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.connectivity.summary import summarise

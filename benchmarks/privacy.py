@@ -15,14 +15,18 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from feddose.cohort.splits import Split
-from feddose.compute import generator, one_thread_each
+from feddose.core.compute import generator, one_thread_each
+from feddose.federation import noise
 from feddose.federation.simulation import simulate_consortium
-from feddose.privacy import noise
-from feddose.training.catalogue import find_method
-from feddose.training.everyone import train_on_everyone
-from feddose.training.private import fit
-from feddose.training.private.budget import PRIVATE, fit_rho, under_guarantee
-from feddose.training.private.recipe import CENTRE_SHARE, MEAN_SHARE
+from feddose.learning.catalogue import find_method, train_on_everyone
+from feddose.learning.private import fit
+from feddose.learning.private.budget import (
+    CENTRE_SHARE,
+    MEAN_SHARE,
+    PRIVATE,
+    fit_rho,
+    under_guarantee,
+)
 
 DELTA, FOLDS, DRAWS = 1e-5, 5, 5
 EPSILONS = (1, 3, 8)

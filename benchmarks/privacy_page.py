@@ -3,8 +3,8 @@
 import numpy as np
 from common import DOCS, fill, table
 
-from feddose.files import write_atomically
-from feddose.privacy.accounting import epsilon_of, epsilon_of_replacing, rho_of
+from feddose.core.files import write_atomically
+from feddose.federation.noise import epsilon_of, epsilon_of_replacing, rho_of
 from feddose.report.drawing import BLUE, GREY, VERMILION, Chart, canvas, house_style
 
 EPSILONS, DRAWS, DELTA = (1, 3, 8), 5, 1e-5

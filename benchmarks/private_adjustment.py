@@ -7,8 +7,8 @@ from privacy import DELTA, folds_of, seeded_noise
 from sklearn.metrics import roc_auc_score
 
 from feddose.federation.simulation import simulate_consortium
-from feddose.training.catalogue import find_method
-from feddose.training.private.budget import PRIVATE, under_guarantee
+from feddose.learning.catalogue import find_method
+from feddose.learning.private.budget import PRIVATE, under_guarantee
 
 EPSILON, DRAWS, LEAST_SITE = 8, 3, 50
 SETTINGS = {"plain": [], "adjusted": ['analysis.adjust_for=["mean_fd"]']}

@@ -5,14 +5,14 @@ import torch
 from scipy.stats import ortho_group
 from torch.nn.utils.parametrize import register_parametrization
 
-from feddose.compute import generator
+from feddose.core.compute import generator
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Memory
-from feddose.training.catalogue import find_method
-from feddose.training.factors import AskMoments
-from feddose.training.method import register_method
-from feddose.training.methods.feddose import FedDOSE, FedDOSELearner
-from feddose.training.tensors import loaded, to_array
+from feddose.learning.catalogue import find_method
+from feddose.learning.factors import AskMoments
+from feddose.learning.method import register_method
+from feddose.learning.methods.feddose import FedDOSE, FedDOSELearner
+from feddose.learning.tensors import loaded, to_array
 
 
 class _Gate(torch.nn.Module):

@@ -7,12 +7,12 @@ from ablations import SCENARIOS
 from common import DEVELOPMENT_SEED, arguments, cohort_of, fill, load, save, table, with_settings
 from sklearn.metrics import roc_auc_score
 
-from feddose.cohort.in_memory import synthetic_cohort
-from feddose.evaluation.protocol import Protocol
-from feddose.evaluation.run import fit_fold
+from feddose.analyses.evaluate.run import fit_fold
+from feddose.cohort.holding import synthetic_cohort
 from feddose.federation.simulation import simulate_consortium
+from feddose.learning.catalogue import find_method
+from feddose.learning.scoring.results import Protocol
 from feddose.study.simulate import Scenario
-from feddose.training.catalogue import find_method
 
 SHORTCUTS = (None, "model.rank_share=0.5", "training.rounds=2", "training.head_rounds=8")
 SYNTHETIC = ("drifting coupling", "switching coupling", "confounded scanner")

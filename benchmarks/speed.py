@@ -10,12 +10,12 @@ from common import HERE, WORK, arguments, cohort_of, hardware, load, process, sa
 from speed_kernels import KERNELS, seconds
 
 import feddose
+from feddose.analyses.evaluate.run import fit_fold
 from feddose.cohort.splits import Split
-from feddose.compute import one_thread_each
-from feddose.evaluation.run import fit_fold
+from feddose.core.compute import one_thread_each
 from feddose.federation.simulation import LocalChannel, simulate_consortium
-from feddose.training.catalogue import find_method
-from feddose.training.rounds import RoundMethod
+from feddose.learning.catalogue import find_method
+from feddose.learning.rounds import RoundMethod
 
 
 def in_turn(command, study, *options, times=1, writes=True):

@@ -10,12 +10,10 @@ from scipy.fft import dct
 from tensorly.tenalg import multi_mode_dot
 
 from feddose import window_logs
-from feddose.connectivity.basis import cosine_basis
 from feddose.connectivity.edges import edges_of
-from feddose.connectivity.summary import project_logs, sliding_windows, summarise
-from feddose.model.layout import layout_for
-from feddose.model.packing import sandwich
-from feddose.model.tucker import TuckerBlock
+from feddose.connectivity.summary import cosine_basis, project_logs, sliding_windows, summarise
+from feddose.learning.model.layout import layout_for, sandwich
+from feddose.learning.model.tucker import TuckerBlock
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.spec.settings import ConnectivitySettings, ModelSettings
 

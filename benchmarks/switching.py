@@ -6,22 +6,21 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.signal import butter, sosfiltfilt
 
-from feddose.cohort.holding import Cohort
-from feddose.cohort.in_memory import atlas_of
+from feddose.analyses.states.requests import STATES
+from feddose.analyses.states.task import States, StatesOptions
+from feddose.analyses.task import Scope
+from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.connectivity.cache import FeatureCache
-from feddose.dynamics.requests import STATES
+from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Memory
-from feddose.progress import silent
 from feddose.study.records import UsableScan
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.simulate import synthetic_scans
 from feddose.study.spec.settings import Settings
-from feddose.tasks.states import States, StatesOptions
-from feddose.tasks.task import Scope
 
 
 def band_passed(seed):

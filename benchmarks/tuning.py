@@ -16,14 +16,14 @@ from common import (
 )
 from sklearn.metrics import roc_auc_score
 
-from feddose.api.opening import open_study
+from feddose.analyses.running import open_study
 from feddose.cohort.splits import Split
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
-from feddose.progress import silent
-from feddose.training.catalogue import find_method
-from feddose.training.rounds import Training
-from feddose.training.setup import measure_setup
+from feddose.learning.catalogue import find_method
+from feddose.learning.rounds import Training
+from feddose.learning.setup import measure_setup
 
 PAPER = "feddose-paper"
 #: One fold of three keeps the whole search to a quarter of an hour. Name more to average them.

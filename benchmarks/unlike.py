@@ -7,9 +7,9 @@ import numpy as np
 from common import arguments, save
 
 from feddose import load_model, predict, train
+from feddose.learning.trained import read_model
 from feddose.study.load import load_study
 from feddose.study.scans.reading import agreed_tr, read_scan_file
-from feddose.training.saved import read_model
 
 SAMPLE = 50
 

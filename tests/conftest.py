@@ -51,7 +51,7 @@ def shared_data():
 @pytest.fixture(scope="session")
 def make_cohort():
     """A small synthetic cohort. Keywords change the scenario, and ``overrides`` the settings."""
-    from feddose.cohort.in_memory import synthetic_cohort
+    from feddose.cohort.holding import synthetic_cohort
     from feddose.study.load import parse_settings
     from feddose.study.simulate import Scenario
 
@@ -85,7 +85,7 @@ def fit_model():
     """Fit a method on the first of five folds. ``tap`` sees, and may replace, every reply."""
     from feddose.cohort.splits import Split
     from feddose.federation.simulation import LocalChannel, simulate_consortium
-    from feddose.training.catalogue import find_method
+    from feddose.learning.catalogue import find_method
 
     @dataclass(frozen=True)
     class Tapped(LocalChannel):
@@ -144,8 +144,7 @@ def run_python():
 @pytest.fixture(scope="session")
 def every_request():
     """All the package's types of request."""
-    import feddose.consortium.shared.messages
-    import feddose.tasks.catalogue  # noqa: F401
+    import feddose.analyses.catalogue  # noqa: F401
     from feddose.federation.request import Request
 
     def below(base):

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import feddose
-from feddose.errors import DamagedFileError, InputError
-from feddose.evaluation import checkpoints
+from feddose.analyses.evaluate import checkpoints
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.files import CHECKSUM
 from feddose.federation.state import FolderStore
-from feddose.files import CHECKSUM
-from feddose.training.saved import read_model
+from feddose.learning.trained import read_model
 
 QUICK = {"overrides": ["training.rounds=2", "training.head_rounds=3"], "jobs": 1}
 EVALUATION = {"methods": ["confounds"], "folds": 2, "jobs": 1}

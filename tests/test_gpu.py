@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import feddose
-from feddose.connectivity.arrays import torch_backend
+from feddose.connectivity.edges import torch_backend
 from feddose.connectivity.summary import summarise
+from feddose.learning.catalogue import method_names
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.spec.settings import ConnectivitySettings
-from feddose.training.catalogue import method_names
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
 

@@ -1,10 +1,9 @@
 """Commands that train nothing do not wait for PyTorch."""
 
 import feddose
-from feddose.training.catalogue import find_method
-from feddose.training.methods.feddose import FedDOSE
-from feddose.training.methods.private import PrivateFedDOSE
-from feddose.training.scoring import LINEAR
+from feddose.learning.catalogue import LINEAR, find_method
+from feddose.learning.methods.feddose import FedDOSE
+from feddose.learning.methods.private import PrivateFedDOSE
 
 SCRIPT = """
 import sys

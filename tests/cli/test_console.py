@@ -8,7 +8,7 @@ import typer
 
 from feddose import cli
 from feddose.cli.console import note, progress_bars, say, say_table
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 NAME = "Łódź\x1b]0;x\x07\x9b2J\u202e"
 

@@ -8,8 +8,7 @@ from feddose.cohort.columns import centred_ranks, confound, group_of, selected, 
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
 from feddose.study.load import load_study
-from feddose.study.spec.questions import Subgroups
-from feddose.study.spec.settings import Settings
+from feddose.study.spec.settings import Settings, Subgroups
 
 
 @pytest.fixture(scope="module")

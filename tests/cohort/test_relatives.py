@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feddose.cohort.people import People
-from feddose.cohort.resampling import permuted_labels, resampled_counts
-from feddose.cohort.splits import Split
+from feddose.cohort.splits import Split, permuted_labels, resampled_counts
 
 
 @pytest.fixture(scope="module")

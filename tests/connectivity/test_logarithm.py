@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pyriemann.geometry.base import logm
 
 from feddose import InputError, window_logs
-from feddose.connectivity.arrays import CPU
+from feddose.connectivity.edges import CPU
 from feddose.connectivity.logarithm import log_ratio
 
 # Wide white noise draws the hint that it may be transposed.

@@ -6,13 +6,11 @@ from scipy.fft import dct
 
 from feddose import window_logs
 from feddose.connectivity import cache as cache_module
-from feddose.connectivity.arrays import Backend, torch_backend
-from feddose.connectivity.basis import cosine_basis
 from feddose.connectivity.cache import FeatureCache
-from feddose.connectivity.edges import edges_of
+from feddose.connectivity.edges import Backend, edges_of, torch_backend
 from feddose.connectivity.logarithm import log_factors
-from feddose.connectivity.summary import MeanOfRuns, summarise
-from feddose.errors import InputError
+from feddose.connectivity.summary import MeanOfRuns, cosine_basis, summarise
+from feddose.core.errors import InputError
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.spec.settings import ConnectivitySettings
 

@@ -15,7 +15,7 @@ from feddose.consortium.shared.messages import FORMALITIES
 from feddose.consortium.shared.runs import new_run
 from feddose.consortium.site.founding import found_site, own_key
 from feddose.consortium.site.gate import Gate
-from feddose.federation.wire import decode
+from feddose.core.wire import decode
 from feddose.study.simulate import simulate
 
 SITES = ("site01", "site02", "site03")

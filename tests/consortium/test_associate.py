@@ -10,9 +10,9 @@ import feddose
 from feddose.consortium import member
 from feddose.consortium.shared.messages import Close, Refusal, RefusedError
 from feddose.consortium.site.holdings import read_own_cohort, require_same_people
-from feddose.errors import InputError
-from feddose.federation.wire import decode, encode
-from feddose.linear.formula import Formula
+from feddose.core.errors import InputError
+from feddose.core.wire import decode, encode
+from feddose.stats.formula import Formula
 
 FORMULA = "diagnosis + age"
 FIVE = tuple(f"site0{at}" for at in range(1, 6))
@@ -110,7 +110,7 @@ def test_a_site_that_keeps_its_own_estimates_is_still_in_the_heterogeneity(three
 def test_edges_too_many_for_one_message_stay_with_the_lead_and_the_sites_are_told(
     three, monkeypatch
 ):
-    monkeypatch.setattr("feddose.tasks.associate._MOST_SENT", 100)
+    monkeypatch.setattr("feddose.analyses.associate.task._MOST_SENT", 100)
     three.propose(plan_of())
     run = three.run("associate")
     home = three.sites["site01"].results(run.root.name)

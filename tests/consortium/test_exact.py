@@ -10,17 +10,17 @@ import pytest
 import tomli_w
 
 import feddose
+from feddose.analyses.catalogue import OUR_TASKS
+from feddose.analyses.export.harmonisation import read_harmonisation
 from feddose.consortium import member
 from feddose.consortium.shared.messages import FORMALITIES, RunName
 from feddose.consortium.site.approval import grant
+from feddose.consortium.site.delivery import WARNINGS
 from feddose.consortium.site.holdings import read_own_cohort
-from feddose.consortium.site.likeness import WARNINGS
 from feddose.consortium.site.policy import read_policy
-from feddose.errors import InputError
-from feddose.exporting.harmonisation import read_harmonisation
-from feddose.federation.wire import encode, unpack
-from feddose.tasks.catalogue import OUR_TASKS
-from feddose.training.private.budget import PRIVATE
+from feddose.core.errors import InputError
+from feddose.core.wire import encode, unpack
+from feddose.learning.private.budget import PRIVATE
 
 FORMULA = "diagnosis + age + sex + mean_fd + hand"
 HAND = 'levels = { hand = ["R", "L", "A"] }'

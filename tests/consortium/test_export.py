@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 
 import feddose
+from feddose.analyses.export.harmonisation import FILE, read_harmonisation
+from feddose.analyses.export.task import Exported
 from feddose.cohort.splits import Split
 from feddose.consortium import member
-from feddose.exporting.harmonisation import FILE, read_harmonisation
+from feddose.core.message import UnfitError
 from feddose.federation.state import Address
-from feddose.linear.requests import AskMeans, about
-from feddose.message import UnfitError
-from feddose.tasks.export import Exported
+from feddose.stats.requests import AskMeans, about
 
 HARMONISE = '[tasks.export]\nharmonise = true\nkeep = ["age"]\n'
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import feddose
-from feddose.errors import InputError
-from feddose.training.saved import read_model
+from feddose.core.errors import InputError
+from feddose.learning.trained import read_model
 
 
-@pytest.mark.filterwarnings("ignore::feddose.errors.StudyWarning")
+@pytest.mark.filterwarnings("ignore::feddose.core.errors.StudyWarning")
 def test_sites_mix_kinds_and_no_total_holds_one_sites_windows(
     make_direct, synthetic_study, as_matrices, tmp_path
 ):

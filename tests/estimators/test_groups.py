@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from feddose import FedDOSEClassifier, InputError
-from feddose.errors import StudyWarning
+from feddose.core.errors import StudyWarning
 
 X = list(np.random.default_rng(0).standard_normal((40, 60, 8)))
 Y, HALVES = np.arange(40) % 2, np.arange(40) // 20
@@ -38,7 +38,7 @@ def test_pairs_of_relatives_get_no_warning(recwarn):
     assert not [each for each in recwarn if "groups" in str(each.message)]
 
 
-@pytest.mark.filterwarnings("ignore::feddose.errors.StudyWarning")
+@pytest.mark.filterwarnings("ignore::feddose.core.errors.StudyWarning")
 def test_a_private_classifier_keeps_no_person_s_facts():
     tr, age = 2.0123456789, 31.987654321
     fitted = classifier(epsilon=3, tr=None).fit(

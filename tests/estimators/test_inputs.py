@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 import feddose
 from feddose import DynamicConnectivity, FedDOSEClassifier, InputError, window_logs
 from feddose.connectivity.edges import edges_of
-from feddose.training.method import METHODS
+from feddose.learning.method import METHODS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from feddose import FederationError
 from feddose.cohort.splits import Split
+from feddose.core.wire import MalformedMessageError, decode, encode
 from feddose.federation.coordinator import Fault
 from feddose.federation.describe import Describe
 from feddose.federation.request import Done
 from feddose.federation.simulation import simulate_consortium
-from feddose.federation.wire import MalformedMessageError, decode, encode
-from feddose.training.head.linear import Gradients
-from feddose.training.setup import AskTotals, SpreadSums
+from feddose.learning.head.linear import Gradients
+from feddose.learning.setup import AskTotals, SpreadSums
 
 SPREAD = SpreadSums(sums=np.arange(12.0).reshape(3, 4))
 

@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 
 import feddose
+from feddose.analyses.evaluate.run import method_warnings
+from feddose.analyses.explain.report import write_explanation
 from feddose.cohort.splits import Split
-from feddose.evaluation.dependence import Dependence
-from feddose.evaluation.intervals import widening
-from feddose.evaluation.results import Estimate
-from feddose.evaluation.run import method_warnings
+from feddose.learning.catalogue import find_method, method_names
+from feddose.learning.method import Inputs
+from feddose.learning.scoring.dependence import Dependence
+from feddose.learning.scoring.intervals import widening
+from feddose.learning.scoring.results import Estimate
 from feddose.report.evaluation import write_evaluation_report
-from feddose.report.explanation import write_explanation
-from feddose.report.references import cited
+from feddose.report.page import cited
 from feddose.study.simulate import simulate
-from feddose.study.spec.groups import Groups, name_among
-from feddose.training.account import Inputs
-from feddose.training.catalogue import find_method, method_names
+from feddose.study.spec.settings import Groups, name_among
 
 QUICK = ["training.rounds=1", "training.head_rounds=3", "paper.rounds=1", "baselines.rounds=1"]
 STORED = Path(__file__).parents[1] / "stored"

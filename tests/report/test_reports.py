@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from feddose.api.evaluate import evaluate
-from feddose.api.train import train
-from feddose.biomarkers.explanation import read_explanation
+from feddose.analyses.evaluate.call import evaluate
+from feddose.analyses.explain.result import read_explanation
+from feddose.analyses.train.call import train
 from feddose.cli import app
 from feddose.cohort.outcome import BINARY
-from feddose.evaluation.metrics import no_metrics
-from feddose.evaluation.results import read_results
+from feddose.learning.scoring.metrics import no_metrics
+from feddose.learning.scoring.results import read_results
 from feddose.report.card import CARD
 from feddose.report.evaluation import write_evaluation_report
 from feddose.study.simulate import simulate

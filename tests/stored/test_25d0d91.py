@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import feddose
-from feddose.association.results import Association
+from feddose.analyses.associate.result import Association
+from feddose.analyses.states.result import read_states
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.shared.plan import read_plan
 from feddose.consortium.shared.runs import new_run
-from feddose.dynamics.results import read_states
-from feddose.files import read_json
+from feddose.core.files import read_json
 
 pytest.importorskip("nvflare")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import feddose
+from feddose.analyses.adapt.fit import Adaptation
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.shared.plan import read_plan
 from feddose.consortium.shared.runs import new_run
@@ -20,10 +21,9 @@ from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.ledger import Ledger, ledger_path, read_ledger
 from feddose.consortium.site.partners import read_partners
 from feddose.consortium.site.policy import read_policy
-from feddose.evaluation.adaptation import Adaptation
-from feddose.files import read_checked, read_json, write_checked
-from feddose.privacy.accounting import rho_of
-from feddose.training.saved import read_model
+from feddose.core.files import read_checked, read_json, write_checked
+from feddose.federation.noise import rho_of
+from feddose.learning.trained import read_model
 
 pytest.importorskip("nvflare")
 

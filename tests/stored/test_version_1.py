@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import feddose
+from feddose.learning.trained import read_model
 from feddose.report.card import require_matching
 from feddose.study.load import parse_settings
-from feddose.training.saved import read_model
 
 STORED = Path(__file__).parent / "v1"
 

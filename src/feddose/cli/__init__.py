@@ -7,8 +7,8 @@ import typer
 
 from feddose.cli import association, consortium, data, elsewhere, evaluation, export, models, states
 from feddose.cli.console import note, plain_output
-from feddose.errors import FederationError, InputError
-from feddose.paths import expanding
+from feddose.core.errors import FederationError, InputError
+from feddose.core.paths import expanding
 
 app = typer.Typer(
     help="Analyse resting-state fMRI across sites while the scans stay home. For research only.",

@@ -42,9 +42,9 @@ def associate(
     jobs: JobsOption = None,
 ) -> None:
     """Fit a linear model to every edge and network pair, with an intercept for each site."""
-    from feddose.api import associate as library
+    from feddose.analyses.associate import call as library
+    from feddose.core.wording import counted
     from feddose.report.page import REPORT
-    from feddose.study.problems import counted
 
     with progress_bars() as progress:
         found = library.associate(

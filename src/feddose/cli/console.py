@@ -22,8 +22,8 @@ from rich.progress import (
 from rich.progress import Progress as Bars
 from rich.table import Table
 
-from feddose.errors import StudyWarning
-from feddose.progress import Progress
+from feddose.core.errors import StudyWarning
+from feddose.core.progress import Progress
 
 StudyArgument = Annotated[Path, typer.Argument(help="The study file.", metavar="STUDY")]
 SeedOption = Annotated[

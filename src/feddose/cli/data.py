@@ -114,7 +114,7 @@ def check(
     jobs: JobsOption = None,
 ) -> None:
     """Read a whole study, describe it and list every problem. Exits 2 if it cannot run."""
-    from feddose.api.check import check_study
+    from feddose.analyses.check.call import check_study
 
     with progress_bars() as progress:
         found = check_study(
@@ -177,8 +177,7 @@ def fetch(
     ] = None,
 ) -> None:
     """Make a ready study of a public collection. Run it again to resume."""
-    from feddose.study.fetch import fetch_study
-    from feddose.study.fetch.terms import TERMS
+    from feddose.study.fetch import TERMS, fetch_study
 
     if terms := TERMS.get(collection.casefold()):
         say(terms + "\n")
@@ -265,8 +264,8 @@ def _span(low: float, high: float) -> str:
 
 
 def _show_check(found: "StudyCheck") -> None:
-    from feddose.study.problems import counted
-    from feddose.study.spec.groups import Groups
+    from feddose.core.wording import counted
+    from feddose.study.spec.settings import Groups
 
     groups = Groups(*found.groups)
     if found.sites:

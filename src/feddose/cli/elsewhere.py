@@ -39,7 +39,7 @@ def validate(
     jobs: JobsOption = None,
 ) -> None:
     """Score a saved model, unchanged, on another study."""
-    from feddose.api import validate as library
+    from feddose.analyses.validate import call as library
 
     with progress_bars() as progress:
         results = library.validate(
@@ -83,7 +83,7 @@ def adapt(
     jobs: JobsOption = None,
 ) -> None:
     """Fit a saved model to a new site, from labelled people or from a prevalence."""
-    from feddose.api import adapt as library
+    from feddose.analyses.adapt import call as library
     from feddose.report.card import CARD
     from feddose.report.page import number, with_interval
 

@@ -22,10 +22,10 @@ from feddose.cli.console import (
     say,
     say_table,
 )
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 if TYPE_CHECKING:
-    from feddose.evaluation.results import Estimate, Results
+    from feddose.learning.scoring.results import Estimate, Results
 
 _COLUMNS = {
     "accuracy": ("Accuracy", ".1%", True),
@@ -52,10 +52,10 @@ def _cell(estimate: "Estimate | None", style: str, with_interval: bool) -> str:
 
 
 def print_results(results: "Results", out: Path) -> None:
+    from feddose.core.wording import counted
     from feddose.report.leak import guarantee_in_words
     from feddose.report.page import p_value, taking_part
     from feddose.report.shown import shown_metrics
-    from feddose.study.problems import counted
 
     plan = results.protocol
     split = f"{plan.folds} folds" if plan.protocol == "kfold" else "whole sites held out"
@@ -102,7 +102,7 @@ def demo(
     ] = None,
 ) -> None:
     """Simulate a small synthetic study, evaluate it, and print the result."""
-    from feddose.api import demo as library
+    from feddose.analyses.evaluate import demo as library
 
     out = out or library.free_demo_folder()
     with progress_bars() as progress:
@@ -188,7 +188,7 @@ def evaluate(
     jobs: JobsOption = None,
 ) -> None:
     """Cross-validate one or more methods on a study."""
-    from feddose.api import evaluate as library
+    from feddose.analyses.evaluate import call as library
 
     with progress_bars() as progress:
         results = library.evaluate(

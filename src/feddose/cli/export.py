@@ -57,8 +57,8 @@ def export(
     jobs: JobsOption = None,
 ) -> None:
     """Write each person's edges and network measures, for R, MATLAB or Python."""
-    from feddose.api import export as library
-    from feddose.study.problems import counted
+    from feddose.analyses.export import call as library
+    from feddose.core.wording import counted
 
     with progress_bars() as progress:
         done = library.export(

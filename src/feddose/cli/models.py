@@ -51,10 +51,10 @@ def train(
     jobs: JobsOption = None,
 ) -> None:
     """Train one model on all of a study, and save it with its card. Give --epsilon or --exact."""
-    from feddose.api import train as library
+    from feddose.analyses.train import call as library
+    from feddose.learning.trained import read_model
     from feddose.report.card import CARD
     from feddose.report.leak import sharing_in_words
-    from feddose.training.saved import read_model
 
     with progress_bars() as progress, noting_warnings():
         library.train(
@@ -106,7 +106,7 @@ def predict(
     jobs: JobsOption = None,
 ) -> None:
     """Give each person's probability of being a case, or predicted number. For research only."""
-    from feddose.api import predict as library
+    from feddose.analyses.predict import call as library
 
     loaded = library.load_model(model, device=device)
     with progress_bars() as progress:
@@ -137,7 +137,7 @@ def explain(
     jobs: JobsOption = None,
 ) -> None:
     """Find the brain networks that go with the diagnosis, or with a number, and test them."""
-    from feddose.api import explain as library
+    from feddose.analyses.explain import call as library
     from feddose.report.page import REPORT, measure_words, number, p_value, scope_words
 
     with progress_bars() as progress:

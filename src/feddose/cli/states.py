@@ -46,9 +46,9 @@ def states(
     jobs: JobsOption = None,
 ) -> None:
     """Find brain states, test the time in each, and compare the windows with stationary noise."""
-    from feddose.api import states as library
+    from feddose.analyses.states import call as library
+    from feddose.core.wording import counted
     from feddose.report.page import REPORT, number, p_value
-    from feddose.study.problems import counted
 
     with progress_bars() as progress:
         found = library.states(

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from feddose.cohort.people import People
-from feddose.errors import InputError
-from feddose.message import Array
+from feddose.core.errors import InputError
+from feddose.core.message import Array
+from feddose.core.wording import counted, quote, some
 from feddose.study.cells import code, column_key, number
-from feddose.study.load import Study
-from feddose.study.outcome import with_outcome
-from feddose.study.problems import counted, quote, some
+from feddose.study.load import Study, with_outcome
 from feddose.study.records import Exclusion
-from feddose.study.spec.questions import MOST_GROUPS, Subgroups
+from feddose.study.spec.settings import MOST_GROUPS, Subgroups
 from feddose.study.tables.columns import Column
 from feddose.study.tables.columns import cells as cells
 from feddose.study.tables.meanings import MOST_CODES

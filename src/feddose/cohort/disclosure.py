@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from feddose.errors import TooFewPeopleError
-from feddose.message import Array
+from feddose.core.errors import TooFewPeopleError
+from feddose.core.message import Array
 
 DEFAULT_MINIMUM = 5
 #: Somebody who has over half of a weighted mean leaves it as precise as under this many people.

@@ -1,7 +1,7 @@
-"""A study's usable people, and each site's part of them."""
+"""A study's usable people, from files or from arrays, and each site's part of them."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,21 +10,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.cache import cache_folder
 from feddose.cohort.disclosure import DEFAULT_MINIMUM, enough
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.cohort.spool import Spool
 from feddose.connectivity.cache import USUAL, FeatureCache, Kept
-from feddose.errors import InputError
-from feddose.files import format_table
-from feddose.progress import Progress, silent
-from feddose.study.cautions import confidential
+from feddose.connectivity.summary import summarise
+from feddose.core.cache import cache_folder
+from feddose.core.errors import InputError
+from feddose.core.files import format_table
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import confidential
 from feddose.study.checks.screen import screen
-from feddose.study.load import Study
-from feddose.study.outcome import require_learnable
-from feddose.study.records import Atlas, Exclusion
+from feddose.study.load import Study, require_learnable
+from feddose.study.records import Atlas, Exclusion, Region, UsableScan
+from feddose.study.scans.scan import scan_from_array
+from feddose.study.simulate import Scenario, synthetic_scans
+from feddose.study.spec.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -172,3 +175,23 @@ def read_cohort(
         cache_folder(),
         screening.cached,
     )
+
+
+def atlas_of(networks: Iterable[str | None]) -> Atlas:
+    regions = (Region(id=str(at), network=name) for at, name in enumerate(networks, 1))
+    return Atlas(regions=tuple(regions), identified=False)
+
+
+def synthetic_cohort(scenario: Scenario, settings: Settings | None = None) -> Cohort:
+    settings = settings or Settings()
+    scans = (
+        UsableScan(
+            each.participant,
+            each.tr,
+            each.participant.participant_id,
+            summarise([scan_from_array(each.series, tr=each.tr)], settings.connectivity)[0],
+        )
+        for each in synthetic_scans(scenario)
+    )
+    agreement = Agreement(settings=settings, atlas=atlas_of(scenario.networks))
+    return Cohort(agreement, People.from_scans(scans))

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field
 from scipy.special import expit
 
-from feddose.message import Array, Message
+from feddose.core.message import Array, Message
 from feddose.study.spec.settings import Settings
 
 if TYPE_CHECKING:

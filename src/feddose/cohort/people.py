@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from feddose.cohort.outcome import BINARY, CONTINUOUS, Outcome
 from feddose.cohort.setup import COVARIATES, VENDORS, Setup
-from feddose.connectivity.arrays import Floats
-from feddose.connectivity.edges import edges_of
+from feddose.connectivity.edges import Floats, edges_of
 from feddose.connectivity.summary import Features, MeanOfRuns
 from feddose.study.records import Participant, UsableScan
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from feddose.cohort.columns import confound, confound_ranks, group_of, spelled_out
 from feddose.cohort.holding import Cohort
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import quote
 from feddose.study.cells import column_key
-from feddose.study.problems import quote
 from feddose.study.spec.settings import Settings
 
 WITHOUT_MOVERS = (

@@ -15,7 +15,7 @@ import numpy as np
 
 from feddose.cohort.people import People
 from feddose.cohort.setup import Setup
-from feddose.connectivity.arrays import Floats
+from feddose.connectivity.edges import Floats
 
 #: Some systems allow a process only 256 open files. Any further site forms its mixtures afresh.
 _MOST_OPEN = 128

@@ -11,10 +11,10 @@ from numpy.polynomial.chebyshev import chebpts1
 from numpy.polynomial.polynomial import polyfit
 from numpy.typing import ArrayLike, NDArray
 
-from feddose.connectivity.arrays import CPU, AnyArray, Backend, Floats
-from feddose.errors import InputError, StudyWarning
+from feddose.connectivity.edges import CPU, AnyArray, Backend, Floats
+from feddose.core.errors import InputError, StudyWarning
 from feddose.study.records import Scan
-from feddose.study.scans.windows import window_starts, window_volumes
+from feddose.study.scans.scan import window_starts, window_volumes
 
 _POLYNOMIAL_TERMS = 8
 _POLYNOMIAL_REACH = 4.0  # Up to here, so many terms give (1 - exp(-x)) / x to 1e-6.

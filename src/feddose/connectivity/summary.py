@@ -9,13 +9,25 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.connectivity.arrays import CPU, AnyArray, Backend, Floats
-from feddose.connectivity.basis import cosine_basis
-from feddose.connectivity.edges import edges_of
+from feddose.connectivity.edges import CPU, AnyArray, Backend, Floats, edges_of
 from feddose.connectivity.logarithm import log_factors, scan_windows, unit_range
 from feddose.study.records import Scan
-from feddose.study.scans.windows import window_volumes
+from feddose.study.scans.scan import window_volumes
 from feddose.study.spec.settings import ConnectivitySettings
+
+
+def cosine_basis(positions: NDArray[np.int64], length: int, cosines: int) -> NDArray[np.float64]:
+    """Phi (T x P): the first cosines on a clock of ``length`` windows, at those that remain.
+
+    The columns are made orthonormal in order, and are zero beyond the T-th.
+    """
+    rank = min(cosines, len(positions))
+    waves = np.cos(np.pi * np.outer((positions + 0.5) / length, np.arange(rank)))
+    orthonormal, triangle = np.linalg.qr(waves)
+    basis = np.zeros((len(positions), cosines))
+    basis[:, :rank] = orthonormal * np.where(np.diag(triangle) < 0, -1, 1)
+    return basis
+
 
 #: The logarithms are formed a few rows at a time, which stay in cache until they are summed.
 _STRIP_ROWS = 32

@@ -13,13 +13,12 @@ from feddose.cohort.holding import Cohort
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.notices import notices
+from feddose.consortium.shared.outbox import by_prefix, is_hash
 from feddose.consortium.shared.plan import Plan, read_plan
-from feddose.consortium.shared.post import by_prefix, is_hash
 from feddose.consortium.shared.records import require_new
 from feddose.consortium.site.approval import approved_plan, begin_log, grant, officer, revoke
 from feddose.consortium.site.audit import AuditLog, LogSummary
 from feddose.consortium.site.checkup import check as check
-from feddose.consortium.site.consent import consent_warnings, require_consent
 from feddose.consortium.site.holdings import (
     note_holdings,
     own_site_data,
@@ -28,6 +27,12 @@ from feddose.consortium.site.holdings import (
     under_policy,
 )
 from feddose.consortium.site.inbox import arrived, is_whole, report_of
+from feddose.consortium.site.inspection import (
+    consent_warnings,
+    require_consent,
+    require_terms,
+    terms_warnings,
+)
 from feddose.consortium.site.joining import REQUEST_FILE as REQUEST_FILE
 from feddose.consortium.site.joining import join as join
 from feddose.consortium.site.joining import renew as renew
@@ -47,15 +52,14 @@ from feddose.consortium.site.spending import (
     size_warnings,
     spending_on,
 )
-from feddose.consortium.site.terms import require_terms, terms_warnings
-from feddose.errors import DamagedFileError, InputError
-from feddose.files import require_writable, write_atomically
-from feddose.paths import expand_in_calls
-from feddose.privacy.accounting import rho_of
-from feddose.progress import Progress, silent
-from feddose.study.problems import at, counted, in_a_command
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.files import require_writable, write_atomically
+from feddose.core.paths import expand_in_calls
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import at, counted, in_a_command
+from feddose.federation.noise import rho_of
+from feddose.learning.private.budget import check_budget
 from feddose.study.tables.regions import format_atlas
-from feddose.training.private.budget import check_budget
 
 
 @contextmanager

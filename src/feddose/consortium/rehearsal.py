@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from feddose.api.running import Call, open_task
+from feddose.analyses.catalogue import DEFAULT_TASK
+from feddose.analyses.running import Call, open_task
 from feddose.cohort.splits import Split
-from feddose.compute import job_count
 from feddose.consortium import lead, member
 from feddose.consortium.flare.processes import running, terminations_as_exits
-from feddose.consortium.lead import keys
+from feddose.consortium.lead import access as keys
 from feddose.consortium.lead.following import follow
 from feddose.consortium.lead.proposal import require_nobody_named
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder, identity_of
@@ -23,15 +23,15 @@ from feddose.consortium.shared.sealing import LEAST_SEALED
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.spending import spending_on
-from feddose.errors import FederationError, InputError
-from feddose.files import claiming, require_free
-from feddose.paths import expand_in_calls
-from feddose.progress import Progress, silent
-from feddose.study.problems import at
+from feddose.core.compute import job_count
+from feddose.core.errors import FederationError, InputError
+from feddose.core.files import claiming, require_free
+from feddose.core.paths import expand_in_calls
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import at
+from feddose.learning.catalogue import PLUGINS, is_installed
+from feddose.learning.private.budget import budget_overrides
 from feddose.study.spec.study_file import outcome_overrides
-from feddose.tasks.catalogue import DEFAULT_TASK
-from feddose.training.catalogue import PLUGINS, is_installed
-from feddose.training.private.budget import budget_overrides
 
 LOOPBACK = "127.0.0.1"
 #: In seconds. All the sites start at once, on one machine's cores.

@@ -7,8 +7,8 @@ from feddose.consortium.flare.processes import running, terminations_as_exits
 from feddose.consortium.flare.route import ShutOutError, knock, route_of
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.site.audit import AuditLog, BrokenLogError
-from feddose.errors import DamagedFileError, FederationError, InputError, warn
-from feddose.paths import expand_in_calls
+from feddose.core.errors import DamagedFileError, FederationError, InputError, warn
+from feddose.core.paths import expand_in_calls
 
 
 def _route_warnings(site: SiteFolder) -> list[str]:

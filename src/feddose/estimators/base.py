@@ -12,15 +12,15 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from feddose.cohort.holding import Cohort
-from feddose.cohort.in_memory import atlas_of
+from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.questions import require_private_forms
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
-from feddose.compute import check_device
 from feddose.connectivity.summary import Summary
-from feddose.errors import InputError, warn
+from feddose.core.compute import check_device
+from feddose.core.errors import InputError, warn
+from feddose.core.wording import quote
 from feddose.estimators.connectivity import connectivity_table
 from feddose.estimators.features import atlas_of_rows, feature_names, summaries_of_rows
 from feddose.estimators.groups import fit_for_inner_folds
@@ -38,24 +38,26 @@ from feddose.estimators.scans import (
     threads,
 )
 from feddose.federation.simulation import simulate_consortium
-from feddose.study.checks.duplicates import families
-from feddose.study.checks.findings import people_findings
-from feddose.study.load import parse_settings
-from feddose.study.problems import quote
-from feddose.study.records import Atlas, Participant, UsableScan
-from feddose.study.scans.scan import seconds
-from feddose.study.spec.groups import Groups
-from feddose.study.spec.settings import Settings
-from feddose.training.catalogue import find_method, is_installed, method_names
-from feddose.training.everyone import require_trainable, train_on_everyone
-from feddose.training.method import register_method
-from feddose.training.private.budget import (
+from feddose.learning.catalogue import (
+    find_method,
+    is_installed,
+    method_names,
+    require_trainable,
+    train_on_everyone,
+)
+from feddose.learning.method import register_method
+from feddose.learning.private.budget import (
     check_budget,
     cohort_warnings,
     private_forms,
     under_guarantee,
 )
-from feddose.training.trained import convergence_warnings
+from feddose.learning.trained import convergence_warnings
+from feddose.study.checks.findings import families, people_findings
+from feddose.study.load import parse_settings
+from feddose.study.records import Atlas, Participant, UsableScan
+from feddose.study.scans.scan import seconds
+from feddose.study.spec.settings import Groups, Settings
 
 _OWN_METHOD = "_own_method"
 

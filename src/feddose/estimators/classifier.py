@@ -11,11 +11,11 @@ from scipy.special import expit
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import some
 from feddose.estimators.base import FedDOSEEstimator
 from feddose.estimators.people import two_classes
 from feddose.estimators.scans import per_scan
-from feddose.study.problems import some
 from feddose.study.records import Participant
 
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from feddose.connectivity.arrays import Floats
-from feddose.errors import warn
+from feddose.connectivity.edges import Floats
+from feddose.core.errors import warn
 from feddose.estimators.features import feature_names
 from feddose.estimators.scans import (
     Timing,

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from feddose.connectivity.edges import edges_of
 from feddose.connectivity.summary import Summary
-from feddose.errors import InputError
-from feddose.study.problems import some
+from feddose.core.errors import InputError
+from feddose.core.wording import some
 from feddose.study.records import Atlas, Region
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from feddose.cohort.people import People, Person
 from feddose.cohort.splits import Split
-from feddose.errors import InputError
-from feddose.study.problems import some
+from feddose.core.errors import InputError
+from feddose.core.wording import some
 
 _MEANING = (
     "groups marks one person's or one family's scans. To hold out sites, give them to the splitter "

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import at, quote, some
 from feddose.estimators.scans import per_scan
-from feddose.study.outcome import LARGEST
-from feddose.study.problems import at, quote, some
+from feddose.study.cells import parse_number
+from feddose.study.load import LARGEST
 from feddose.study.records import Atlas, Participant
-from feddose.study.units import parse_number
 
 _SEXES: dict[str, Any] = {"f": "F", "female": "F", "m": "M", "male": "M"}
 

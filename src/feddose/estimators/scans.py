@@ -13,22 +13,21 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
 
-from feddose.compute import job_count
 from feddose.connectivity.summary import Summary, summarise
-from feddose.errors import InputError, warn
-from feddose.paths import expanded
+from feddose.core.compute import job_count
+from feddose.core.errors import InputError, warn
+from feddose.core.paths import expanded
+from feddose.core.wording import at
 from feddose.study.checks.findings import Findings, Inspector, Traits, traits_of
 from feddose.study.checks.resemblance import Matrix
-from feddose.study.problems import at
 from feddose.study.records import Atlas, Participant, Scan
 from feddose.study.scans.discovery import Outline, discover_atlas, outline, require_same_regions
 from feddose.study.scans.in_memory import is_path, read_given, turned_doubt
 from feddose.study.scans.readers.raw import RawSeries
 from feddose.study.scans.reading import ScanReader
 from feddose.study.scans.scan import seconds
-from feddose.study.spec.groups import Groups
 from feddose.study.spec.schema import Kind, Scans
-from feddose.study.spec.settings import ConnectivitySettings
+from feddose.study.spec.settings import ConnectivitySettings, Groups
 
 _A_LIST = "Pass a list of scans, each volumes x regions."
 

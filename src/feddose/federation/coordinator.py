@@ -9,14 +9,14 @@ from typing import Any, Protocol, TypeVar, cast
 from feddose.cohort.disclosure import DEFAULT_MINIMUM
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
-from feddose.errors import FederationError, InputError, TooFewPeopleError
+from feddose.core.errors import FederationError, InputError, TooFewPeopleError
+from feddose.core.message import Message, arrays_in
+from feddose.core.progress import Progress
+from feddose.core.wire import MalformedMessageError, payload_bytes
+from feddose.federation.fixed_point import PastBoundError
 from feddose.federation.request import Among, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Address
 from feddose.federation.summing import Total
-from feddose.federation.wire import MalformedMessageError, payload_bytes
-from feddose.message import Message, arrays_in
-from feddose.privacy.fixed_point import PastBoundError
-from feddose.progress import Progress
 
 Outcome = TypeVar("Outcome")
 
@@ -33,7 +33,7 @@ class Fault:
 
     @classmethod
     def unusable(cls, request: Request[Any], error: MalformedMessageError) -> "Fault":
-        return cls(f"sent an unusable reply to {type(request).__name__}: {error}")
+        return cls(f"sent an unusable reply to {request.wire_name}: {error}")
 
 
 class Channel(Protocol):
@@ -54,7 +54,7 @@ def check_reply(request: Request[Any], reply: Message, agreement: Agreement) -> 
     if isinstance(reply, Withheld):
         return
     if type(reply) is not request.reply_type:
-        raise MalformedMessageError(f"it is not a {request.reply_type.__name__}")
+        raise MalformedMessageError(f"it is not a {request.reply_type.wire_name}")
     found = {".".join(map(str, place)): array for place, array in arrays_in(reply)}
     declared = request.quantities(agreement)
     if {k: v.shape for k, v in found.items()} != {k: v.shape for k, v in declared.items()}:
@@ -192,7 +192,7 @@ class Coordinator:
     def sum(self, request: Request[Reply]) -> Reply:
         """One round: the total of the sites' replies, and no site's share of it."""
         if not request.summed:
-            raise TypeError(f"{type(request).__name__} is collected, not summed.")
+            raise TypeError(f"{request.wire_name} is collected, not summed.")
         among = Among(sites=tuple(self.sites))
         addressed = request.model_copy(update={"at": self._next_address(), "among": among})
         quantities = addressed.quantities(self.agreement)
@@ -213,7 +213,7 @@ class Coordinator:
 
     def collect_each(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
         """One round: each site's reply, in the order of their names, without those withheld."""
-        if summed := [type(each).__name__ for each in requests.values() if each.summed]:
+        if summed := [each.wire_name for each in requests.values() if each.summed]:
             raise TypeError(f"{summed[0]} is summed, not collected.")
         at = self._next_address()
         addressed = {

@@ -15,11 +15,11 @@ from feddose.cohort.disclosure import (
 from feddose.cohort.holding import SiteData, one_class_error
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.message import Message, added, require
 from feddose.federation.coordinator import Federation
 from feddose.federation.request import Request, Terms
 from feddose.federation.state import Memory
-from feddose.message import Message, added, require
 
 #: The step under whose name sites are described.
 DESCRIBING = "describe"

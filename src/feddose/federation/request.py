@@ -11,10 +11,10 @@ from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
-from feddose.compute import generator
+from feddose.core.compute import generator
+from feddose.core.message import Message, require
+from feddose.federation.fixed_point import Quantity
 from feddose.federation.state import Address, Memory
-from feddose.message import Message, require
-from feddose.privacy.fixed_point import Quantity
 
 Reply = TypeVar("Reply", bound=Message)
 #: Each quantity of a reply, by its place with a dot between: ``"change.bias"``.

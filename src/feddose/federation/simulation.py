@@ -1,21 +1,35 @@
-"""A consortium in one process: the same sites, with function calls for a network."""
+"""A site, and a consortium of them in one process, with function calls for a network."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from feddose.cohort.holding import Cohort
-from feddose.compute import one_thread_each
+from feddose.cohort.holding import Cohort, SiteData
+from feddose.core.compute import one_thread_each
+from feddose.core.message import Message
+from feddose.core.wire import MalformedMessageError
 from feddose.federation.coordinator import Fault, Federation
-from feddose.federation.request import Quantities, Request, Withheld
-from feddose.federation.site import Site
+from feddose.federation.request import Quantities, Reply, Request, Withheld
+from feddose.federation.state import Memory, MemoryStore, Store
 from feddose.federation.summing import Total, summand_of
-from feddose.federation.wire import MalformedMessageError
-from feddose.message import Message
+
+
+@dataclass(frozen=True)
+class Site:
+    data: SiteData
+    store: Store = field(default_factory=MemoryStore)
+
+    def handle(self, request: Request[Reply]) -> Reply | Withheld:
+        """A site under its minimum group still does its own part, such as scoring its people."""
+        data = self.data
+        reply = request.answer(data, Memory(self.store, request.at))
+        may_add = request.guards_itself or data.is_large_enough or data.simulated
+        tells = request.summed or request.tells_of_one_site()
+        return Withheld() if tells and not may_add else reply
 
 
 @dataclass(frozen=True)

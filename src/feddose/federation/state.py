@@ -9,8 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 from feddose.cohort.splits import Count, Split
-from feddose.files import read_checked, write_checked
-from feddose.message import Arrays, Message, added
+from feddose.core.files import read_checked, write_checked
+from feddose.core.message import Arrays, Message, added
 
 _STATE_VERSION = 2
 

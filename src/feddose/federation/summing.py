@@ -6,10 +6,10 @@ from typing import Annotated, Any, cast
 import numpy as np
 from pydantic import Field
 
+from feddose.core.message import Arrays, Message
+from feddose.core.wire import MalformedMessageError
+from feddose.federation.fixed_point import PastBoundError
 from feddose.federation.request import Quantities, Reply, Request, Withheld
-from feddose.federation.wire import MalformedMessageError
-from feddose.message import Arrays, Message
-from feddose.privacy.fixed_point import PastBoundError
 
 #: A word that every site sends as zero. Any other total shows that masks did not cancel.
 CHECK = "check"
@@ -46,7 +46,7 @@ def summand_of(request: Request[Any], reply: Message, quantities: Quantities) ->
     if isinstance(reply, Withheld):
         return nothing(quantities, sites)
     if type(reply) is not request.reply_type:
-        raise MalformedMessageError(f"it is not a {request.reply_type.__name__}")
+        raise MalformedMessageError(f"it is not a {request.reply_type.wire_name}")
     values, labels = _flatten(reply, quantities)
     if {name: each.shape for name, each in values.items()} != {
         name: each.shape for name, each in quantities.items()

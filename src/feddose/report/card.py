@@ -2,30 +2,70 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from feddose.cohort.guarantee import Guarantee
-from feddose.cohort.setup import COVARIATES, Agreement
-from feddose.compute import versions
-from feddose.errors import InputError
-from feddose.evaluation.private import evaluation_share
-from feddose.evaluation.results import Results
-from feddose.evaluation.run import CONFOUNDS
+import numpy as np
+
+from feddose.analyses.evaluate.private import evaluation_share
+from feddose.analyses.evaluate.run import CONFOUNDS
+from feddose.cohort.networks import pairs_of
+from feddose.cohort.setup import COVARIATES, Agreement, Guarantee
+from feddose.connectivity.edges import edges_of
+from feddose.core.compute import versions
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
+from feddose.core.wording import some
 from feddose.federation.describe import Description
-from feddose.files import write_atomically
-from feddose.privacy.accounting import epsilon_of, epsilon_of_replacing
-from feddose.report.drawing import save_charts
+from feddose.federation.noise import epsilon_of, epsilon_of_replacing
+from feddose.learning.catalogue import find_method
+from feddose.learning.method import Account, Inputs
+from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
+from feddose.learning.private.requests import guarantee_in
+from feddose.learning.scoring.results import Results
+from feddose.learning.trained import FORMAT_VERSION, Model, SavedModel, convergence_warnings
+from feddose.report.drawing import DIVERGING, Chart, canvas, house_style, label, save_charts
 from feddose.report.leak import AS_SENSITIVE
 from feddose.report.page import flat_settings, render
-from feddose.report.reliance import networks_chart, pair_weights
 from feddose.report.shown import shown_methods, shown_metrics, site_columns
-from feddose.study.problems import some
 from feddose.study.spec.settings import Settings
-from feddose.training.account import Account, Inputs
-from feddose.training.catalogue import find_method
-from feddose.training.private.budget import PRIVATE, budget_warnings, fit_rho
-from feddose.training.private.requests import guarantee_in
-from feddose.training.saved import FORMAT_VERSION, SavedModel
-from feddose.training.trained import Model, convergence_warnings
+
+
+class PairWeight(NamedTuple):
+    network_a: str
+    network_b: str
+    #: The change in the score along the unit step that raises all the pair's edges alike.
+    weight: float
+    #: Of the sum of the squares of all the edges' weights.
+    share: float
+
+
+def pair_weights(model: Model) -> list[PairWeight]:
+    """In the order of ``pairs_of``."""
+    setup = model.setup
+    pairs, edges = pairs_of(setup.modules), edges_of(len(setup.modules))
+    weights = model.edge_filter[0].astype(np.float64) * setup.scale[0] * model.weights.slope
+    sizes = np.maximum(pairs.sums((edges.rows != edges.columns) * 1.0), 1)
+    along, energy = pairs.sums(weights) / np.sqrt(sizes), pairs.sums(weights**2)
+    return [
+        PairWeight(setup.module_names[a], setup.module_names[b], float(weight), float(share))
+        for (a, b), weight, share in zip(pairs.ends, along, energy / energy.sum(), strict=True)
+    ]
+
+
+def networks_chart(model: Model) -> Chart:
+    rows, names = pair_weights(model), [*map(label, model.setup.module_names)]
+    values = np.array([row.weight for row in rows])[edges_of(len(names)).index]
+    limit, places = float(np.abs(values).max()) or 1.0, np.arange(len(names)) + 0.5
+    with house_style():
+        figure = canvas(2 + max(2.5, 0.17 * len(names)))
+        panel = figure.subplots()
+        mesh = panel.pcolormesh(values, cmap=DIVERGING, vmin=-limit, vmax=limit)
+        panel.set(aspect="equal", ylim=(len(names), 0))
+        panel.set_xticks(places, names, rotation=50, ha="right", rotation_mode="anchor")
+        panel.set_yticks(places, names)
+        figure.colorbar(mesh, label="Weight: red where higher connectivity raises the score")
+        return Chart.of(figure, PairWeight._fields, rows)
+
 
 CARD = "MODEL_CARD.md"
 _SHOWN_PAIRS = 8

@@ -14,7 +14,7 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 
-from feddose.message import Array
+from feddose.core.message import Array
 from feddose.report.drawing import DIVERGING, canvas, label
 from feddose.study.records import Atlas
 

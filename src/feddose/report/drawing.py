@@ -12,8 +12,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from feddose.files import format_table, write_atomically
-from feddose.quiet import ignoring_warnings
+from feddose.core.files import format_table, write_atomically
+from feddose.core.quiet import ignoring_warnings
 
 #: Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

@@ -3,13 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-from feddose.evaluation.number_metrics import through_diagnosis
-from feddose.evaluation.results import Results
-from feddose.evaluation.run import leading
-from feddose.evaluation.tally import DRAWS
-from feddose.files import write_atomically
+from feddose.analyses.evaluate.run import leading
+from feddose.core.files import write_atomically
+from feddose.learning.scoring.number_metrics import through_diagnosis
+from feddose.learning.scoring.results import Results
+from feddose.learning.scoring.tally import DRAWS
+from feddose.report import evaluation_charts as answer
 from feddose.report import evaluation_charts as draw
-from feddose.report import question_charts as answer
 from feddose.report import shown
 from feddose.report.drawing import house_style, save_charts
 from feddose.report.page import REPORT, render

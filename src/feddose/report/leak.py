@@ -1,7 +1,7 @@
 """What a model gives away, in plain words for the report, the card and the command line."""
 
-from feddose.cohort.guarantee import Guarantee
-from feddose.evaluation.results import Leakage
+from feddose.cohort.setup import Guarantee
+from feddose.learning.scoring.results import Leakage
 
 AS_SENSITIVE = (
     "This model is as sensitive as the data: it can give away who trained it, and their "

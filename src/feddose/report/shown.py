@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from feddose.evaluation.results import MethodResult, Results
-from feddose.evaluation.run import CONFOUNDS
-from feddose.evaluation.tally import SITE_MEAN
+from feddose.analyses.evaluate.run import CONFOUNDS
+from feddose.core.files import MISSING
 from feddose.federation.describe import Description
-from feddose.files import MISSING
+from feddose.learning.scoring.results import MethodResult, Results
+from feddose.learning.scoring.tally import SITE_MEAN
 from feddose.report.page import METRICS, number, taking_part
 from feddose.study.spec.settings import Settings
 

@@ -1,23 +1,30 @@
-"""Loading a study: its file and its two tables. The scans are read later, by ``screen``."""
+"""Loading a study: its file, its two tables and its outcome. The scans are read later."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mean
 
-from feddose.errors import InputError
-from feddose.study.problems import refuse
+from feddose.core.errors import InputError
+from feddose.core.wording import Caution, counted, quote, refuse
+from feddose.study.cells import number
 from feddose.study.records import Atlas, Exclusion
 from feddose.study.spec.schema import SiteSchema
 from feddose.study.spec.settings import OutcomeSettings, Settings
-from feddose.study.spec.study_file import parse_settings, read_study_file
+from feddose.study.spec.study_file import Overrides, parse_settings, read_study_file
+from feddose.study.tables.columns import cell, find_column, require_numbers, require_one_row
 from feddose.study.tables.meanings import ColumnMeaning
 from feddose.study.tables.participants import Entry, Need, Roster, beside, read_roster
 from feddose.study.tables.regions import read_atlas
 from feddose.study.tables.review import column_warnings, conflicts, merged_visit_warnings
 from feddose.study.tables.selection import Selection
 
-__all__ = ["Study", "load_study", "load_with_problems", "parse_settings", "read_atlas"]
+NO_OUTCOME = "no outcome"
+#: With fewer, nothing can be fitted or judged.
+LEAST_PEOPLE = 10
+#: Sums of squares stay exact between these sizes.
+LARGEST, _LEAST_SPREAD = 1e12, 1e-9
 
 
 @dataclass(frozen=True)
@@ -60,10 +67,88 @@ class Study:
         return replace(self, warnings=(*kept, *found), reviewed=found)
 
 
+def _value(text: str | None) -> float | None:
+    value = number(text or "")
+    return value if value is not None and abs(value) <= LARGEST else None
+
+
+def _require_readable(study: Study, meaning: ColumnMeaning) -> None:
+    rows = [entry.participant for entry in study.entries]
+    texts = [text for row in rows if (text := cell(row, meaning.name)) is not None]
+    require_one_row(meaning, rows)
+    require_numbers(meaning, texts)
+    for text in (text for text in texts if _value(text) is None):
+        raise InputError(
+            f"The outcome {quote(meaning.heading)} holds {text}, past the limit of {LARGEST:g}. "
+            "If that marks a missing value, list it under [gaps]. Otherwise use a larger unit."
+        )
+
+
+def with_outcome(study: Study, *, private: bool = False) -> Study:
+    """The study with each scan's value, and without the scans that have none.
+
+    If ``private``, nothing is refused for what people's values are: one that cannot be read is
+    missing.
+    """
+    if (column := study.settings.outcome.column) is None:
+        return study
+    meaning = find_column(column, {each.name: each for each in study.columns})
+    if meaning.name in ("diagnosis", "sex", "site", "participant_id"):
+        raise InputError(
+            f"The outcome {quote(column)} is the study's {meaning.name} column, and not a "
+            "measure. To tell two groups apart, leave out --outcome and name them in [diagnosis]."
+        )
+    if not private:
+        _require_readable(study, meaning)
+    entries, left = [], []
+    for entry in study.entries:
+        row = entry.participant
+        if (value := _value(cell(row, meaning.name))) is None:
+            reason = f"{meaning.heading} is missing for {entry.file.name}"
+            left.append(Exclusion(row.participant_id, row.site, NO_OUTCOME, reason))
+        else:
+            row = replace(row, outcome=value, outcome_column=meaning.name)
+            entries.append(replace(entry, participant=row))
+    lacking = {each.participant_id for each in left}
+    lacking -= {entry.participant.participant_id for entry in entries}
+    note = f"Left out for a missing {meaning.heading}: {counted(len(lacking), 'person', 'people')}."
+    general = f"Those with a missing {meaning.heading} are left out."
+    return replace(
+        study,
+        entries=tuple(entries),
+        excluded=(*study.excluded, *left),
+        warnings=(*study.warnings, *[Caution(note, general)] * bool(lacking)),
+    )
+
+
+def require_learnable(column: str, by_site: dict[str, list[float]]) -> None:
+    """From the values of all the study's people."""
+    values = [value for own in by_site.values() for value in own]
+    if len(values) < LEAST_PEOPLE:
+        raise InputError(
+            f"The outcome {quote(column)} is known for {counted(len(values), 'person', 'people')} "
+            f"with a usable scan. That is too few: it needs {LEAST_PEOPLE}. Check the column, and "
+            "see who was left out with feddose check."
+        )
+    if max(values) == min(values):
+        raise InputError(
+            f"The outcome {quote(column)} is constant: it is {mean(values):g} for everybody, so "
+            "there is nothing to predict. Choose another column."
+        )
+    if all(max(own) - min(own) < _LEAST_SPREAD for own in by_site.values()):
+        raise InputError(
+            f"The outcome {quote(column)} is constant within each site, to {_LEAST_SPREAD:g}, so "
+            "a model could only learn the scanner. Choose another column, or a smaller unit."
+        )
+
+
+__all__ = ["Study", "load_study", "load_with_problems", "parse_settings", "read_atlas"]
+
+
 def load_study(
     path: Path,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     need_diagnosis: Need = True,
     outcome: OutcomeSettings | None = None,
 ) -> Study:
@@ -84,7 +169,7 @@ def load_study(
 def load_with_problems(
     path: Path,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     need_diagnosis: Need = True,
     outcome: OutcomeSettings | None = None,
 ) -> tuple[Study, list[str]]:

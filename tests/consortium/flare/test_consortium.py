@@ -22,15 +22,16 @@ import pandas as pd
 import pytest
 from filelock import FileLock
 
-from feddose.training.method import METHODS
+from feddose.learning.method import METHODS
 
 pytest.importorskip("nvflare")
 
 import psutil
 
-from feddose.api.evaluate import evaluate
-from feddose.api.running import Call, run_task
-from feddose.api.train import train
+from feddose.analyses.catalogue import find_task
+from feddose.analyses.evaluate.call import evaluate
+from feddose.analyses.running import Call, run_task
+from feddose.analyses.train.call import train
 from feddose.consortium import lead, member, service
 from feddose.consortium.flare import kits
 from feddose.consortium.flare.admission import connected_since
@@ -47,12 +48,11 @@ from feddose.consortium.shared.runs import new_run
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_own_cohort
 from feddose.consortium.site.ledger import read_ledger
-from feddose.errors import FederationError, InputError
-from feddose.evaluation.results import read_results
-from feddose.privacy.accounting import rho_of
-from feddose.progress import silent
+from feddose.core.errors import FederationError, InputError
+from feddose.core.progress import silent
+from feddose.federation.noise import rho_of
+from feddose.learning.scoring.results import read_results
 from feddose.study.simulate import simulate
-from feddose.tasks.catalogue import find_task
 
 SITES = ("../x", "Köln", "Leuven")
 MARKER = "PLANTED-7f3a"

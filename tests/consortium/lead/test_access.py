@@ -14,11 +14,11 @@ pytest.importorskip("nvflare")
 from feddose.consortium import lead, member, service
 from feddose.consortium.flare import certificates, route
 from feddose.consortium.flare.processes import running
-from feddose.consortium.lead.keys import known_keys
+from feddose.consortium.lead.access import known_keys
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.shared.invitations import Admission, MembershipRequest
 from feddose.consortium.site import checkup
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 
 def unused_port():

@@ -24,10 +24,10 @@ from feddose.consortium.lead.conduct import conduct
 from feddose.consortium.shared.folders import Consortium
 from feddose.consortium.shared.runs import runs_of
 from feddose.consortium.site.gate import Gate
-from feddose.errors import FederationError, InputError
-from feddose.evaluation.results import read_results
-from feddose.progress import silent
-from feddose.training.saved import read_model
+from feddose.core.errors import FederationError, InputError
+from feddose.core.progress import silent
+from feddose.learning.scoring.results import read_results
+from feddose.learning.trained import read_model
 
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"\n'
 #: Its sites keep layers of their own between rounds.

@@ -3,20 +3,20 @@
 import pytest
 
 from feddose import InputError, simulate
-from feddose.api import evaluate as evaluate_module
-from feddose.api import validate as validate_module
-from feddose.api.train import train
+from feddose.analyses.evaluate import call as evaluate_module
+from feddose.analyses.evaluate.chance import SHUFFLED, AskConcordance
+from feddose.analyses.train.call import train
+from feddose.analyses.validate import call as validate_module
+from feddose.analyses.validate.task import ScoreFrozen
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.site.holdings import fingerprint, read_own_cohort
 from feddose.consortium.site.inspection import inspect
 from feddose.consortium.site.policy import read_policy
-from feddose.evaluation.chance import SHUFFLED, AskConcordance
-from feddose.evaluation.results import read_results
-from feddose.evaluation.validation import ScoreFrozen
 from feddose.federation.state import Address
-from feddose.training.saved import read_model
+from feddose.learning.scoring.results import read_results
+from feddose.learning.trained import read_model
 
 EVALUATE = "[tasks.evaluate]\nfolds = 2\n"
 QUESTIONS = """[analysis]

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from feddose.api.evaluate import evaluate
-from feddose.api.explain import explain
-from feddose.api.train import train
-from feddose.consortium.lead.waiting import PatientCarrier
+from feddose.analyses.evaluate.call import evaluate
+from feddose.analyses.explain.call import explain
+from feddose.analyses.train.call import train
+from feddose.consortium.lead.conduct import PatientCarrier
 from feddose.consortium.shared.messages import Answer
-from feddose.errors import InputError
-from feddose.evaluation.results import read_results
+from feddose.core.errors import InputError
+from feddose.core.wire import decode, encode, unpack
 from feddose.federation.coordinator import Fault
 from feddose.federation.summing import Summand
-from feddose.federation.wire import decode, encode, unpack
-from feddose.training.catalogue import find_method, method_names
-from feddose.training.saved import read_model
+from feddose.learning.catalogue import find_method, method_names
+from feddose.learning.scoring.results import read_results
+from feddose.learning.trained import read_model
 
 FEDERATED = [name for name in method_names() if not find_method(name).pooled]
 

@@ -5,7 +5,7 @@ import pytest
 from feddose.consortium.lead.proposal import read_proposal
 from feddose.consortium.shared.folders import identity_of
 from feddose.consortium.shared.plan import read_plan
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 MEMBERS = ["../x", "Köln"]
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from feddose.consortium.site.audit import ANSWERED, AuditLog, LogEntry, Parcel
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 
 def entry(number, outcome=ANSWERED):

@@ -11,12 +11,12 @@ from feddose.consortium import member
 from feddose.consortium.shared.messages import Close, Refusal
 from feddose.consortium.site.gate import Gate
 from feddose.consortium.site.policy import read_policy
-from feddose.errors import InputError
-from feddose.federation import wire
+from feddose.core import wire
+from feddose.core.errors import InputError
+from feddose.core.message import arrays_in
+from feddose.core.wire import decode, decode_stored, encode
 from feddose.federation.request import Request, Withheld
 from feddose.federation.summing import Summand
-from feddose.federation.wire import decode, decode_stored, encode
-from feddose.message import arrays_in
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,17 @@
 import pytest
 
 from feddose.consortium import member
-from feddose.consortium.shared.outbox import Outbox, keep, plan_statuses, stored_plan
-from feddose.consortium.shared.post import LARGEST_PLAN, MOST_WAITING
+from feddose.consortium.shared.outbox import (
+    LARGEST_PLAN,
+    MOST_WAITING,
+    Outbox,
+    keep,
+    plan_statuses,
+    stored_plan,
+)
 from feddose.consortium.site.inbox import receive, report_of
 from feddose.consortium.site.policy import read_policy
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import read_atlas
 
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"'

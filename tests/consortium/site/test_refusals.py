@@ -9,19 +9,19 @@ import pandas as pd
 import pytest
 
 from feddose import evaluate, simulate
-from feddose.api.running import Call, open_task
+from feddose.analyses.running import Call, open_task
+from feddose.analyses.train.task import Train, TrainOptions
 from feddose.consortium import member
 from feddose.consortium.shared.messages import Close, Refusal
 from feddose.consortium.site import delivery
 from feddose.consortium.site.ledger import read_ledger
 from feddose.consortium.site.policy import read_policy
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wire import decode, encode
 from feddose.federation.request import Done
 from feddose.federation.summing import Summand
-from feddose.federation.wire import decode, encode
-from feddose.tasks.train import Train, TrainOptions
-from feddose.training.saved import read_model
-from feddose.training.setup import AskSpread
+from feddose.learning.setup import AskSpread
+from feddose.learning.trained import read_model
 
 PRIVATE = "[privacy]\nepsilon = 3\n"
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"'

@@ -18,15 +18,15 @@ from feddose.consortium.shared.messages import (
 from feddose.consortium.shared.notices import notices
 from feddose.consortium.site import run_state
 from feddose.consortium.site.policy import read_policy
-from feddose.errors import InputError
-from feddose.evaluation.results import read_results
+from feddose.core.errors import InputError
+from feddose.core.wire import decode, encode
+from feddose.federation.masks import new_private_key, public_key
 from feddose.federation.request import Among, Done, Withheld
 from feddose.federation.state import Address
 from feddose.federation.summing import Summand
-from feddose.federation.wire import decode, encode
-from feddose.privacy.masks import new_private_key, public_key
+from feddose.learning.scoring.results import read_results
+from feddose.learning.setup import AskTotals
 from feddose.study.simulate import simulate
-from feddose.training.setup import AskTotals
 
 FOUR = ("site01", "site02", "site03", "site04")
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"\n'

@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import create_model
 
 import feddose
+from feddose.analyses.catalogue import OUR_TASKS
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.lead.proposal import with_exposed_sites
@@ -21,16 +22,14 @@ from feddose.consortium.site import policy
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_own_cohort
 from feddose.consortium.site.page import request_rows
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.message import Message
+from feddose.core.progress import silent
+from feddose.core.wire import decode, encode
 from feddose.federation.coordinator import Federation
-from feddose.federation.simulation import LocalChannel
-from feddose.federation.site import Site
+from feddose.federation.simulation import LocalChannel, Site
 from feddose.federation.state import Address
-from feddose.federation.wire import decode, encode
-from feddose.message import Message
-from feddose.progress import silent
-from feddose.tasks.catalogue import OUR_TASKS
-from feddose.training.catalogue import find_method, is_installed, method_names
+from feddose.learning.catalogue import find_method, is_installed, method_names
 
 SOURCE = Path(feddose.__file__).parent
 PRIVATE = "[privacy]\nepsilon = 3\n"
@@ -198,7 +197,7 @@ def test_a_site_that_joins_late_is_warned_as_the_others_and_the_lead_are(tmp_pat
 def test_nothing_of_the_consortium_names_a_task():
     for path in [
         *(SOURCE / "consortium").rglob("*.py"),
-        SOURCE / "report/templates/approval.html.j2",
+        SOURCE / "consortium/site/approval.html.j2",
     ]:
         assert not re.search(rf"""["']({"|".join(OUR_TASKS)})["']""", path.read_text()), path
         assert not re.search(rf"feddose\.tasks\.({'|'.join(OUR_TASKS)})\b", path.read_text()), path

@@ -19,18 +19,17 @@ from feddose.consortium.shared.plan import read_plan
 from feddose.consortium.site import spending
 from feddose.consortium.site.ledger import Charge, Ledger, ledger_path, read_ledger
 from feddose.consortium.site.partners import read_partners
-from feddose.errors import InputError
-from feddose.evaluation.results import read_results
-from feddose.evaluation.tally import AskTally
+from feddose.core.errors import InputError
+from feddose.core.wire import decode, encode
 from feddose.federation.describe import Describe
+from feddose.federation.noise import UNIT, epsilon_of, rho_of
 from feddose.federation.request import Among, Done
 from feddose.federation.summing import Summand
-from feddose.federation.wire import decode, encode
-from feddose.privacy.accounting import epsilon_of, rho_of
-from feddose.privacy.noise import UNIT
-from feddose.training.private.recipe import MEAN_SHARE
-from feddose.training.private.requests import AskMean, KeepScores
-from feddose.training.setup import AskTotals
+from feddose.learning.private.budget import MEAN_SHARE
+from feddose.learning.private.requests import AskMean, KeepScores
+from feddose.learning.scoring.results import read_results
+from feddose.learning.scoring.tally import AskTally
+from feddose.learning.setup import AskTotals
 
 PRIVATE = "[privacy]\nepsilon = 3\n"
 RHO = rho_of(3, 1e-5)

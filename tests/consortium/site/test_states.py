@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import feddose
+from feddose.analyses.states.requests import MOST_ROUNDS, fit_name
 from feddose.consortium import member
 from feddose.consortium.shared.messages import Refusal
-from feddose.dynamics.requests import MOST_ROUNDS, fit_name
+from feddose.core.wire import decode, encode
 from feddose.federation.summing import Summand
-from feddose.federation.wire import decode, encode
-from feddose.linear.formula import Formula
+from feddose.stats.formula import Formula
 
 PLAN = "[tasks.states]\nstates = 3\npermutations = 50"
 

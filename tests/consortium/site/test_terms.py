@@ -12,7 +12,7 @@ pytest.importorskip("nvflare")
 from feddose.consortium import member
 from feddose.consortium.shared import plan as plans
 from feddose.consortium.site.ledger import ledger_path
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"\n'
 TERMS = 'purpose = "To compare scanners"\nresponsible = "The study office"\nends = 2999-12-31\n'

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.records import Atlas, Region
-from feddose.study.scans.scan import scan_from_array
-from feddose.study.scans.windows import window_starts
+from feddose.study.scans.scan import scan_from_array, window_starts
 
 
 @pytest.mark.parametrize("filling", [0, 10_000.25, np.nan])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.extract import extract_study
 
 VOLUMES = 90

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study import limits
 from feddose.study.fetch import fetch_study, sources
 from feddose.study.load import load_study

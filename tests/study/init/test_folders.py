@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.init import init_study
 
 N, PEOPLE = 12, (1, 2, 3)

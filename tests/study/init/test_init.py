@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.init import init_study
 from feddose.study.load import load_study
 

@@ -8,12 +8,12 @@ import pytest
 from scipy import stats
 
 from feddose.cohort.holding import read_cohort
-from feddose.errors import InputError
-from feddose.study.checks.confounding import _of_category, _of_number
+from feddose.core.errors import InputError
+from feddose.study.checks.design import _of_category, _of_number
 from feddose.study.checks.screen import screen
 from feddose.study.load import load_study
 from feddose.study.scans import reading
-from feddose.study.spec.groups import Groups
+from feddose.study.spec.settings import Groups
 
 HEADER = "\t".join(f"region{at}" for at in "abcdef")
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.records import Atlas
 from feddose.study.scans.align import Aligner
 from feddose.study.scans.in_memory import series_of

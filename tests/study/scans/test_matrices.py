@@ -12,7 +12,7 @@ from feddose import check_study
 from feddose.connectivity.cache import FeatureCache
 from feddose.connectivity.edges import edges_of
 from feddose.connectivity.summary import summarise
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import load_study
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.spec.settings import ConnectivitySettings

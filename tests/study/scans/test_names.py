@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from feddose import check_study
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.public_data import aal_networks
 from feddose.study.records import Atlas, Region
 from feddose.study.scans.align import Aligner

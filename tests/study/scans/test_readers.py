@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from scipy.io import savemat
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import read_atlas
 from feddose.study.scans.reading import read_scan_file
 from feddose.study.spec.settings import ConnectivitySettings

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import load_study, parse_settings
 
 

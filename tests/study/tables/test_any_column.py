@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from feddose import check_study
 from feddose.cohort.columns import column_of, confound, group_of, selected, spelled_out
 from feddose.cohort.people import People
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import load_study, parse_settings
-from feddose.study.spec.questions import Subgroups
-from feddose.study.tables.missing import likely_codes
+from feddose.study.spec.settings import Subgroups
+from feddose.study.tables.meanings import likely_codes
 
 
 def study(lab, tables="", **columns):

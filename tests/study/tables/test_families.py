@@ -2,7 +2,7 @@
 
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import load_study
 
 PAIRS = ["a", "A", "7", "7.0", "n/a", "n/a", "c", "d"]

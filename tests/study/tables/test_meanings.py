@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import load_study
 
 

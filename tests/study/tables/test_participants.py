@@ -5,7 +5,7 @@ import re
 import openpyxl
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import load_study
 
 

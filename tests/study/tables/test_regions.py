@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.load import read_atlas
 
 FORMS = {

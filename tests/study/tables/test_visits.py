@@ -5,12 +5,12 @@ import pytest
 from feddose.cohort.columns import column_of, confound, selected, spelled_out
 from feddose.cohort.holding import read_cohort
 from feddose.consortium.site.holdings import fingerprint
-from feddose.errors import InputError
-from feddose.evaluation.protocol import Protocol
+from feddose.core.errors import InputError
+from feddose.core.wording import for_readers
 from feddose.federation.describe import Description, _group
-from feddose.study.cautions import for_readers
+from feddose.learning.scoring.results import Protocol
 from feddose.study.load import load_study
-from feddose.study.spec.questions import Subgroups
+from feddose.study.spec.settings import Subgroups
 
 MERGED = "several visits (sessions) are averaged"
 

@@ -22,7 +22,7 @@ from feddose.cli.consortium.common import (
     in_bytes,
     require_engine,
 )
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 EitherArgument = Annotated[
     Path, typer.Argument(metavar="FOLDER", help="The lead's folder, or a site's.")

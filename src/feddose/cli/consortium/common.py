@@ -13,8 +13,8 @@ from feddose.cli.console import (
     note,
     progress_bars,
 )
-from feddose.errors import InputError
-from feddose.progress import Progress
+from feddose.core.errors import InputError
+from feddose.core.progress import Progress
 
 LeadArgument = Annotated[Path, typer.Argument(metavar="FOLDER", help="The lead's folder.")]
 SiteArgument = Annotated[Path, typer.Argument(metavar="FOLDER", help="The site's folder.")]

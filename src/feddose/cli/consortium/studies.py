@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 def print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
     from feddose.consortium.shared.notices import EXACT_RISK, cuts_of, protection_of
-    from feddose.training.private.budget import least_people
+    from feddose.learning.private.budget import least_people
 
     say(f"Study: {plan.name}\nHash: {plan.digest}\nSites: {', '.join(plan.sites)}")
     terms = {"Purpose": plan.purpose, "Responsible": plan.responsible, "Ends": plan.ends}

@@ -19,10 +19,9 @@ from nvflare.fuel.hci.security import get_certificate_common_name
 from feddose.consortium.flare.courier import QUERY
 from feddose.consortium.flare.kits import LEAD_USER
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.outbox import Outbox
-from feddose.consortium.shared.post import Report
-from feddose.errors import InputError
-from feddose.files import write_atomically
+from feddose.consortium.shared.outbox import Outbox, Report
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
 from feddose.study.limits import MEGABYTE
 
 _LOOK_EVERY = 0.2

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 
 from feddose.consortium.shared.folders import Credential, LeadFolder, SiteFolder
-from feddose.errors import DamagedFileError, InputError
-from feddose.study.problems import in_a_command
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.wording import in_a_command
 
 _LIFE = timedelta(days=1095)
 _NOTICE = timedelta(days=90)

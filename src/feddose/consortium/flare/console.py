@@ -18,8 +18,8 @@ from feddose.consortium.flare.confinement import keep_address_private
 from feddose.consortium.flare.kits import LEAD_USER
 from feddose.consortium.flare.settings import configure_console, home_address, write_job
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.errors import FederationError
-from feddose.progress import Progress, silent
+from feddose.core.errors import FederationError
+from feddose.core.progress import Progress, silent
 
 _COMMAND_SECONDS = 60.0
 _RETRY_EVERY = 0.3

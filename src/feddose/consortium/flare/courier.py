@@ -9,9 +9,9 @@ import aiohttp
 
 from feddose.consortium.flare.route import dialling, route_of, why_unreachable
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.post import LARGEST_PLAN
+from feddose.consortium.shared.outbox import LARGEST_PLAN
 from feddose.consortium.site.inbox import receive, report_of
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 
 #: Marks the request, since FLARE's server has one path and one method.
 QUERY = "plans"

@@ -26,8 +26,8 @@ from feddose.consortium.shared.folders import (
     is_identity_of,
     new_identity,
 )
-from feddose.errors import InputError
-from feddose.study.problems import quote
+from feddose.core.errors import InputError
+from feddose.core.wording import quote
 
 #: The root certificate tells consortia apart, so a site can ask to join without knowing a name.
 _PROJECT = "feddose"

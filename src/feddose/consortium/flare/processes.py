@@ -15,12 +15,12 @@ from types import FrameType
 import psutil
 from filelock import FileLock, Timeout
 
-from feddose.cache import cache_folder
 from feddose.consortium.flare import certificates
 from feddose.consortium.flare.route import is_loopback, route_of
 from feddose.consortium.flare.settings import configure_server, configure_site, home_address
 from feddose.consortium.shared.folders import Consortium, LeadFolder, SiteFolder
-from feddose.errors import InputError
+from feddose.core.cache import cache_folder
+from feddose.core.errors import InputError
 
 
 def kill_descendants(pid: int) -> None:

@@ -19,7 +19,7 @@ import aiohttp
 from yarl import URL
 
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.errors import DamagedFileError, InputError
+from feddose.core.errors import DamagedFileError, InputError
 
 _SECONDS = 10.0
 #: OpenSSL's codes for a certificate that is not valid yet, and one that no longer is.

@@ -7,8 +7,8 @@ from typing import Any
 
 from feddose.consortium.flare.route import is_loopback
 from feddose.consortium.shared.folders import MOST_SITES, Consortium, LeadFolder
-from feddose.errors import DamagedFileError
-from feddose.files import write_atomically
+from feddose.core.errors import DamagedFileError
+from feddose.core.files import write_atomically
 
 _CONTROLLER = "feddose.consortium.flare.components.RunController"
 _EXECUTOR = "feddose.consortium.flare.components.SiteExecutor"

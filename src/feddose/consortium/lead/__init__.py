@@ -10,22 +10,28 @@ from typing import TYPE_CHECKING
 
 from feddose.consortium.flare.certificates import expiry_warnings
 from feddose.consortium.flare.console import open_console
+from feddose.consortium.lead.access import add_key as add_key
 from feddose.consortium.lead.access import admit as admit
 from feddose.consortium.lead.access import create as create
+from feddose.consortium.lead.access import known_keys, require_current
 from feddose.consortium.lead.access import renew as renew
-from feddose.consortium.lead.access import require_current
 from feddose.consortium.lead.access import revoke as revoke
-from feddose.consortium.lead.keys import add_key as add_key
-from feddose.consortium.lead.keys import known_keys
 from feddose.consortium.shared.folders import Consortium, LeadFolder
-from feddose.consortium.shared.outbox import PlanStatus, digests, keep, plan_statuses, stored_plan
-from feddose.consortium.shared.post import by_prefix, is_hash
+from feddose.consortium.shared.outbox import (
+    PlanStatus,
+    by_prefix,
+    digests,
+    is_hash,
+    keep,
+    plan_statuses,
+    stored_plan,
+)
 from feddose.consortium.shared.runs import RunFolder, RunStatus, new_run, runs_of
-from feddose.errors import FederationError, InputError
-from feddose.files import claiming, write_atomically
-from feddose.paths import expand_in_calls
-from feddose.progress import Progress, silent
-from feddose.study.problems import at, quote, some
+from feddose.core.errors import FederationError, InputError
+from feddose.core.files import claiming, write_atomically
+from feddose.core.paths import expand_in_calls
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import at, quote, some
 
 if TYPE_CHECKING:
     from feddose.consortium.shared.plan import Plan

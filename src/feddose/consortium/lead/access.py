@@ -3,7 +3,7 @@
 import base64
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +13,6 @@ from filelock import FileLock
 
 from feddose.consortium.flare import certificates, kits
 from feddose.consortium.flare.admission import connected_since
-from feddose.consortium.lead.keys import known_keys
 from feddose.consortium.shared.folders import (
     MOST_SITES,
     Consortium,
@@ -23,10 +22,47 @@ from feddose.consortium.shared.folders import (
 )
 from feddose.consortium.shared.invitations import Admission, MembershipRequest
 from feddose.consortium.shared.records import read_record, require_new
-from feddose.consortium.shared.sealing import SealingKey
-from feddose.errors import InputError
-from feddose.files import new_folder, require_writable, write_atomically
-from feddose.study.problems import at, quote, some
+from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing, SealingKey
+from feddose.core.errors import InputError
+from feddose.core.files import new_folder, require_writable, write_atomically
+from feddose.core.wording import at, quote, some
+
+if TYPE_CHECKING:
+    from feddose.consortium.shared.plan import Plan
+
+_WHAT = "a key from feddose consortium seal"
+
+
+def add_key(folder: str | Path, key: str | Path) -> SealingKey:
+    """Note the sealing key of a site that joined without one. It counts in plans from now on."""
+    lead, given = LeadFolder(Path(folder)), read_record(Path(key), SealingKey, _WHAT)
+    if given.site not in lead.consortium().sites:
+        raise InputError(f"{key}: the site {quote(given.site)} must be admitted first.")
+    given.write(lead.sealing_key(given.site))
+    return given
+
+
+def known_keys(lead: LeadFolder) -> dict[str, str]:
+    paths = {site: lead.sealing_key(site) for site in lead.consortium().sites}
+    return {
+        k: read_record(path, SealingKey, _WHAT).key for k, path in paths.items() if path.exists()
+    }
+
+
+def sealed(plan: "Plan", keys: Mapping[str, str]) -> "Plan":
+    """The plan with its sites' keys and the sets that its tasks need, if it can be sealed."""
+    if len(plan.sites) < LEAST_SEALED:
+        return plan
+    if missing := tuple(site for site in plan.sites if site not in keys):
+        return plan.model_copy(update={"without_keys": missing})
+    sets, least = [plan.sites], plan.faults.quorum
+    if held_out := max((task.most_held_out() for task in plan.all_tasks()), default=0):
+        sets += [tuple(site for site in plan.sites if site != out) for out in plan.sites]
+        # Only the sites know their groups, and any may be held out of those that remain.
+        least = 1 if held_out > 1 else least and max(least - 1, 1)
+    own = {site: keys[site] for site in plan.sites}
+    return plan.model_copy(update={"sealing": Sealing(keys=own, sets=sets, any_set_of=least)})
+
 
 if TYPE_CHECKING:
     from feddose.consortium.shared.plan import Plan

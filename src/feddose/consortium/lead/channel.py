@@ -1,32 +1,106 @@
-"""A channel over anything that carries bytes: it checks what comes back, and keeps the journal."""
+"""A channel over anything that carries bytes: it checks what comes back, and keeps the journal.
+
+The coordinator is deterministic, so replaying them brings it back to where it stopped.
+"""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import safetensors.numpy
 
-from feddose.consortium.lead.journal import Journal, Round
-from feddose.consortium.lead.transcript import write_transcript
+from feddose.consortium.shared.folders import identity_of
 from feddose.consortium.shared.messages import PHRASES, Answer, Refusal, Standing, largest_reply
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.sealing import LEAST_SEALED
-from feddose.errors import FederationError
-from feddose.federation.coordinator import Fault
-from feddose.federation.request import Among, Quantities, Request, Withheld
-from feddose.federation.summing import Summand, Total
-from feddose.federation.wire import (
+from feddose.core.errors import DamagedFileError, FederationError
+from feddose.core.files import read_checked, write_atomically, write_checked
+from feddose.core.message import Arrays, Message, arrays_in
+from feddose.core.wire import (
     PROTOCOL_VERSION,
     MalformedMessageError,
     OtherProtocolError,
     decode,
     encode,
 )
-from feddose.message import Message
-from feddose.study.problems import some
+from feddose.core.wording import some
+from feddose.federation.coordinator import Fault
+from feddose.federation.request import Among, Quantities, Request, Withheld
+from feddose.federation.summing import Summand, Total
+
+
+class Round(Message):
+    format_version: Literal[2] = 2
+    #: By site: the digest of its request, the size of what it sent, and any fault.
+    requests: dict[str, str] = {}  # noqa: RUF012
+    sizes: dict[str, int]
+    faults: dict[str, str]
+    #: The bytes of each collected reply.
+    replies: Arrays = {}  # noqa: RUF012
+    total: Arrays = {}  # noqa: RUF012
+    contributors: tuple[str, ...] = ()
+    labels: tuple[tuple[str, ...], ...] = ()
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number}.round"
+
+    def _count(self) -> int:
+        """Of the rounds written. Sites keep no state from which a lost one could be asked again."""
+        try:
+            return int(read_checked(self._folder / "count"))
+        except DamagedFileError:
+            return 0
+
+    def read(self, number: int) -> Round | None:
+        if not self._path(number).exists() and number >= self._count():
+            return None
+        try:
+            return decode(read_checked(self._path(number)), [Round])
+        except (DamagedFileError, MalformedMessageError):
+            raise FederationError(
+                f"The checkpoint {self._path(number)} is damaged, missing or another release's. "
+                "Start a new run."
+            ) from None
+
+    def write(self, number: int, finished: Round) -> None:
+        write_checked(self._path(number), encode(finished))
+        write_checked(self._folder / "count", b"%d" % (number + 1), durable=False)
+
+
+_LONGEST_NAME = 255
+
+
+def _folder_name(site: str) -> str:
+    plain = "/" not in site and site.strip(".") and len(site.encode()) <= _LONGEST_NAME
+    return site if plain else identity_of(site)
+
+
+def write_transcript(folder: Path, site: str, request: Message, reply: Message) -> None:
+    """The arrays are the tensors, and all else that the reply holds is in the file's metadata."""
+    own = folder / _folder_name(site)
+    arrays = reply.words if isinstance(reply, Summand) else {}
+    arrays = arrays or {".".join(map(str, place)): array for place, array in arrays_in(reply)}
+    metadata = {
+        "format_version": "1",
+        "request": request.wire_name,
+        "reply": reply.wire_name,
+        "open": json.dumps(reply.model_dump(exclude={"words"}), default=lambda array: None),
+    }
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    number = sum(1 for _ in own.glob("*.safetensors"))
+    content = safetensors.numpy.save(tensors, metadata)
+    write_atomically(own / f"{number:04d}.safetensors", content, private=True)
+
 
 #: Takes each site its request, and yields the answers as they come, or a fault for silence.
 Carrier: TypeAlias = Callable[[Mapping[str, bytes]], Iterable[tuple[str, Answer | Fault]]]
@@ -199,6 +273,6 @@ class JournalledChannel:
 def _too_few(request: Request[Any], contributors: set[str]) -> str:
     return (
         f"The run stopped: only {some(sorted(contributors))} can add people to "
-        f"{type(request).__name__}, and a sealed sum needs {LEAST_SEALED} sites. Add sites or "
+        f"{request.wire_name}, and a sealed sum needs {LEAST_SEALED} sites. Add sites or "
         "people, or propose the plan with sealing = false, for each site to approve."
     )

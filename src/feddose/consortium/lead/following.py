@@ -15,9 +15,9 @@ from feddose.consortium.shared.folders import LeadFolder
 from feddose.consortium.shared.messages import PHRASES, Reason
 from feddose.consortium.shared.plan import Plan, read_plan
 from feddose.consortium.shared.runs import RunFolder, RunStatus
-from feddose.errors import DamagedFileError, FederationError, InputError
-from feddose.files import new_folder, write_atomically
-from feddose.progress import Progress
+from feddose.core.errors import DamagedFileError, FederationError, InputError
+from feddose.core.files import new_folder, write_atomically
+from feddose.core.progress import Progress
 
 #: In seconds: how long the server and the sites get to connect, unless the study waits.
 CONNECTING = 60.0

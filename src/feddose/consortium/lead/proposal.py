@@ -8,21 +8,21 @@ from typing import Annotated
 
 from pydantic import Field
 
+from feddose.analyses.catalogue import DEFAULT_TASK, find_task
 from feddose.cohort.setup import Agreement
-from feddose.consortium.lead.keys import sealed
+from feddose.consortium.lead.access import sealed
 from feddose.consortium.shared.folders import LeadFolder
 from feddose.consortium.shared.plan import VERSIONS, Plan, Tasks
 from feddose.consortium.shared.records import Record, read_record, read_tables, validated
-from feddose.errors import InputError
-from feddose.files import write_atomically
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
+from feddose.core.wording import at, listed, quote, some, suggestion
 from feddose.study.limits import REGIONS
 from feddose.study.load import parse_settings, read_atlas
-from feddose.study.problems import at, listed, quote, some, suggestion
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings, Table
 from feddose.study.tables.participants import beside
 from feddose.study.tables.selection import names_somebody
-from feddose.tasks.catalogue import DEFAULT_TASK, find_task
 
 _OWN_KEYS = (
     "format_version",

@@ -11,8 +11,8 @@ from typing import Annotated
 from pydantic import Field
 
 from feddose.consortium.shared.records import Record, read_record
-from feddose.errors import DamagedFileError, InputError
-from feddose.message import added
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.message import added
 from feddose.study.spec.settings import Table
 
 MOST_SITES = 100

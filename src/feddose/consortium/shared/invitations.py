@@ -7,7 +7,7 @@ from pydantic import Base64Bytes
 from feddose.consortium.shared.folders import Name
 from feddose.consortium.shared.records import Record
 from feddose.consortium.shared.sealing import PublicKey
-from feddose.message import added
+from feddose.core.message import added
 
 
 class MembershipRequest(Record):

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from feddose.biomarkers.groups import FOLDS
+from feddose.analyses.explain.groups import FOLDS
+from feddose.analyses.task import Close as Close
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.plan import Plan
+from feddose.core.message import Message
 from feddose.federation.request import Done, Formality, Request
-from feddose.message import Message
 from feddose.study.limits import MEGABYTE
-from feddose.tasks.closing import Close as Close
 
 _LARGEST_MESSAGE = 1000 * MEGABYTE
 _RUN = re.compile(r"([0-9a-f]{64})/(([a-z][a-z0-9_]{0,39})-[0-9a-f-]{1,40})")

@@ -2,9 +2,9 @@
 
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.sealing import LEAST_SEALED
-from feddose.privacy.accounting import epsilon_of
-from feddose.study.problems import some
-from feddose.training.private.budget import budget_warnings
+from feddose.core.wording import some
+from feddose.federation.noise import epsilon_of
+from feddose.learning.private.budget import budget_warnings
 
 EXACT_RISK = (
     "The lead, or another site, could rebuild the participants' brain connectivity and diagnoses."

@@ -1,19 +1,62 @@
-"""The lead's plans: which are sent over the sites' connections, and how each stands there.
+"""Plans that travel over the sites' connections: which the lead sends, and what a site reports.
 
 The server reads them as plain JSON, since a ``Plan`` would bring the numerical code.
 """
 
 import hashlib
 import json
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
+
+from pydantic import Field
 
 from feddose.consortium.shared.folders import LeadFolder, identity_of
-from feddose.consortium.shared.post import LARGEST_PLAN, Report
-from feddose.errors import InputError
-from feddose.files import write_atomically
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
+from feddose.core.message import Message
+from feddose.core.wording import quote
+from feddose.study.limits import SETTINGS_BYTES
+
+LARGEST_PLAN = SETTINGS_BYTES
+#: Only the site's officer makes room for more, so a lead cannot fill its disk or its log.
+MOST_WAITING = 20
+_SHORTEST_PREFIX = 8
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+#: ``withdrawn`` also stands for a plan that was declined.
+State: TypeAlias = Literal["waiting", "approved", "halted", "withdrawn"]
+
+
+class Report(Message):
+    """All that a site says when it asks for new plans. It follows from its officer's acts, and
+    from a halt that the lead has heard of already."""
+
+    plans: Annotated[dict[Digest, State], Field(max_length=10_000)] = {}  # noqa: RUF012
+
+    @property
+    def has_room(self) -> bool:
+        return list(self.plans.values()).count("waiting") < MOST_WAITING
+
+
+def is_hash(text: object) -> bool:
+    return re.fullmatch(r"[0-9a-fA-F]+", str(text)) is not None
+
+
+def by_prefix(start: str, digests: Collection[str], holder: str) -> str:
+    """The one hash that begins so."""
+    found = [digest for digest in digests if digest.startswith(start.lower())]
+    if len(found) != 1 or len(start) < _SHORTEST_PREFIX:
+        listed = ", ".join(digest[:16] for digest in sorted(digests)) or "none"
+        raise InputError(
+            f"{quote(start)} is not the first {_SHORTEST_PREFIX} or more characters of one plan's "
+            f"hash. {holder} has: {listed}."
+        )
+    return found[0]
+
 
 if TYPE_CHECKING:
     from feddose.consortium.shared.plan import Plan

@@ -17,22 +17,21 @@ from pydantic import (
     model_validator,
 )
 
-from feddose.cohort.guarantee import Guarantee
-from feddose.cohort.setup import Agreement
+from feddose.analyses.catalogue import ALWAYS_NAMED, DEFAULT_TASK, find_task
+from feddose.analyses.task import Scope, Task
+from feddose.cohort.setup import Agreement, Guarantee
 from feddose.consortium.shared.folders import MOST_SITES, Name
 from feddose.consortium.shared.records import Record, read_record, validated
 from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing, in_fours
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.message import added
+from feddose.core.wire import PROTOCOL_VERSION
+from feddose.core.wording import at
+from feddose.federation.noise import epsilon_of
 from feddose.federation.request import Request
-from feddose.federation.wire import PROTOCOL_VERSION
-from feddose.message import added
-from feddose.privacy.accounting import epsilon_of
+from feddose.learning.private.budget import fit_rho, guarantee_of
 from feddose.study.limits import REGIONS
-from feddose.study.problems import at
 from feddose.study.spec.settings import Table
-from feddose.tasks.catalogue import ALWAYS_NAMED, DEFAULT_TASK, find_task
-from feddose.tasks.task import Scope, Task
-from feddose.training.private.budget import fit_rho, guarantee_of
 
 
 class Tasks(RootModel[dict[str, Any]]):
@@ -182,7 +181,7 @@ class Plan(Record):
 
     def requests(self) -> dict[str, type[Request[Any]]]:
         """Of all its tasks, by name."""
-        return {kind.__name__: kind for task in self.all_tasks() for kind in task.request_types()}
+        return {kind.wire_name: kind for task in self.all_tasks() for kind in task.request_types()}
 
     def apart(self) -> tuple[str, ...]:
         """The requests whose replies the lead gets site by site, by name."""

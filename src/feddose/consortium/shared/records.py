@@ -8,11 +8,11 @@ from typing import Any, ClassVar, TypeVar
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
-from feddose.errors import InputError
-from feddose.files import verified, write_atomically, write_json
-from feddose.study.content import decode, read_bytes
+from feddose.core.errors import InputError
+from feddose.core.files import verified, write_atomically, write_json
+from feddose.core.wording import at, quote, refuse
+from feddose.study.files import decode, read_bytes
 from feddose.study.limits import SETTINGS_BYTES
-from feddose.study.problems import at, quote, refuse
 from feddose.study.spec.settings import Table
 from feddose.study.spec.study_file import parse_toml
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Literal
 from filelock import FileLock, Timeout
 from pydantic import Field
 
-from feddose.compute import code_version
 from feddose.consortium.shared.folders import LeadFolder
 from feddose.consortium.shared.records import Record, read_record
-from feddose.errors import InputError
+from feddose.core.compute import code_version
+from feddose.core.errors import InputError
 
 if TYPE_CHECKING:
     from feddose.consortium.shared.plan import Plan

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from feddose.consortium.shared.folders import MOST_SITES, Name
 from feddose.consortium.shared.records import Record
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.spec.settings import Table
 
 #: The sites in a masked sum. With two, each could take its own share from the total.

@@ -19,7 +19,7 @@ from feddose.consortium.site.ledger import OPENED, ledger_path, ledger_to_spend,
 from feddose.consortium.site.partners import SEALED, note_approved
 from feddose.consortium.site.policy import Approval, read_policy
 from feddose.consortium.site.watermarks import read_watermarks
-from feddose.errors import DamagedFileError, InputError
+from feddose.core.errors import DamagedFileError, InputError
 
 #: The cap on rounds leaves room to run each task this many times.
 _RUNS_ALLOWED = 3

@@ -16,10 +16,10 @@ from filelock import FileLock
 from pydantic import Field, ValidationError
 
 from feddose.consortium.shared.records import Record, read_record
-from feddose.errors import DamagedFileError, InputError
-from feddose.files import writing
-from feddose.message import added
-from feddose.study.problems import in_a_command
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.files import writing
+from feddose.core.message import added
+from feddose.core.wording import in_a_command
 from feddose.study.spec.settings import Table
 
 ANSWERED = "answered"

@@ -12,18 +12,17 @@ from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import AuditLog
-from feddose.consortium.site.consent import require_consent
 from feddose.consortium.site.holdings import read_own_cohort, require_same_people
+from feddose.consortium.site.inspection import require_consent, require_terms
 from feddose.consortium.site.ledger import read_ledger
 from feddose.consortium.site.partners import read_partners
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.seal import Seal, require_policy
-from feddose.consortium.site.terms import require_terms
-from feddose.errors import InputError
-from feddose.files import require_writable
-from feddose.progress import Progress, silent
+from feddose.core.errors import InputError
+from feddose.core.files import require_writable
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import counted
 from feddose.study.load import load_study
-from feddose.study.problems import counted
 
 #: In seconds.
 _CLOCK_GAP = 120

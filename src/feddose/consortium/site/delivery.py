@@ -1,10 +1,13 @@
 """What a site writes for itself at the end of a run. None of it leaves."""
 
+import logging
 import shutil
 from pathlib import Path
 
+import numpy as np
+
 from feddose.cohort.holding import Cohort, SiteData
-from feddose.compute import one_thread_each
+from feddose.connectivity.resemblance import unlike_consortium
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import Close, RefusedError, RunName
 from feddose.consortium.shared.plan import Plan
@@ -16,14 +19,38 @@ from feddose.consortium.site.holdings import (
     require_same_people,
     under_policy,
 )
-from feddose.consortium.site.likeness import WARNINGS, found_at_home
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.run_state import RunStore
-from feddose.errors import InputError, UnwritableError
-from feddose.federation.site import Site
-from feddose.federation.wire import decode_stored, encode
-from feddose.files import new_folder, read_checked, write_atomically, write_checked, writing
-from feddose.study.cautions import for_readers
+from feddose.core.compute import one_thread_each
+from feddose.core.errors import InputError, UnwritableError
+from feddose.core.files import new_folder, read_checked, write_atomically, write_checked, writing
+from feddose.core.wire import decode_stored, encode
+from feddose.core.wording import for_readers
+from feddose.federation.simulation import Site
+from feddose.federation.state import Memory
+from feddose.learning.setup import AskSpread, AskTotals, Totals
+
+WARNINGS = "warnings.txt"
+
+
+def compare_at_home(request: AskSpread, site: Site, run: Path) -> None:
+    """At a run's first set-up. The finding goes to the site's own log and results, and not out."""
+    if (run / WARNINGS).exists():
+        return
+    own = AskTotals(at=request.at).answer(site.data, Memory(site.store, request.at))
+    if not isinstance(own, Totals):
+        return
+    mean, setup = own.channels[0] / np.maximum(own.edge_counts, 1), request.setup
+    networks = [region.network for region in site.data.agreement.atlas.regions]
+    found = unlike_consortium(mean, setup.mean[0], own.people, setup.people, networks)
+    for warning in found:
+        logging.getLogger(__name__).warning(warning)
+    write_atomically(run / WARNINGS, "".join(f"{warning}\n" for warning in found), private=True)
+
+
+def found_at_home(run: Path) -> list[str]:
+    return (run / WARNINGS).read_text("utf-8").splitlines() if (run / WARNINGS).exists() else []
+
 
 _REQUEST = "close"
 

@@ -10,9 +10,9 @@ from logging.handlers import RotatingFileHandler
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import Refusal, RefusedError
 from feddose.consortium.site.audit import BrokenLogError
-from feddose.errors import DamagedFileError, UnwritableError
-from feddose.federation.wire import MalformedMessageError
-from feddose.files import write_atomically
+from feddose.core.errors import DamagedFileError, UnwritableError
+from feddose.core.files import write_atomically
+from feddose.core.wire import MalformedMessageError
 from feddose.study.limits import MEGABYTE
 
 _LONGEST_ERROR_LOG = 10 * MEGABYTE

@@ -4,8 +4,8 @@ from feddose.consortium.shared.folders import Membership, SiteFolder
 from feddose.consortium.shared.sealing import SealingKey
 from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.policy import Policy
-from feddose.files import read_checked, write_checked
-from feddose.privacy.masks import new_private_key, public_key
+from feddose.core.files import read_checked, write_checked
+from feddose.federation.masks import new_private_key, public_key
 
 
 def found_site(folder: SiteFolder, membership: Membership, minimum_group: int) -> None:

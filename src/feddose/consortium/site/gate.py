@@ -11,7 +11,6 @@ from typing import Any
 from filelock import FileLock
 
 from feddose.cohort.holding import Cohort, SiteData
-from feddose.compute import one_thread_each
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import (
     PHRASES,
@@ -27,8 +26,7 @@ from feddose.consortium.shared.messages import (
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import ANSWERED, AuditLog, LogEntry, Parcel
-from feddose.consortium.site.consent import require_consent
-from feddose.consortium.site.delivery import deliver, has_ended, set_aside
+from feddose.consortium.site.delivery import compare_at_home, deliver, has_ended, set_aside
 from feddose.consortium.site.errors import HALTED, halting_on_failure, note_error, refusal_of
 from feddose.consortium.site.holdings import (
     note_holdings,
@@ -38,30 +36,28 @@ from feddose.consortium.site.holdings import (
     require_same_people,
     under_policy,
 )
-from feddose.consortium.site.inspection import inspect, may_leave, typed
-from feddose.consortium.site.likeness import compare_at_home
+from feddose.consortium.site.inspection import (
+    inspect,
+    may_leave,
+    require_consent,
+    require_terms,
+    typed,
+)
 from feddose.consortium.site.policy import Approval, Policy, read_policy
 from feddose.consortium.site.run_state import RunState, RunStore
 from feddose.consortium.site.seal import Seal, require_policy
 from feddose.consortium.site.spending import LedgerView
-from feddose.consortium.site.terms import require_terms
-from feddose.errors import DamagedFileError
+from feddose.core.compute import one_thread_each
+from feddose.core.errors import DamagedFileError
+from feddose.core.message import Message
+from feddose.core.wire import PROTOCOL_VERSION, OtherProtocolError, checked, decode, encode, unpack
 from feddose.federation.coordinator import check_reply
 from feddose.federation.request import Done, Request, Withheld
-from feddose.federation.site import Site
+from feddose.federation.simulation import Site
 from feddose.federation.state import Address
 from feddose.federation.summing import Summand
-from feddose.federation.wire import (
-    PROTOCOL_VERSION,
-    OtherProtocolError,
-    checked,
-    decode,
-    encode,
-    unpack,
-)
-from feddose.message import Message
+from feddose.learning.setup import AskSpread
 from feddose.study.limits import MEGABYTE
-from feddose.training.setup import AskSpread
 
 
 def _summand(request: Request[Any], digest: str, site: Site, seal: Seal, run: RunState) -> Message:
@@ -128,7 +124,7 @@ class Gate:
             study=name.study if name else None,
             run=name.run if name else None,
             request=Parcel.of(kind, body),
-            reply=Parcel.of(type(reply).__name__, content),
+            reply=Parcel.of(reply.wire_name, content),
             outcome=PHRASES[reply.reason] if isinstance(reply, Refusal) else ANSWERED,
         )
         self._log.append(entry)

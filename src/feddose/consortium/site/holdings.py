@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from feddose.cohort.columns import cells, selected
-from feddose.cohort.guarantee import DEFAULT_DELTA
 from feddose.cohort.holding import Cohort, SiteData, read_cohort
 from feddose.cohort.people import People
 from feddose.cohort.questions import require_answerable_at_site
-from feddose.compute import check_device, job_count, one_thread_each
+from feddose.cohort.setup import DEFAULT_DELTA
 from feddose.connectivity.cache import CachedSummary
 from feddose.connectivity.summary import Features, MeanOfRuns
 from feddose.consortium.shared.folders import Membership, SiteFolder
@@ -18,11 +17,12 @@ from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.policy import Policy
-from feddose.errors import DamagedFileError, InputError
-from feddose.progress import Progress, silent
+from feddose.core.compute import check_device, job_count, one_thread_each
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import quote, some
 from feddose.study.cells import code
 from feddose.study.load import Study, load_study
-from feddose.study.problems import quote, some
 
 
 class Holdings(Record):

@@ -9,10 +9,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.post import LARGEST_PLAN, Report, State
+from feddose.consortium.shared.outbox import LARGEST_PLAN, Report, State
 from feddose.consortium.site.audit import AuditLog, LogEntry, Parcel
 from feddose.consortium.site.policy import read_policy
-from feddose.files import write_atomically
+from feddose.core.files import write_atomically
 
 RECEIVED = "received, to wait for the officer"
 

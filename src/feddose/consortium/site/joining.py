@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from feddose.compute import check_device
 from feddose.consortium.flare import certificates, kits
 from feddose.consortium.flare.processes import alone
 from feddose.consortium.flare.route import server_of
@@ -14,11 +13,12 @@ from feddose.consortium.shared.folders import Membership, SiteFolder
 from feddose.consortium.shared.invitations import Admission, MembershipRequest
 from feddose.consortium.shared.records import read_record, validated
 from feddose.consortium.site.founding import found_site, own_key
-from feddose.errors import InputError
-from feddose.files import new_folder, require_free, write_atomically, write_checked
-from feddose.privacy.masks import new_private_key, public_key
+from feddose.core.compute import check_device
+from feddose.core.errors import InputError
+from feddose.core.files import new_folder, require_free, write_atomically, write_checked
+from feddose.core.wording import at, quote, some
+from feddose.federation.masks import new_private_key, public_key
 from feddose.study.load import load_study
-from feddose.study.problems import at, quote, some
 
 REQUEST_FILE = "request.json"
 SEALING_FILE = "sealing.json"

@@ -11,12 +11,13 @@ from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.records import Record
 from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.watermarks import note_watermarks, read_watermarks
-from feddose.errors import DamagedFileError, InputError
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.files import read_checked, write_checked
+from feddose.core.message import Message
+from feddose.core.wording import in_a_command
 from feddose.federation.summing import Summand
-from feddose.files import read_checked, write_checked
-from feddose.study.problems import in_a_command
+from feddose.learning.private.requests import PrivateRequest
 from feddose.study.spec.settings import Table
-from feddose.training.private.requests import PrivateRequest
 
 #: Ends the audit log's line on approving a private plan, which shows that a ledger must exist.
 OPENED = "with a ledger"
@@ -59,15 +60,15 @@ def ledger_path(folder: SiteFolder) -> Path:
     return folder.root / "ledger"
 
 
-def _names(kind: type[object]) -> Iterator[str]:
+def _names(kind: type[Message]) -> Iterator[str]:
     for each in kind.__subclasses__():
-        yield from (each.__name__, *_names(each))
+        yield from (each.wire_name, *_names(each))
 
 
 def noisy_replies(folder: SiteFolder) -> set[str]:
     """The SHA-256 of each reply that the audit log shows to have cost something."""
     replies = AuditLog(folder.audit_log).answers_to(set(_names(PrivateRequest)))
-    return {each.sha256 for each in replies if each.type == Summand.__name__}
+    return {each.sha256 for each in replies if each.type == Summand.wire_name}
 
 
 def _lost(folder: SiteFolder, how: str) -> RefusedError:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from feddose.cohort.disclosure import class_sizes
-from feddose.cohort.guarantee import guarantee_is_weak
 from feddose.cohort.holding import Cohort
-from feddose.cohort.setup import COVARIATES
+from feddose.cohort.setup import COVARIATES, guarantee_is_weak
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import FORMALITIES, Introduce
 from feddose.consortium.shared.notices import EXACT_RISK, cuts_of
@@ -19,14 +18,14 @@ from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.audit import Parcel
 from feddose.consortium.site.holdings import fingerprint
 from feddose.consortium.site.preview import Preview
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
+from feddose.core.message import added
 from feddose.federation.describe import Describe
 from feddose.federation.request import Request
-from feddose.files import write_atomically
-from feddose.message import added
+from feddose.learning.catalogue import find_method
+from feddose.learning.method import COLUMN_WORDS
 from feddose.report.page import render
-from feddose.training.account import COLUMN_WORDS
-from feddose.training.catalogue import find_method
 
 
 class _Shown(Record):
@@ -83,17 +82,17 @@ def request_rows(plan: Plan) -> list[tuple[str, str, str]]:
     formal = [kind for kind in FORMALITIES if plan.sealing or kind is not Introduce]
     return [
         *(
-            (kind.__name__, kind.told(plan.agreement), seen(kind))
+            (kind.wire_name, kind.told(plan.agreement), seen(kind))
             for kind in plan.requests().values()
         ),
-        *((kind.__name__, kind.tells, "nothing of people") for kind in formal),
+        *((kind.wire_name, kind.tells, "nothing of people") for kind in formal),
     ]
 
 
 def _content(folder: SiteFolder, cohort: Cohort, found: Preview, day: date) -> bytes:
     plan = found.plan
     return render(
-        "approval.html.j2",
+        Path(__file__).with_name("approval.html.j2"),
         found=found,
         plan=plan,
         site=folder.membership().site,

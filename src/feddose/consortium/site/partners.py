@@ -10,9 +10,9 @@ from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record
 from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.watermarks import note_watermarks, read_watermarks
-from feddose.errors import DamagedFileError
-from feddose.files import read_checked, write_checked
-from feddose.study.problems import in_a_command, some
+from feddose.core.errors import DamagedFileError
+from feddose.core.files import read_checked, write_checked
+from feddose.core.wording import in_a_command, some
 
 #: Begins the audit log's line on approving a sealed plan, which shows that this record must exist.
 SEALED = "approved, code"

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from feddose.cohort.guarantee import DEFAULT_DELTA, MEANINGFUL_EPSILON
+from feddose.cohort.setup import DEFAULT_DELTA, MEANINGFUL_EPSILON
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.records import Record, read_record
 from feddose.study.spec.settings import Table

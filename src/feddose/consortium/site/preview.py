@@ -5,22 +5,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from feddose.analyses.task import Task
 from feddose.cohort.holding import SiteData
-from feddose.compute import one_thread_each
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.site.spending import Spending
-from feddose.errors import InputError
+from feddose.core.compute import one_thread_each
+from feddose.core.errors import InputError
+from feddose.core.message import Message, arrays_in
+from feddose.core.progress import Progress
+from feddose.core.wire import encode
 from feddose.federation.coordinator import Fault, Federation
 from feddose.federation.describe import Description
 from feddose.federation.request import Among, Request, Withheld
-from feddose.federation.simulation import LocalChannel
-from feddose.federation.site import Site
+from feddose.federation.simulation import LocalChannel, Site
 from feddose.federation.summing import summand_of
-from feddose.federation.wire import encode
-from feddose.message import Message, arrays_in
-from feddose.progress import Progress
-from feddose.tasks.task import Task
-from feddose.training.catalogue import find_method
+from feddose.learning.catalogue import find_method
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class _Recorder(LocalChannel):
             # The size of a word depends on the number of sites.
             whole = request.model_copy(update={"among": Among(sites=scope.sites)})
             leaving = summand_of(whole, reply, request.quantities(scope.agreement))
-        step, kind = request.at.method, type(reply).__name__
+        step, kind = request.at.method, reply.wire_name
         method = find_method(step)(scope.agreement) if step in self.task.methods() else None
         fitting = method is not None and type(request) in method.requests()
         sealed = scope.sealed and request.summed and not (method and fitting and method.alone)

@@ -30,9 +30,9 @@ from feddose.consortium.site.partners import (
 )
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.watermarks import read_watermarks, sealed_plans
-from feddose.errors import DamagedFileError, InputError
-from feddose.files import write_atomically
-from feddose.privacy.accounting import epsilon_of, rho_of
+from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.files import write_atomically
+from feddose.federation.noise import epsilon_of, rho_of
 
 #: Epsilons are shown to three digits, so one that is copied may be this much too low.
 _SHOWN_ROUNDING = 1.005

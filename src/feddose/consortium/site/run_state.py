@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from feddose.compute import code_version
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.records import Record
-from feddose.errors import DamagedFileError
+from feddose.core.compute import code_version
+from feddose.core.errors import DamagedFileError
+from feddose.core.files import read_checked, write_checked
+from feddose.core.message import Arrays
 from feddose.federation.state import FolderStore
-from feddose.files import read_checked, write_checked
-from feddose.message import Arrays
 
 
 class _RunRecord(Record):

@@ -10,13 +10,13 @@ from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing
 from feddose.consortium.site import partners
 from feddose.consortium.site.founding import own_key
 from feddose.consortium.site.policy import Policy
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.files import read_checked
+from feddose.core.message import Message
+from feddose.federation.masks import Keyring
 from feddose.federation.request import Request, Withheld
 from feddose.federation.summing import summand_of
-from feddose.files import read_checked
-from feddose.message import Message
-from feddose.privacy.masks import Keyring
-from feddose.training.catalogue import find_method
+from feddose.learning.catalogue import find_method
 
 
 def _keyring(folder: SiteFolder, sealing: Sealing) -> Keyring:

@@ -19,13 +19,13 @@ from feddose.consortium.site.ledger import (
     write_ledger,
 )
 from feddose.consortium.site.policy import Policy
+from feddose.core.message import Message
+from feddose.core.wire import encode
+from feddose.federation.noise import epsilon_of, rho_of
 from feddose.federation.request import Request
 from feddose.federation.summing import Summand
-from feddose.federation.wire import encode
-from feddose.message import Message
-from feddose.privacy.accounting import epsilon_of, rho_of
-from feddose.training.private.budget import least_people
-from feddose.training.private.requests import AskHeadCount, KeepScores, PrivateRequest
+from feddose.learning.private.budget import least_people
+from feddose.learning.private.requests import AskHeadCount, KeepScores, PrivateRequest
 
 #: Their replies depend on nobody's data.
 _FREE = (Greet, Introduce, Close, AskHeadCount, KeepScores)
@@ -48,7 +48,7 @@ class LedgerView:
         if not plan.is_private(name.task):
             return
         if not isinstance(request, (PrivateRequest, *_FREE)):
-            raise RefusedError("form", f"A private task may not ask {type(request).__name__}.")
+            raise RefusedError("form", f"A private task may not ask {request.wire_name}.")
         begun = any(each.run == name.run for each in self._ledger.charges.values())
         if isinstance(request, Greet) and not begun:
             whole = Charge(study=name.study, run=name.run, rho=plan.rho(name.task))

@@ -12,7 +12,7 @@ from feddose.consortium.shared.plan import Plan, read_plan
 from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.policy import read_policy
-from feddose.errors import DamagedFileError, InputError
+from feddose.core.errors import DamagedFileError, InputError
 
 
 class Watermarks(Record):

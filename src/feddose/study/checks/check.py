@@ -10,15 +10,14 @@ from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
 
-from feddose.errors import InputError
-from feddose.progress import Progress
-from feddose.study.checks.confounding import Confound
-from feddose.study.checks.design import people
+from feddose.core.errors import InputError
+from feddose.core.progress import Progress
+from feddose.study.checks.design import Confound, people
 from feddose.study.checks.screen import Survey, survey
-from feddose.study.load import Study, load_with_problems
-from feddose.study.outcome import require_learnable, with_outcome
+from feddose.study.load import Study, load_with_problems, require_learnable, with_outcome
 from feddose.study.records import Exclusion, Participant, Scan, UsableScan
-from feddose.study.spec.groups import Groups
+from feddose.study.spec.settings import Groups
+from feddose.study.spec.study_file import Overrides
 from feddose.study.tables.columns import Column
 from feddose.study.tables.meanings import LIKELY_CODES
 from feddose.study.tables.selection import Selection
@@ -104,9 +103,7 @@ class Inspection:
     survey: Survey[_Measures] | None = None
 
 
-def inspect_study(
-    path: Path, overrides: Sequence[str], jobs: int, progress: Progress
-) -> Inspection:
+def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progress) -> Inspection:
     study, problems = None, list[str]()
     try:
         study, problems = load_with_problems(path, overrides=overrides)

@@ -1,15 +1,16 @@
-"""Warnings about who is in a study: sites that lack a class, and columns that reveal the label."""
+"""Warnings about who is in a study: how far its outcome goes with site, sex, age and motion."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from feddose.study.cautions import Caution, shareable
+from feddose.core.wording import Caution, counted, quote, shareable, some
 from feddose.study.cells import number
-from feddose.study.problems import counted, quote, some
 from feddose.study.records import Participant
-from feddose.study.spec.groups import Groups
+from feddose.study.spec.settings import Groups
 
 #: The columns that the model can see, besides the scan.
 PHENOTYPES = ("age", "sex", "iq", "mean_fd")
@@ -96,3 +97,182 @@ def auc(cases: Sequence[float], controls: Sequence[float]) -> float:
     ordered = np.sort(controls)
     below = np.searchsorted(ordered, cases, "left") + np.searchsorted(ordered, cases, "right")
     return float(below.mean() / (2 * len(controls)))
+
+
+#: A confound is worth a warning when it is unlikely by chance, and not negligible.
+_NOTABLE_P = 0.01
+_NOTABLE_STRENGTH = 0.1
+#: Every command shows these warnings, so they name no option.
+MAY_REFLECT = "A result that does not allow for it may reflect that."
+
+
+@dataclass(frozen=True)
+class Confound:
+    """``strength`` runs from 0 to 1: Cramér's V for a category, else ``|2 AUC - 1|``."""
+
+    variable: str
+    comparison: str
+    strength: float
+    p_value: float
+
+    @property
+    def notable(self) -> bool:
+        return self.p_value < _NOTABLE_P and self.strength >= _NOTABLE_STRENGTH
+
+    def caution(self, subject: str, advice: str = MAY_REFLECT) -> Caution:
+        """The comparison may be of a small group, so readers get the finding without it."""
+        found = f"{subject} is confounded with {self.variable}"
+        return Caution(f"{found}: {self.comparison}. {advice}", f"{found}. {advice}")
+
+
+def confounds(
+    everyone: Sequence[Participant], empty_regions: Mapping[str, int], groups: Groups
+) -> list[Confound]:
+    """A row for each variable that varies and is known in both classes."""
+    labels = [person.label for person in everyone]
+    found = [
+        _of_category("site", [person.site for person in everyone], labels, groups),
+        _of_category("sex", [person.sex for person in everyone], labels, groups),
+        _of_number("age", [person.age for person in everyone], labels, groups),
+        _of_number("motion", [person.mean_fd for person in everyone], labels, groups),
+        _of_number(
+            "empty regions", [empty_regions[p.participant_id] for p in everyone], labels, groups
+        ),
+    ]
+    return [confound for confound in found if confound]
+
+
+def _of_category(
+    variable: str, values: Sequence[str | None], labels: Sequence[int | None], groups: Groups
+) -> Confound | None:
+    known = [(value, label) for value, label in zip(values, labels, strict=True) if value]
+    levels, places = np.unique([value for value, _ in known], return_inverse=True)
+    if len(levels) < 2 or len({label for _, label in known}) < 2:
+        return None
+    # scipy.stats takes a second to import, which is half of a check from the cache.
+    from scipy.special import chdtrc
+
+    table = np.zeros((len(levels), 2))
+    np.add.at(table, (places, np.array([label for _, label in known])), 1)
+    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / len(known)
+    statistic = ((table - expected) ** 2 / expected).sum()
+    shares = table[:, 1] / table.sum(axis=1)
+    low, high = shares.argmin(), shares.argmax()
+    return Confound(
+        variable,
+        f"the share of {groups.cases} is from {shares[low]:.0%} ({levels[low]}) to "
+        f"{shares[high]:.0%} ({levels[high]})",
+        float(np.sqrt(statistic / len(known))),
+        float(chdtrc(len(levels) - 1, statistic)),
+    )
+
+
+def _of_number(
+    variable: str, values: Sequence[float | None], labels: Sequence[int | None], groups: Groups
+) -> Confound | None:
+    cases, controls = (
+        [v for v, label in zip(values, labels, strict=True) if label == wanted and v is not None]
+        for wanted in (1, 0)
+    )
+    if not cases or not controls or len({*cases, *controls}) < 2:
+        return None
+    strength = abs(2 * auc(cases, controls) - 1)
+    return Confound(
+        variable,
+        f"the mean is {np.mean(cases):.3g} in {groups.cases} and {np.mean(controls):.3g} in "
+        f"{groups.controls}",
+        strength,
+        _mann_whitney(strength, cases, controls),
+    )
+
+
+def _mann_whitney(strength: float, cases: Sequence[float], controls: Sequence[float]) -> float:
+    """The two-sided p-value, by the normal approximation with ties and continuity allowed for."""
+    pairs, people = len(cases) * len(controls), len(cases) + len(controls)
+    ties = np.unique([*cases, *controls], return_counts=True)[1].astype(float)
+    variance = pairs / 12 * (people + 1 - (ties**3 - ties).sum() / (people * (people - 1)))
+    return min(math.erfc((strength * pairs - 1) / 2 / math.sqrt(2 * variance)), 1)
+
+
+#: A column that the model sees gives the outcome away from this rank correlation.
+_TWIN = 0.98
+_LEAST_PEOPLE = 5
+
+
+def _outcome_by_category(variable: str, pairs: Sequence[tuple[str, float]]) -> Confound | None:
+    from scipy import stats
+
+    groups = defaultdict(list)
+    for level, value in pairs:
+        groups[level].append(value)
+    values, means = (
+        np.array([value for _, value in pairs]),
+        {k: np.mean(v) for k, v in groups.items()},
+    )
+    if not 1 < len(groups) < len(values) or not np.ptp(values):
+        return None
+    between = sum(len(groups[k]) * (mean - values.mean()) ** 2 for k, mean in means.items())
+    share = min(between / values.var() / len(values), 1)
+    (low, lowest), *_, (high, highest) = sorted(means.items(), key=lambda item: item[1])
+    # The test of a one-way analysis of variance, in terms of the share that it explains.
+    p_value = stats.beta.sf(share, (len(groups) - 1) / 2, (len(values) - len(groups)) / 2)
+    comparison = f"its mean is from {lowest:.3g} ({low}) to {highest:.3g} ({high})"
+    return Confound(variable, comparison, float(np.sqrt(share)), float(p_value))
+
+
+def _outcome_by_number(variable: str, pairs: Sequence[tuple[float, float]]) -> Confound | None:
+    from scipy import stats
+
+    if len(pairs) < _LEAST_PEOPLE or not np.ptp(pairs, axis=0).all():
+        return None
+    rho, p_value = stats.spearmanr([x for x, _ in pairs], [y for _, y in pairs])
+    return Confound(
+        variable, f"their rank correlation is {rho:.2f}", abs(float(rho)), float(p_value)
+    )
+
+
+def number_findings(
+    everyone: Sequence[Participant], empty_regions: Mapping[str, int], groups: Groups
+) -> tuple[list[Confound], list[str]]:
+    """From one row of each person. A strength is the correlation ratio, or Spearman's rho."""
+    rows, column = [(row, row.outcome or 0.0) for row in everyone], everyone[0].outcome_column
+    diagnoses = {1: groups.cases, 0: groups.controls}
+    numbers = {
+        name: _outcome_by_number(
+            title, [(own, y) for row, y in rows if (own := getattr(row, name)) is not None]
+        )
+        for name, title in (("age", "age"), ("mean_fd", "motion"))
+        if name != column
+    }
+    candidates = [
+        _outcome_by_category("site", [(row.site, y) for row, y in rows]),
+        _outcome_by_category(
+            "diagnosis", [(diagnoses[r.label], y) for r, y in rows if r.label is not None]
+        ),
+        _outcome_by_category("sex", [(row.sex, y) for row, y in rows if row.sex]),
+        *numbers.values(),
+        _outcome_by_number(
+            "empty regions", [(empty_regions[row.participant_id], y) for row, y in rows]
+        ),
+    ]
+    found = [each for each in candidates if each]
+    advice = {
+        "site": "Judge a model by its r within sites.",
+        "diagnosis": "Judge a model by its r within each.",
+    }
+    return found, [
+        *(
+            shareable(
+                f"The column {quote(name)} all but repeats the outcome. The model and the "
+                "confounds control see it, so make it the outcome, or drop it with "
+                f'{name} = "" under [columns].'
+            )
+            for name, own in numbers.items()
+            if own and own.strength >= _TWIN
+        ),
+        *(
+            each.caution("The outcome", advice.get(each.variable, MAY_REFLECT))
+            for each in found
+            if each.notable
+        ),
+    ]

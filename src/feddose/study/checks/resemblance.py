@@ -12,8 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.study.cautions import Caution, shareable
-from feddose.study.problems import counted, quote, some
+from feddose.core.wording import Caution, counted, quote, shareable, some
 
 Matrix: TypeAlias = NDArray[np.float32]
 

@@ -4,21 +4,42 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from feddose.errors import InputError
-from feddose.files import format_table, write_atomically
-from feddose.progress import Progress, silent
+from feddose.core.errors import InputError
+from feddose.core.files import format_table, write_atomically
+from feddose.core.paths import user_path
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import counted, quote, some, suggestion
 from feddose.study.fetch import abide, abide2
 from feddose.study.fetch.adhd200 import HOW_TO_GET, gather_adhd200
 from feddose.study.fetch.gather import Gathered
 from feddose.study.fetch.sources import Disk, Source, Web
-from feddose.study.fetch.terms import TERMS
-from feddose.study.folders import write_once
+from feddose.study.files import write_once
 from feddose.study.init import NewStudy
 from feddose.study.init.draft import EXCLUSIONS, literal
-from feddose.study.problems import counted, quote, some, suggestion
 from feddose.study.public_data import Scanner
 from feddose.study.spec.schema import FORMAT_VERSION
 from feddose.study.tables.regions import format_atlas
+
+_ABIDE = (
+    "is for non-commercial use under CC BY-NC-SA. Its owners ask users to register with NITRC "
+    "and INDI, and to credit its funders: https://fcon_1000.projects.nitrc.org/indi/abide/"
+)
+
+TERMS = {
+    "abide1": f"ABIDE-I {_ABIDE}\n"
+    "Cite Di Martino et al. (2014), Molecular Psychiatry 19, 659-667, for the data; Craddock et "
+    "al. (2013), Frontiers in Neuroinformatics, for the preprocessing; and Yeo et al. (2011), "
+    "Journal of Neurophysiology 106, 1125-1165, for the networks.",
+    "abide2": f"ABIDE-II {_ABIDE}\n"
+    "Cite Di Martino et al. (2017), Scientific Data 4, 170010, for the data; the DCAN Labs "
+    "pipeline for the preprocessing; and Gordon et al. (2016), Cerebral Cortex 26, 288-303, for "
+    "the parcels.",
+    "adhd200": "ADHD-200 is for non-commercial research. Its owners ask users to register with "
+    "NITRC and INDI: https://fcon_1000.projects.nitrc.org/indi/adhd200/\n"
+    "Cite the ADHD-200 Consortium (2012), Frontiers in Systems Neuroscience 6, 62, for the data, "
+    "and Bellec et al. (2017), NeuroImage 144, 275-286, for the preprocessing.",
+}
+
 
 _CHOICES = {
     "abide1": {
@@ -50,7 +71,7 @@ def fetch_study(
     With ``source``, a folder or ADHD-200's archive, nothing is downloaded. ``mirror`` replaces the
     collection's address. Calling again goes on where an interrupted call stopped.
     """
-    out = Path(out)
+    out = user_path(out)
     collection = _chosen("The collection", collection, tuple(_CHOICES)) or ""
     atlas, pipeline, strategy = (
         _chosen(f"For {collection}, --{option}", value, _CHOICES[collection][option])
@@ -58,12 +79,12 @@ def fetch_study(
     )
     if source and mirror:
         raise InputError("Give --from or --mirror, not both.")
-    table = Path(participants) if participants else None
+    table = user_path(participants) if participants else None
     if collection == "adhd200":
         if not source:
             raise InputError(HOW_TO_GET)
         gathered = gather_adhd200(
-            Path(source), out, atlas=atlas, sites=sites, table=table, progress=progress
+            user_path(source), out, atlas=atlas, sites=sites, table=table, progress=progress
         )
     else:
         files = _source(collection, source, mirror)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from feddose.errors import InputError
-from feddose.progress import Progress
+from feddose.core.errors import InputError
+from feddose.core.progress import Progress
+from feddose.core.wording import quote
 from feddose.study import limits
 from feddose.study.cells import code
-from feddose.study.content import read_bytes
 from feddose.study.fetch.gather import (
     Gathered,
     ListedPerson,
@@ -21,8 +21,8 @@ from feddose.study.fetch.gather import (
     whole_number,
 )
 from feddose.study.fetch.sources import Source, Verify
+from feddose.study.files import read_bytes
 from feddose.study.init.atlases import public_atlas
-from feddose.study.problems import quote
 from feddose.study.public_data import (
     ABIDE1_SCANNERS,
     ABIDE_SEX,

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from feddose.errors import InputError
-from feddose.progress import Progress
+from feddose.core.errors import InputError
+from feddose.core.progress import Progress
+from feddose.core.wording import quote, refuse, some, suggestion
 from feddose.study.cells import code, is_missing, number
 from feddose.study.fetch.sources import Source, Verify
-from feddose.study.problems import quote, refuse, some, suggestion
 from feddose.study.public_data import Scanner
 from feddose.study.records import Atlas
 from feddose.study.tables.sheets import Sheet, read_sheet

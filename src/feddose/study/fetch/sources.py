@@ -14,11 +14,11 @@ from urllib.parse import unquote, urlencode, urlsplit
 import pooch
 import requests
 
-from feddose.errors import InputError
-from feddose.files import write_atomically
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
+from feddose.core.wording import at
 from feddose.study import limits
-from feddose.study.folders import list_files
-from feddose.study.problems import at
+from feddose.study.files import list_files
 
 RETRIES = 2
 SILENCE_SECONDS = 30.0

@@ -6,21 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from feddose.errors import InputError
-from feddose.files import write_atomically
+from feddose.core.errors import InputError
+from feddose.core.files import write_atomically
+from feddose.core.paths import user_path
+from feddose.core.wording import at, counted, quote, refuse, some, suggestion
 from feddose.study.cells import code, column_key, is_missing
-from feddose.study.folders import list_files, relative_name, write_once
+from feddose.study.files import list_files, relative_name, write_once
 from feddose.study.init.atlases import find_region_table, public_atlas
-from feddose.study.init.columns import (
+from feddose.study.init.draft import (
     EVERY_USUAL_NAME,
+    Draft,
     candidate_columns,
     is_adhd200,
     published_sex_codes,
 )
-from feddose.study.init.draft import Draft
 from feddose.study.init.layouts import ABIDE_PCP, ATHENA
 from feddose.study.init.pairing import NoMatchError, Pairing, pair
-from feddose.study.problems import at, counted, quote, refuse, some, suggestion
 from feddose.study.public_data import ABIDE1_SCANNERS, ADHD200_SITES, abide1_prefix
 from feddose.study.records import Atlas
 from feddose.study.scans.images import atlas_from_image
@@ -82,13 +83,13 @@ def init_study(
     means a case is left for the caller to write. With ``outcome``, a column of numbers to
     predict, the study needs no diagnosis.
     """
-    folder, out = Path(folder), Path(out)
+    folder, out = user_path(folder), user_path(out)
     out = out / "study.toml" if out.is_dir() or not out.suffix else out
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out, or move it away first.")
     if network_image and not atlas_image:
         raise InputError("--network-image needs --atlas-image, the labels that it should overlap.")
-    lab_table = read_table(Path(participants), id_column)
+    lab_table = read_table(user_path(participants), id_column)
     sheet, files = lab_table.sheet, list_files(folder)
     places = {key: found[0] for key, found in lab_table.candidates.items()}
     pairing = _pair(folder, files, lab_table, match, numbers_given=bool(id_column))
@@ -107,7 +108,7 @@ def init_study(
         sex_codes=published_sex_codes(sheet),
         described_sexes=described_sexes(lab_table.codebook, sex_heading),
         files=pairing.pattern and Path(root, pairing.pattern).as_posix(),
-        passed_over=[Path(root).as_posix() + "/" + other for other in pairing.passed_over],
+        passed_over=[user_path(root).as_posix() + "/" + other for other in pairing.passed_over],
         doubts=pairing.to_do,
         outcome=None if outcome is None else _outcome(sheet, places, outcome),
         family=next(iter(family_columns(sheet, places["participant_id"])), None),
@@ -131,7 +132,7 @@ def init_study(
     elif draft.kind == "series" and "tr" not in places and not any(s.tr for s in samples.values()):
         _find_trs(draft, sheet, places, pairing)
 
-    given = (Path(path) if path else None for path in (regions, atlas_image, network_image))
+    given = (user_path(path) if path else None for path in (regions, atlas_image, network_image))
     atlas, table = _settle_regions(out, files, samples, *given)
     draft.regions = relative_name(table, out.parent) if table else None
     notes.append(_describe(atlas, draft.regions))

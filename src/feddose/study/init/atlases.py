@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.public_data import with_yeo_networks
 from feddose.study.records import Atlas
 from feddose.study.scans.align import Aligner

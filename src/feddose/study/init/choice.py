@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import counted
 from feddose.study.init.layouts import DPABI, PLAIN, FolderLayout, Pipeline, preference
-from feddose.study.problems import counted
 from feddose.study.scans.discovery import outline
 from feddose.study.scans.matrices import require_pearson
 from feddose.study.scans.readers import read_any_kind

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import counted, quote, refuse, some
 from feddose.study.cells import is_missing
 from feddose.study.init.choice import Candidate, Doubt, rank, require_clear_lead, undecided
 from feddose.study.init.layouts import PLAIN, Pipeline, find_layouts
-from feddose.study.problems import counted, quote, refuse, some
 from feddose.study.tables.matching import (
     PLACEHOLDER,
     Matches,

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import safetensors.numpy
 
-from feddose.cache import cache_folder, read_entry, write_entry
-from feddose.compute import code_version
+from feddose.core.cache import cache_folder, read_entry, write_entry
+from feddose.core.compute import code_version
 from feddose.study.limits import SERIES_BYTES
 
 #: Arrays, and values that JSON can hold. Its lists come back as tuples.

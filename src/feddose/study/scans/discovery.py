@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study import limits
 from feddose.study.records import Atlas, Region
 from feddose.study.scans.labels import loose_key

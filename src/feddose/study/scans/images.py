@@ -9,11 +9,11 @@ import nibabel
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import at, reading_as, some
 from feddose.study import limits
 from feddose.study.cells import code
-from feddose.study.content import require_file
-from feddose.study.problems import at, reading_as, some
+from feddose.study.files import require_file
 from feddose.study.records import Atlas, Region
 from feddose.study.tables.regions import read_atlas
 

@@ -8,12 +8,12 @@ from typing import Any, get_args
 
 import numpy as np
 
-from feddose.errors import InputError
-from feddose.paths import expanded
+from feddose.core.errors import InputError
+from feddose.core.paths import expanded
+from feddose.core.wording import quote, some
 from feddose.study.cells import tidy
-from feddose.study.problems import quote, some
 from feddose.study.records import Scan
-from feddose.study.scans.columns import is_nuisance
+from feddose.study.scans.labels import is_nuisance
 from feddose.study.scans.matrices import evident_kind
 from feddose.study.scans.orientation import CLEAR_LEAD, smoothness
 from feddose.study.scans.readers import as_kind, read_any_kind

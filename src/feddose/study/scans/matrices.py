@@ -12,8 +12,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
-from feddose.study.problems import quote, some
+from feddose.core.errors import InputError
+from feddose.core.wording import quote, some
 from feddose.study.records import Scan
 from feddose.study.scans.readers.raw import RawSeries
 from feddose.study.spec.schema import Kind

@@ -9,11 +9,17 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import some
 from feddose.study.cells import number
-from feddose.study.problems import some
-from feddose.study.scans.columns import bare_name, names_clock, names_runs, ramps, region_columns
-from feddose.study.scans.labels import loose_key
+from feddose.study.scans.labels import (
+    bare_name,
+    loose_key,
+    names_clock,
+    names_runs,
+    ramps,
+    region_columns,
+)
 from feddose.study.scans.readers.raw import RawSeries, after
 from feddose.study.spec.schema import Rows, Scans, selected_places
 

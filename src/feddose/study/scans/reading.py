@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import at, quote
 from feddose.study import limits
-from feddose.study.problems import at, quote
 from feddose.study.records import Atlas, Participant, Scan
 from feddose.study.scans.align import Aligner
 from feddose.study.scans.matrices import require_pearson_name, scan_from_matrix
 from feddose.study.scans.orientation import Reading
 from feddose.study.scans.readers import read_series
 from feddose.study.scans.readers.raw import RawSeries
-from feddose.study.scans.scan import scan_from_array
+from feddose.study.scans.scan import scan_from_array, window_starts, window_volumes
 from feddose.study.scans.sidecars import Sidecars, entities, read_outliers
 from feddose.study.scans.signals import SEAMS_FIX, doubts
-from feddose.study.scans.windows import window_starts, window_volumes
 from feddose.study.spec.schema import Exclude, Kind, Scans
 from feddose.study.spec.settings import ConnectivitySettings
 
@@ -51,7 +50,7 @@ class ScanReader:
         """Every file that ``read`` may open, and what it takes from a CONN project."""
         files, of_project = [path, *self._sidecars.files(path), *filter(None, [outliers])], None
         if "Subject" in path.name:
-            from feddose.study.scans.readers.conn import project_tr
+            from feddose.study.scans.readers.matlab import project_tr
 
             with suppress(InputError):
                 of_project = [project_tr(path)]

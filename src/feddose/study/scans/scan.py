@@ -1,12 +1,13 @@
-"""From an array of numbers to a scan: censored volumes and empty regions are masked."""
+"""From an array of numbers to a scan: its censored volumes, its empty regions and its windows."""
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study import limits
 from feddose.study.records import Scan
 
@@ -105,3 +106,31 @@ def _on_own_clock(values: NDArray[np.float64], outliers: NDArray[np.bool_]) -> N
     restored = np.zeros((len(outliers), values.shape[1]))
     restored[~outliers] = values if len(values) == kept else values[~outliers]
     return restored
+
+
+LEAST_WINDOW_VOLUMES = 3
+#: A window is dropped when censoring leaves less than this share of its volumes.
+LEAST_KEPT_SHARE = 0.5
+
+
+def window_volumes(tr: float, window: float, step: float) -> tuple[int, int]:
+    """The window and the step in volumes, from seconds."""
+    width = round(window / tr)
+    if width < LEAST_WINDOW_VOLUMES:
+        raise InputError(
+            f"A window of {window:g} s holds {width} volumes at a TR of {tr:g} s, and a "
+            f"correlation needs {LEAST_WINDOW_VOLUMES}. Give the TR in seconds, or a longer window."
+        )
+    return width, max(1, round(step / tr))
+
+
+def window_starts(
+    kept_volumes: NDArray[np.bool_], width: int, stride: int, seams: Sequence[int] = ()
+) -> NDArray[np.int64]:
+    """The first volumes of the whole windows that lie within a run and keep enough volumes."""
+    runs = pairwise([0, *seams, len(kept_volumes)])
+    starts = np.concatenate([np.arange(a, b - width + 1, stride, dtype=np.int64) for a, b in runs])
+    running = np.concatenate([[0], np.cumsum(kept_volumes)])
+    kept = running[starts + width] - running[starts]
+    enough: NDArray[np.bool_] = kept >= max(LEAST_WINDOW_VOLUMES, LEAST_KEPT_SHARE * width)
+    return starts[enough]

@@ -12,15 +12,14 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import at, quote, refuse
 from feddose.study import limits
-from feddose.study.cells import number
-from feddose.study.content import decode, read_bytes
-from feddose.study.problems import at, quote, refuse
-from feddose.study.scans.columns import without_hash
+from feddose.study.cells import NUMBERS, number
+from feddose.study.files import decode, read_bytes
+from feddose.study.scans.labels import without_hash
 from feddose.study.scans.readers.raw import after
 from feddose.study.tables.sheets import Sheet, read_sheet
-from feddose.study.units import NUMBERS
 
 #: The BIDS entities that tell one acquisition from another. The rest describe processing.
 ACQUISITION = ("sub", "ses", "task", "acq", "ce", "rec", "dir", "run", "echo")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.study.problems import some
+from feddose.core.wording import some
 from feddose.study.records import Scan
-from feddose.study.scans.columns import ramps
+from feddose.study.scans.labels import ramps
 from feddose.study.scans.orientation import CLEAR_LEAD, SMOOTH_AS_TIME, smoothness
 
 SEAMS_FIX = "Windows then cross the seams: give each run its own file, or add a run column."

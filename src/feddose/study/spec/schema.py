@@ -12,10 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from feddose.study.cells import code
+from feddose.study.cells import UNITS, code, unit_named
 from feddose.study.limits import VOLUMES
 from feddose.study.spec.settings import Positive, Table
-from feddose.study.units import UNITS, unit_named
 
 FORMAT_VERSION = 1
 
@@ -264,7 +263,5 @@ class SiteSchema(Table):
     scans: Scans = Scans()
     exclude: Exclude = Exclude()
     privacy: Privacy = Privacy()
-    #: The options of ``associate``, ``export`` and ``states``, under ``[tasks.NAME]`` as in a plan.
-    tasks: dict[Literal["associate", "export", "states"], dict[str, Any]] = Field(
-        default_factory=dict
-    )
+    #: The options of an analysis, under ``[tasks.NAME]`` as in a plan.
+    tasks: dict[str, dict[str, Any]] = Field(default_factory=dict)

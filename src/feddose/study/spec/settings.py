@@ -1,14 +1,157 @@
 """The settings that every site of a consortium shares. They hold no path."""
 
+import re
+from collections.abc import Collection, Sequence
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
-from feddose.message import added
-from feddose.study.spec import questions
-from feddose.study.spec.groups import Groups
-from feddose.study.spec.questions import Condition, Subgroups, Word
+from feddose.core.message import added
+from feddose.core.wording import counted
+from feddose.study.cells import is_missing, number, tidy
+
+_NO_NAMES = {"yes", "no", "true", "false", "case", "cases", "control", "controls"}
+_LONGEST_NAME = 30
+
+
+def name_among(codes: Sequence[str]) -> str | None:
+    """From a group's codes under ``[diagnosis]``. A code such as 1, Y or yes names nothing."""
+    words = {
+        text.casefold(): text
+        for text in map(str.strip, reversed(codes))
+        if len(text) > 1 and any(map(str.isalpha, text)) and number(text) is None
+        if not is_missing(text) and text.isprintable()
+    }
+    name = " or ".join(reversed(words.values()))
+    return name if 0 < len(name) <= _LONGEST_NAME and not _NO_NAMES & words.keys() else None
+
+
+def _people(name: str) -> str:
+    return f"{name}s" if name in ("case", "control") else f"the {name} group"
+
+
+class Groups(NamedTuple):
+    """In the order of the labels, 0 and 1."""
+
+    control: str = "control"
+    case: str = "case"
+
+    @property
+    def controls(self) -> str:
+        return _people(self.control)
+
+    @property
+    def cases(self) -> str:
+        """``cases``, or ``the ASD group``."""
+        return _people(self.case)
+
+    @property
+    def titles(self) -> tuple[str, ...]:
+        """For a column's heading, or a legend."""
+        return tuple(f"{name.title()}s" if name in Groups() else name for name in self)
+
+    def counted(self, controls: float, cases: float) -> str:
+        """``12 in the ASD group and 14 controls``."""
+        return " and ".join(
+            counted(round(count), name) if name in Groups() else f"{count:,.0f} in {_people(name)}"
+            for name, count in ((self.case, cases), (self.control, controls))
+        )
+
+
+MOST_GROUPS = 20
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+
+
+#: Each operator, as it is typed in R, Python, SQL, MATLAB, SAS and prose.
+_OPERATORS = {
+    spelling: spellings.split()[0]
+    for spellings in ("= == ===", "!= !== <> ~= ^= ≠", "<= ≤", ">= ≥", "<", ">")
+    for spelling in spellings.split()
+}
+_OPERATOR = re.compile("|".join(map(re.escape, sorted(_OPERATORS, key=len, reverse=True))))
+_QUOTED = re.compile("([\"'`\u2018\u201c])(.+)[\"'`\u2019\u201d]")
+
+
+class Clause(NamedTuple):
+    column: str
+    operator: str
+    value: str
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text := tidy(text))
+    return tidy(quoted[2]) if quoted else text
+
+
+def comparison(condition: str, headings: Collection[str] = ()) -> Clause:
+    """Split at the first operator, unless one of ``headings``, in lower case, ends at a later."""
+    splits = [
+        Clause(
+            _unquoted(condition[: sign.start()]),
+            _OPERATORS[sign[0]],
+            _unquoted(condition[sign.end() :]),
+        )
+        for sign in _OPERATOR.finditer(condition)
+    ]
+    named = [split for split in splits if split.column.casefold() in headings]
+    return named[-1] if named else splits[0] if splits else Clause(condition, "", "")
+
+
+def _condition(text: str) -> str:
+    """The text stays as it was typed, since a plan's hash covers it."""
+    if not all(comparison(text)) and not all(map(str.strip, text.partition("="))):
+        raise ValueError(
+            "write COLUMN=VALUE, or compare with !=, <, <=, > or >=, as in sex=F or 'age<18'. A "
+            "shell needs those quotes"
+        )
+    return text
+
+
+Condition = Annotated[Word, AfterValidator(_condition)]
+
+
+def band_names(edges: tuple[float, ...]) -> list[str]:
+    between = [f"{low:g} to under {high:g}" for low, high in pairwise(edges)]
+    return [f"under {edges[0]:g}", *between, f"{edges[-1]:g} and over"]
+
+
+class Subgroups(BaseModel):
+    """A column's groups: one for each of its ``values``, or the bands that start at ``cuts``."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    column: Word
+    values: Annotated[tuple[Word, ...], Field(max_length=MOST_GROUPS)] = ()
+    cuts: Annotated[tuple[float, ...], Field(max_length=MOST_GROUPS - 1)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, given: object) -> object:
+        return {"column": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.values and self.cuts:
+            raise ValueError("give values or cuts, not both")
+        if any(later <= earlier for earlier, later in pairwise(self.cuts)):
+            raise ValueError("list the cuts in rising order, such as [85, 115]")
+        return self
+
+    def names(self) -> list[str]:
+        """Empty until the groups are spelled out."""
+        return band_names(self.cuts) if self.cuts else list(self.values)
+
 
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0, le=1000)]
@@ -160,7 +303,7 @@ class ReportingSettings(Table):
         return edges
 
     def band_names(self) -> list[str]:
-        return questions.band_names(self.age_bands) if self.age_bands else ["all ages"]
+        return band_names(self.age_bands) if self.age_bands else ["all ages"]
 
 
 class AnalysisSettings(Table):

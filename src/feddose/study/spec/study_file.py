@@ -6,18 +6,17 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import at, quote, refuse, suggestion
 from feddose.study import limits
 from feddose.study.cells import column_key
-from feddose.study.content import decode, read_bytes
-from feddose.study.problems import at, quote, refuse, suggestion
-from feddose.study.spec.groups import name_among
+from feddose.study.files import decode, read_bytes
 from feddose.study.spec.schema import FORMAT_VERSION, Columns, SiteSchema
-from feddose.study.spec.settings import ModelSettings, ReportingSettings, Settings
+from feddose.study.spec.settings import ModelSettings, ReportingSettings, Settings, name_among
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,6 +27,21 @@ _WORDED_MISTAKES = 100
 
 class _WholeFile(SiteSchema, Settings):
     """Both schemas at once, so that a stray key is compared with the keys of both."""
+
+
+class Setting(NamedTuple):
+    """A value for one key of the study file, such as ``analysis.only``, that overrules the file."""
+
+    key: str
+    value: object
+
+    def __str__(self) -> str:
+        """As ``--set`` takes it."""
+        return f"{self.key}={json.dumps(self.value, ensure_ascii=False)}"
+
+
+#: Text is ``KEY=VALUE``, as typed after ``--set``. A later one overrules an earlier.
+Overrides = Sequence[str | Setting]
 
 
 def parse_toml(text: str) -> dict[str, Any]:
@@ -50,7 +64,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def parse_settings(
-    tables: Mapping[str, Any], overrides: Sequence[str] = (), *, source: str
+    tables: Mapping[str, Any], overrides: Overrides = (), *, source: str
 ) -> Settings:
     """The shared settings in ``tables``. ``source`` names their origin in errors."""
     return _validate(Settings, tables, overrides, source)
@@ -60,7 +74,7 @@ def parse_table(model: type[Model], table: Mapping[str, Any], *, source: str) ->
     return _validate(model, table, (), source)
 
 
-def read_study_file(path: Path, overrides: Sequence[str]) -> tuple[SiteSchema, Settings]:
+def read_study_file(path: Path, overrides: Overrides) -> tuple[SiteSchema, Settings]:
     with at(path):
         if path.is_dir():
             raise InputError("it is a folder. Name the study file, usually study.toml.")
@@ -93,26 +107,30 @@ def read_study_file(path: Path, overrides: Sequence[str]) -> tuple[SiteSchema, S
     )
 
 
-def outcome_overrides(column: str | None) -> list[str]:
-    """``--outcome`` as a ``--set`` string. It goes before the others, which may give its range."""
-    return [] if column is None else [f"outcome.column={json.dumps(column, ensure_ascii=False)}"]
+def outcome_overrides(column: str | None) -> list[Setting]:
+    """``--outcome`` goes before the other overrides, which may give its range."""
+    return [] if column is None else [Setting("outcome.column", column)]
 
 
-def _override(tables: dict[str, Any], override: str) -> str:
-    """Apply one ``KEY=VALUE``, and return its key."""
+def _parse_setting(override: str) -> Setting:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not key or not equals:
         raise InputError(f"--set {quote(override)}: write KEY=VALUE, such as training.rounds=10.")
     try:
-        value = parse_toml(f"value = {text}")["value"]
+        return Setting(key, parse_toml(f"value = {text}")["value"])
     except InputError:
-        value = text
+        return Setting(key, text)
+
+
+def _override(tables: dict[str, Any], override: str | Setting) -> str:
+    """Apply one override, and return its key."""
+    key, value = _parse_setting(override) if isinstance(override, str) else override
     *parents, last = key.split(".")
     for parent in parents:
         tables[parent] = copy.copy(tables.get(parent, {}))
         tables = tables[parent]
         if not isinstance(tables, dict):
-            raise InputError(f"--set {quote(override)}: {parent} is a value, not a table.")
+            raise InputError(f"--set {quote(str(override))}: {parent} is a value, not a table.")
     if key == "outcome.column" and column_key(str(tables.get(last, value))) != column_key(
         str(value)
     ):
@@ -123,7 +141,7 @@ def _override(tables: dict[str, Any], override: str) -> str:
 
 
 def _validate(
-    model: type[Model], tables: Mapping[str, Any], overrides: Sequence[str], source: str
+    model: type[Model], tables: Mapping[str, Any], overrides: Overrides, source: str
 ) -> Model:
     merged = dict(tables)
     overridden = [_override(merged, override) for override in overrides]

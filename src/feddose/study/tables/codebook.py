@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import quote
 from feddose.study import limits
-from feddose.study.cells import column_key, number
-from feddose.study.content import decode, read_bytes
-from feddose.study.problems import quote
+from feddose.study.cells import NUMBERS, column_key, number, unit_named
+from feddose.study.files import decode, read_bytes
 from feddose.study.tables.sheets import Row, Sheet
-from feddose.study.units import NUMBERS, unit_named
 
 #: The NIMH Data Archive defines this column in months.
 _NDA_AGE = "interviewage"

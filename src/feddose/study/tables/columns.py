@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import counted, quote, some, suggestion
 from feddose.study.cells import column_key, is_missing, number
-from feddose.study.problems import counted, quote, some, suggestion
 from feddose.study.records import Participant
 from feddose.study.tables.meanings import ColumnMeaning, kind_of
 

@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from feddose.study.cautions import Caution, shareable
+from feddose.core.wording import Caution, counted, quote, shareable, some
 from feddose.study.cells import code, column_key, is_missing
-from feddose.study.problems import counted, quote, some
 from feddose.study.records import Participant
 from feddose.study.tables.sheets import Sheet
 

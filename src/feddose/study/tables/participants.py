@@ -7,19 +7,24 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
-from feddose.errors import InputError
-from feddose.paths import expanded
-from feddose.study.cells import code, is_missing, number
-from feddose.study.problems import at, counted, quote, some, suggestion
+from feddose.core.errors import InputError
+from feddose.core.paths import expanded
+from feddose.core.wording import at, counted, quote, some, suggestion
+from feddose.study.cells import NUMBERS, code, is_missing, number
 from feddose.study.records import Exclusion, Participant
 from feddose.study.spec.schema import Columns, SiteSchema
 from feddose.study.tables.codebook import read_codebook
 from feddose.study.tables.families import family_warnings, unused_family_warnings
-from feddose.study.tables.matching import PLACEHOLDER, find_scans, id_key, match_ids
+from feddose.study.tables.matching import (
+    PLACEHOLDER,
+    Visits,
+    find_scans,
+    id_key,
+    match_ids,
+    session_of,
+)
 from feddose.study.tables.meanings import FEMALE, MALE, ColumnMeaning, Meanings
 from feddose.study.tables.sheets import Row, Sheet, read_sheet
-from feddose.study.tables.visits import Visits, session_of
-from feddose.study.units import NUMBERS
 
 Value = TypeVar("Value")
 

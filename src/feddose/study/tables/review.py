@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from feddose.errors import InputError
-from feddose.study.cautions import Caution
+from feddose.core.errors import InputError
+from feddose.core.wording import Caution, counted, quote, some
 from feddose.study.cells import column_key
-from feddose.study.problems import counted, quote, some
 from feddose.study.tables.columns import CHOOSE_A_VISIT, cell, find_column
 from feddose.study.tables.meanings import ColumnMeaning
 from feddose.study.tables.participants import Entry

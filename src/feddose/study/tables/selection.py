@@ -6,14 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from feddose.errors import InputError
-from feddose.study.cells import GROUPED_DIGITS, code, column_key, is_missing, number
-from feddose.study.problems import counted, quote, some
+from feddose.core.errors import InputError
+from feddose.core.wording import counted, quote, some
+from feddose.study.cells import (
+    GROUPED_DIGITS,
+    NUMBERS,
+    code,
+    column_key,
+    is_missing,
+    number,
+    quantity,
+)
 from feddose.study.records import Participant
-from feddose.study.spec.questions import Clause, comparison
+from feddose.study.spec.settings import Clause, comparison
 from feddose.study.tables.columns import cell, find_column, require_numbers, require_one_row
 from feddose.study.tables.meanings import FEMALE, MALE, SEX_WORDS, ColumnMeaning
-from feddose.study.units import NUMBERS, quantity
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _LETTERS = {FEMALE: "F", MALE: "M"}

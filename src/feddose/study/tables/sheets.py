@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import at, quote, reading_as
 from feddose.study import limits
 from feddose.study.cells import column_key, number, tidy
-from feddose.study.content import decode, read_bytes
-from feddose.study.problems import at, quote, reading_as
+from feddose.study.files import decode, read_bytes
 
 _SEPARATORS = "\t,;| "
 _HEADER_WITHIN = 50

@@ -1,12 +1,12 @@
 """A user's own analysis, whole: how many people are older than a given age."""
 
+from feddose.analyses.task import Task
 from feddose.cohort.splits import Split
+from feddose.core.files import write_json
+from feddose.core.message import Message, require
+from feddose.federation.fixed_point import counts
 from feddose.federation.request import Request
-from feddose.files import write_json
-from feddose.message import Message, require
-from feddose.privacy.fixed_point import counts
 from feddose.study.spec.settings import Table
-from feddose.tasks.task import Task
 
 
 class Older(Message):

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 import feddose
-from feddose.training.head.combat import AskWithinSite
-from feddose.training.setup import AskTrainingCount, measure_setup
+from feddose.learning.head.confounds import AskWithinSite
+from feddose.learning.setup import AskTrainingCount, measure_setup
 
 
 def _with_another_request_for_one_site(coordinator):

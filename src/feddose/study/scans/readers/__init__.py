@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study import limits
-from feddose.study.content import decode, read_bytes
+from feddose.study.files import decode, read_bytes
+from feddose.study.scans.readers.binary import read_npy
 from feddose.study.scans.readers.delimited import read_delimited, read_square
-from feddose.study.scans.readers.npy import read_npy
 from feddose.study.scans.readers.raw import RawSeries, is_connectivity
 from feddose.study.spec.schema import Kind
 
@@ -63,7 +63,7 @@ def _read(path: Path, variable: str | None, *, square: bool) -> RawSeries:
 
         return read_matlab(path, content, variable, square)
     if content[4:7] == b"n+2" or content[344:348] == b"n+1\0":
-        from feddose.study.scans.readers.cifti import read_cifti
+        from feddose.study.scans.readers.binary import read_cifti
 
         return read_cifti(content)
     if content.startswith((b"PK\x03\x04", b"\x80")):

@@ -14,10 +14,10 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import quote
 from feddose.study import limits
 from feddose.study.cells import MISSING_WORDS, tidy
-from feddose.study.problems import quote
 from feddose.study.scans.readers.raw import RawSeries, after, require_series_shape
 from feddose.study.spec.schema import Rows
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
+from feddose.core.wording import reading_as
 from feddose.study import limits
-from feddose.study.problems import reading_as
 
 _HEADER_BYTES = 128
 # Codes of version 5, from MathWorks's "MAT-File Format".

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study import limits
 from feddose.study.spec.schema import Rows
 

@@ -1,0 +1,1 @@
+"""A package for each analysis, and what they share. No analysis imports another."""

@@ -1,0 +1,111 @@
+"""``feddose adapt``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from feddose.analyses.adapt.card import write_adapted_card
+from feddose.analyses.adapt.fit import (
+    Adaptation,
+    Step,
+    Trial,
+    require_same_way_round,
+    reversals,
+    to_labels,
+    to_prevalence,
+)
+from feddose.analyses.running import check_seed, open_for_model, renamed_outcome
+from feddose.core.compute import check_device, job_count, one_thread_each
+from feddose.core.errors import InputError
+from feddose.core.files import new_folder, require_free, write_json
+from feddose.core.paths import user_path
+from feddose.core.progress import Progress, silent
+from feddose.core.wording import for_readers
+from feddose.learning.catalogue import scorer_of
+from feddose.learning.private.budget import budget_overrides
+from feddose.learning.trained import SavedModel, read_model, write_model
+
+
+def adapt(
+    model: str | Path,
+    study: str | Path,
+    out: str | Path,
+    *,
+    outcome: str | None = None,
+    prevalence: float | None = None,
+    allow_reversal: bool = False,
+    exact: bool = False,
+    seed: int = 0,
+    overrides: Sequence[str] = (),
+    device: str = "cpu",
+    jobs: int | None = None,
+    progress: Progress = silent,
+) -> Adaptation:
+    """Fit a saved model to a new site, and save the result in the new folder ``out``.
+
+    With ``prevalence``, the share of cases among the study's people, no diagnosis is read.
+    Without, the diagnoses are used, and the gain is measured by cross-validation. A model that
+    is far worse than chance on them is refused, unless ``allow_reversal`` is given.
+    A model of a number uses its true values. ``outcome`` names them if this study's column differs.
+    Only a slope and a shift are fitted, unless ``exact`` lets the weights be refitted too. The
+    model can then tell who these people are.
+    """
+    source, out, jobs = user_path(model), user_path(out), job_count(jobs)
+    check_seed(seed)
+    check_device(device)
+    if prevalence is not None and not 0 < prevalence < 1:
+        raise InputError(
+            f"The prevalence is {prevalence:g}. Give a share between 0 and 1, such as 0.25 for 25%."
+        )
+    require_free(out)
+    saved, labelled = read_model(source), prevalence is None
+    if saved.agreement.outcome.is_number and not labelled:
+        raise InputError(
+            f"This model predicts {saved.agreement.settings.outcome.column}, which has no "
+            "prevalence. Leave out --prevalence, and give the people's true values."
+        )
+    overrides = [*overrides, *renamed_outcome(saved, outcome), *budget_overrides(None, None, exact)]
+    loaded, cohort = open_for_model(
+        study, saved, overrides, device, jobs, progress, need_diagnosis=labelled
+    )
+    method, people = scorer_of(saved.model.method, saved.agreement), cohort.people
+    if column := cohort.agreement.settings.outcome.column:
+        cohort.require_learnable()
+    exact = loaded.schema.privacy.exact
+    step: Step = "recalibrated"
+    trials: dict[Step, Trial] = {}
+    sites, warnings = tuple(people.by_site()), list(cohort.warnings)
+    with one_thread_each():
+        if prevalence is None:
+            # New weights would learn again what the model was adjusted for.
+            refit = exact and not saved.agreement.settings.analysis.adjust_for
+            adapted, step, trials = to_labels(method, saved.model, people, seed, refit=refit)
+            if allow_reversal:
+                warnings[:0] = reversals(method.logits(saved.model, people), people)
+            else:
+                require_same_way_round(method, saved.model, adapted, people)
+        else:
+            adapted = to_prevalence(method, saved.model, people, prevalence)
+    if overlap := saved.model.trained_at(sites):
+        warnings.append(
+            f"{overlap} If these people trained it, the adapted model will be too sure of new "
+            "people, and its metrics are far too good."
+        )
+    done = Adaptation(
+        study=loaded.name,
+        people=len(people),
+        sites=sites,
+        prevalence=None if column else prevalence or float(people.labels.mean()),
+        outcome=column,
+        labelled=labelled,
+        step=step,
+        trials=trials,
+        warnings=tuple(warnings),
+    )
+    # A guarantee was of the training people alone, so the new files must not claim one.
+    agreement = saved.agreement.model_copy(update={"guarantee": None})
+    with new_folder(out, private=True) as staging:
+        write_model(staging, SavedModel(agreement, adapted))
+        shared = done.model_copy(update={"warnings": for_readers(warnings)})
+        write_json(staging / "adaptation.json", shared)
+        write_adapted_card(staging, shared, saved, source, exact=exact)
+    return done

@@ -1,0 +1,1 @@
+"""``associate``: any linear model on every edge and network pair."""

@@ -1,0 +1,1 @@
+"""``evaluate``: cross-validation, by folds or by whole sites."""

@@ -1,0 +1,156 @@
+"""The schema of ``explanation.json``."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from feddose.core.files import read_json
+from feddose.core.message import Array, Message, added
+from feddose.core.paths import user_path
+from feddose.federation.describe import Description
+from feddose.learning.method import Account
+from feddose.stats.fit import LEVEL as LEVEL
+from feddose.study.records import Atlas
+from feddose.study.spec.settings import Settings
+
+#: ``LEVEL`` for one two-sided test, uncorrected.
+NOMINAL_Z = 1.96
+
+
+class PairEffect(Message):
+    """One measure of one network pair. ``effect`` is in residual standard deviations: cases less
+    controls, or for one standard deviation more of a number."""
+
+    network_a: str
+    network_b: str
+    effect: float
+    stability: float | None
+    p_value: float
+    measure: str
+    z: float
+
+
+class Finding(PairEffect):
+    """Over the whole consortium."""
+
+    agreement: float | None
+    scope: str
+    site_difference_p: float | None
+    age_difference_p: float | None
+    pattern: float | None
+    motion_correlation: float | None
+    motion_adjusted_effect: float | None
+    motion_adjusted_p: float | None
+    #: The effect's 95% interval. Older files have none.
+    low: float | None = added(None)
+    high: float | None = added(None)
+
+
+class StratumEffect(PairEffect):
+    """At one site or in one age band. ``difference_p`` tests it against the other sites or ages."""
+
+    kind: str
+    stratum: str
+    people: int
+    difference_p: float | None
+    low: float | None = added(None)
+    high: float | None = added(None)
+
+
+class StratumEdge(Message):
+    kind: str
+    stratum: str
+    region_a: str
+    region_b: str
+    effect: float
+
+
+class EdgeEffects(Message):
+    """Over the edges of ``connectivity.edges``, with NaN for none. All are of ``strength``, but
+    for ``effects``, which has a row for each measure."""
+
+    effects: Array
+    stability: Array
+    agreement: Array
+    pattern: Array
+    p_values: Array
+    #: Corrected for the false discovery rate over all edges (Benjamini and Hochberg).
+    q_values: Array
+    low: Array
+    high: Array
+
+
+class Coupling(Message):
+    kind: str
+    stratum: str
+    #: Cases' map less controls' (regions x time points). For a number they are the people over
+    #: and under their site's median.
+    difference: tuple[tuple[float, ...], ...]
+    #: For each module, the controls' mean attention and the cases'.
+    attention: dict[str, tuple[float, float]]
+
+
+class Check(Message):
+    """It is passed when the model beats chance, and ``observed`` every random counterpart."""
+
+    observed: float
+    random: tuple[float, ...]
+    passed: bool
+
+
+class Explanation(Message):
+    format_version: Literal[1] = 1
+    study: str
+    seed: int
+    permutations: int
+    settings: Settings
+    atlas: Atlas
+    #: The networks' names, and each region's place among them.
+    network_names: tuple[str, ...]
+    networks: tuple[int, ...]
+    sites: dict[str, Description]
+    #: The people of each site that had enough of both classes to compare.
+    compared: dict[str, int]
+    #: Every measure of every pair, strongest first.
+    findings: tuple[Finding, ...]
+    strata: tuple[StratumEffect, ...]
+    strata_edges: tuple[StratumEdge, ...]
+    #: Too long for JSON: ``edges.tsv`` holds it.
+    edges: EdgeEffects | None = Field(default=None, exclude=True)
+    couplings: tuple[Coupling, ...]
+    #: The effect of the diagnosis, or the number, on head motion.
+    motion_effect: float | None
+    within_site_auc: float | None
+    within_site_r: float | None = added(None)
+    beats_chance: bool
+    checks: dict[str, Check]
+    #: Those that some site's tests were adjusted for, beside ``analysis.adjust_for``.
+    covariates: tuple[str, ...] | None = added(None)
+    #: Of the model.
+    account: Account | None = added(None)
+    warnings: tuple[str, ...]
+    dropped_sites: dict[str, str]
+    versions: dict[str, str]
+    command: str
+
+    @property
+    def regions(self) -> int:
+        return len(self.networks)
+
+    @property
+    def network_pairs(self) -> list[Finding]:
+        """Each pair once, by its strongest measure, strongest first."""
+        first: dict[tuple[str, str], Finding] = {}
+        for finding in self.findings:
+            first.setdefault((finding.network_a, finding.network_b), finding)
+        return list(first.values())
+
+    @property
+    def significant(self) -> list[Finding]:
+        return [finding for finding in self.network_pairs if finding.p_value <= LEVEL]
+
+
+def read_explanation(path: str | Path) -> Explanation:
+    """Read the ``explanation.json`` of ``explain``."""
+    return read_json(user_path(path), Explanation, "an explanation")

@@ -1,0 +1,125 @@
+"""The tables of ``explain``."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from feddose.analyses.explain.result import (
+    LEVEL,
+    EdgeEffects,
+    Explanation,
+    Finding,
+    PairEffect,
+    StratumEdge,
+    StratumEffect,
+)
+from feddose.connectivity.edges import edges_of
+from feddose.core.files import format_table
+from feddose.core.message import Array
+from feddose.report.drawing import records, short
+from feddose.stats.connectome import MEASURES
+
+
+def least_p(row: StratumEffect) -> float:
+    return min(row.p_value, row.difference_p or 1)
+
+
+def _ends(row: PairEffect) -> tuple[str, str]:
+    return row.network_a, row.network_b
+
+
+def _clearest_first(rows: Iterable[StratumEffect]) -> list[StratumEffect]:
+    return sorted(rows, key=lambda row: (row.p_value, -abs(row.z)))
+
+
+def stratum_rows(explanation: Explanation) -> list[StratumEffect]:
+    """Each pair by one measure in all the strata: its strongest over everybody, unless only
+    another is significant anywhere."""
+    measures = {_ends(row): row.measure for row in explanation.network_pairs}
+    settled = set(map(_ends, explanation.significant))
+    local = (row for row in explanation.strata if least_p(row) <= LEVEL)
+    for row in sorted(local, key=lambda r: (measures.get(_ends(r)) != r.measure, least_p(r))):
+        if _ends(row) not in settled:
+            measures[_ends(row)] = row.measure
+            settled.add(_ends(row))
+    return _clearest_first(r for r in explanation.strata if measures.get(_ends(r)) == r.measure)
+
+
+def local_rows(explanation: Explanation) -> list[StratumEffect]:
+    """The significant pairs of each stratum, by the measure that its tests most favour."""
+    chosen: dict[tuple[str, ...], StratumEffect] = {}
+    for row in sorted(_clearest_first(explanation.strata), key=least_p):
+        chosen.setdefault((row.kind, row.stratum, row.network_a, row.network_b), row)
+    return [row for row in chosen.values() if least_p(row) <= LEVEL]
+
+
+def proper_parts(explanation: Explanation, rows: Iterable[StratumEffect]) -> list[StratumEffect]:
+    """A site or an age band that holds everybody would repeat their effect, with another p."""
+    everybody = sum(explanation.compared.values())
+    return [row for row in rows if row.people < everybody]
+
+
+def ranked_edges(table: EdgeEffects) -> Array:
+    order = np.argsort(-np.abs(table.effects[0]), kind="stable")
+    ranked: Array = order[np.isfinite(table.effects[0, order])]
+    return ranked
+
+
+def edge_rows(
+    explanation: Explanation, table: EdgeEffects, chosen: Array
+) -> tuple[list[str], Iterable[Sequence[object]]]:
+    regions, edges = explanation.atlas.regions, edges_of(explanation.regions)
+    labels: dict[str, list[str | None]] = {
+        "region": [region.id for region in regions],
+        "name": [region.name for region in regions],
+        "network": [explanation.network_names[at] for at in explanation.networks],
+    }
+    columns: dict[str, list[object]] = {
+        f"{title}_{end}": [own[at] for at in places[chosen].tolist()]
+        for title, own in labels.items()
+        for end, places in (("a", edges.rows), ("b", edges.columns))
+    }
+    numbers = {"effect": table.effects[0], "stability": table.stability}
+    numbers |= {"agreement": table.agreement, "pattern": table.pattern}
+    for measure, effects in zip(MEASURES[1:], table.effects[1:], strict=False):
+        numbers[f"{measure.split()[0]}_effect"] = effects
+    columns |= {name: values[chosen].round(4).tolist() for name, values in numbers.items()}
+    for name, values in {"p_value": table.p_values, "q_value": table.q_values}.items():
+        columns[name] = [*map(short, values[chosen].tolist())]
+    for name, values in {"low": table.low, "high": table.high}.items():
+        columns[name] = values[chosen].round(4).tolist()
+    return list(columns), zip(*columns.values(), strict=True)
+
+
+def tables(explanation: Explanation) -> dict[str, str]:
+    """Each file's text, by its name."""
+    regions, couplings = explanation.atlas.regions, explanation.couplings
+    by_stratum = ["kind", "stratum", *StratumEffect.model_fields]
+    times = len(couplings[0].difference[0]) if couplings else 0
+    files = {
+        "network_pairs": records(Finding.model_fields, explanation.network_pairs),
+        "pair_measures": records(Finding.model_fields, explanation.findings),
+        "strata": records(by_stratum, stratum_rows(explanation)),
+        "strata_measures": records(by_stratum, _clearest_first(explanation.strata)),
+        "strata_edges": records(StratumEdge.model_fields, explanation.strata_edges),
+        "coupling": (
+            ["kind", "stratum", "region", *(f"time_{at + 1}" for at in range(times))],
+            [
+                [each.kind, each.stratum, region.id, *course]
+                for each in couplings
+                for region, course in zip(regions, each.difference, strict=True)
+            ],
+        ),
+        "attention": (
+            ["kind", "stratum", "module", "controls", "cases"],
+            [
+                [each.kind, each.stratum, module, *map(short, shares)]
+                for each in couplings
+                for module, shares in each.attention.items()
+            ],
+        ),
+    }
+    texts = {f"{name}.tsv": format_table(*table) for name, table in files.items()}
+    if edges := explanation.edges:
+        texts["edges.tsv"] = format_table(*edge_rows(explanation, edges, ranked_edges(edges)))
+    return texts

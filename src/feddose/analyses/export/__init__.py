@@ -1,0 +1,1 @@
+"""``export``: each person's edges and network measures as files."""

@@ -1,0 +1,1 @@
+"""``predict``: a saved model's score for each person."""

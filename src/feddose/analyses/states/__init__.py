@@ -1,0 +1,1 @@
+"""``states``: recurring states of connectivity, and the time spent in each."""

@@ -1,0 +1,196 @@
+"""What ``states`` finds, and the saved states that another study may use."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from feddose.cohort.networks import pairs_of
+from feddose.core.files import read_json
+from feddose.core.message import Array, Message
+from feddose.stats.fit import LEVEL
+from feddose.study.limits import MOST_NETWORKS
+from feddose.study.records import Atlas
+from feddose.study.spec.settings import Positive, Settings
+
+SAVED = "states.json"
+MEASURES = ("occupancy", "dwell_seconds")
+MOST_STATES = 20
+
+
+def known(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+class SavedStates(Message):
+    """Pairs are in the order of ``triu_indices`` of the networks."""
+
+    format_version: Literal[1] = 1
+    study: str
+    atlas: Atlas
+    window: Positive
+    step: Positive
+    #: Each region's network.
+    networks: tuple[Annotated[int, Field(ge=0, lt=MOST_NETWORKS)], ...] = Field(min_length=2)
+    network_names: tuple[str, ...]
+    #: The people's mean Fisher z in each pair, and each state's deviation from its site's mean.
+    mean: tuple[float, ...]
+    centroids: tuple[tuple[float, ...], ...] = Field(min_length=2, max_length=MOST_STATES)
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        sizes = (
+            len(self.networks),
+            max(self.networks) + 1,
+            *{*map(len, (self.mean, *self.centroids))},
+        )
+        if sizes != (
+            len(self.atlas.regions),
+            len(self.network_names),
+            len(pairs_of(self.networks)),
+        ):
+            raise ValueError("its regions, networks and centroids do not fit together")
+        return self
+
+
+def read_states(path: Path) -> SavedStates:
+    """From the file, or from the folder that holds it."""
+    path = path / SAVED if path.is_dir() else path
+    return read_json(path, SavedStates, f"the {SAVED} that feddose states writes")
+
+
+class State(Message):
+    occupancy: float
+    #: Its correlation between two halves of the people, or with the saved state.
+    repeatability: float | None
+    #: The share of its occupancy's variance that lies between sites.
+    between_sites: float | None
+    #: Those at which the minimum group of people are ever in it.
+    sites: int
+    #: To each state, per minute of scan.
+    transitions: tuple[float, ...]
+
+
+class StatesTried(Message):
+    states: int
+    #: A share of the windows' variance.
+    explained: float
+    #: What the last state gains, over the most that any later one does.
+    elbow: float | None
+
+
+class Excess(Message):
+    """The windows' variance over their surrogates': the people's geometric mean, with its 95%
+    interval and two-sided p-value."""
+
+    ratio: float
+    low: float
+    high: float
+    p_value: float
+
+    @property
+    def found(self) -> bool:
+        return self.low > 1
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f} (95% interval {self.low:.2f} to {self.high:.2f})"
+
+
+class Surrogates(Message):
+    excess: Excess
+    without_spikes: Excess
+    #: Spearman's, within sites, of each person's ratio with their mean FD.
+    motion_correlation: float | None
+    motion_p: float | None
+
+    @property
+    def verdict(self) -> str:
+        if not self.excess.found:
+            return "The windows do not vary significantly more than stationary noise"
+        doubt = "" if self.without_spikes.found else ", but spikes may account for it"
+        return f"The windows vary more than stationary Gaussian noise{doubt}"
+
+
+class StateTest(Message):
+    """A row of ``tests.tsv``."""
+
+    state: int
+    measure: str
+    term: str
+    people: int
+    estimate: float | None
+    standard_error: float | None
+    low: float | None
+    high: float | None
+    #: Of the logarithm of a dwell time, which is what its p-values test.
+    log_estimate: float | None
+    p_value: float | None
+    p_corrected: float | None
+
+
+class GroupTime(Message):
+    """A plain mean, with its 95% interval."""
+
+    state: int
+    measure: str
+    group: str
+    people: int
+    mean: float
+    low: float | None
+    high: float | None
+
+
+class Tests(Message):
+    formula: str = ""
+    people: int = 0
+    permutations: int = 0
+    rows: tuple[StateTest, ...] = ()
+    #: Of each factor in the formula, the reference first.
+    levels: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    #: The column that the groups are of.
+    grouped_by: str | None = None
+    groups: tuple[GroupTime, ...] = ()
+    #: The terms that the rule on small groups leaves without an estimate, each with the reason.
+    withheld: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def significant(self) -> list[StateTest]:
+        return [row for row in self.rows if (row.p_corrected or 1) <= LEVEL]
+
+
+class BrainStates(Message):
+    """States count from 1. Unless they were saved ones, the commonest is first."""
+
+    format_version: Literal[2] = 2
+    study: str
+    command: str
+    seed: int
+    settings: Settings
+    versions: dict[str, str]
+    #: Those whose people are in the sums.
+    sites: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    people: int
+    #: In a file it is ``None`` where they are few.
+    too_short: int | None
+    #: The scans that the study leaves out, by kind, where they are on one machine.
+    excluded: dict[str, int | None] = Field(default_factory=dict)
+    windows: int
+    saved: SavedStates
+    #: Whether ``saved`` came from another run.
+    against: bool
+    #: The number of states, if it was given.
+    asked: int | None
+    states: tuple[State, ...]
+    #: Each number of states that was fitted.
+    curve: tuple[StatesTried, ...]
+    #: Or ``None`` with one person.
+    surrogates: Surrogates | None
+    tests: Tests
+    #: Each state's mean correlations (states x regions x regions). They go to a file of their own.
+    matrices: Array = Field(exclude=True, repr=False)
+
+    @property
+    def regions(self) -> int:
+        return len(self.saved.networks)

@@ -1,0 +1,1 @@
+"""``train``: one model, trained on everybody."""

@@ -1,0 +1,1 @@
+"""``validate``: a finished model, scored unchanged on other people."""

@@ -1,0 +1,343 @@
+"""A finished model, scored unchanged on other people. It stays with the lead, and the plan holds
+its digest."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from feddose.analyses.evaluate.run import CONFOUNDS, method_warnings, site_warnings
+from feddose.analyses.scoring import ScoringTask
+from feddose.analyses.task import Requests, with_warnings
+from feddose.cohort.disclosure import require_both_classes
+from feddose.cohort.holding import Cohort, SiteData
+from feddose.cohort.outcome import Scale
+from feddose.cohort.questions import with_groups_spelled_out
+from feddose.cohort.setup import COVARIATES, Agreement, Setup
+from feddose.cohort.splits import Split
+from feddose.core.compute import versions
+from feddose.core.errors import InputError
+from feddose.core.message import arrays_in, require
+from feddose.core.progress import Progress
+from feddose.core.wording import Caution
+from feddose.federation.coordinator import Federation
+from feddose.federation.describe import DESCRIBING, Describe, describe_sites
+from feddose.federation.request import Done, Request, RequestTypes, Terms
+from feddose.federation.simulation import Simulation
+from feddose.federation.state import Memory
+from feddose.learning.catalogue import find_method, scorer_of
+from feddose.learning.method import Account, Inputs, finite
+from feddose.learning.person import misfits, unlike_warnings
+from feddose.learning.scoring.characteristics import NAMES, AskCharacteristics, described
+from feddose.learning.scoring.intervals import (
+    require_judgeable,
+    scored_reversals,
+    smallness_warnings,
+)
+from feddose.learning.scoring.metrics import no_metrics, tallies, tally_metrics
+from feddose.learning.scoring.results import (
+    Characteristic,
+    MethodResult,
+    Protocol,
+    Results,
+    Validation,
+    flow_of,
+)
+from feddose.learning.trained import FOLLOWING, Model, read_model
+from feddose.study.cells import column_key
+from feddose.study.spec.settings import Settings, Table
+from feddose.study.tables.participants import beside
+
+#: In place of a fold's name, in the table of predictions.
+FOLD = "all"
+#: For each characteristic: its name in words, its format, and the least gap worth a warning.
+_SHIFTS = {
+    "age": ("The mean age", "{:.1f} years", 2.0),
+    "sex": ("The share of females", "{:.0%}", 0.2),
+    "mean_fd": ("The mean head motion", "{:.2f} mm", 0.05),
+    "tr": ("The mean TR", "{:.2f} s", 0.25),
+}
+#: A gap must also reach this many of the training people's standard deviations.
+_LEAST_SHIFT = 0.5
+_LEAST_SHARE_GAP = 0.1
+
+
+def model_digest(model: Model) -> str:
+    """Of all that a model holds, however it was stored or sent."""
+    digest = hashlib.sha256()
+    # Plans hold digests in which the set-up is named "frame".
+    arrays = arrays_in({"frame": model.setup, "weights": model.weights})
+    for place, array in sorted(arrays, key=lambda item: repr(item[0])):
+        digest.update(repr((place, array.shape)).encode() + array.astype("<f8").tobytes())
+    setup, weights = model.setup, model.weights
+    digest.update(repr((model.method, setup.modules, weights.slope, weights.offset)).encode())
+    if setup.outcome != Scale():
+        digest.update(repr((setup.outcome, model.facts.get(FOLLOWING))).encode())
+    return digest.hexdigest()
+
+
+def frozen_agreement(trained: Agreement, asked: Settings) -> Agreement:
+    """The model's atlas and settings, with the new study's selection and groups, and its name for
+    the model's number.
+
+    A privacy guarantee is of the training people, and says nothing of those scored here.
+    """
+    own = trained.settings
+    analysis = own.analysis.model_copy(update={"only": asked.analysis.only, "adjust_for": ()})
+    reporting = asked.reporting.model_copy(update={"permutations": 0, "learning_curve": False})
+    outcome = own.outcome
+    if outcome.column and asked.outcome.column:
+        outcome = outcome.model_copy(update={"column": asked.outcome.column})
+    changes = {"analysis": analysis, "reporting": reporting, "outcome": outcome}
+    settings = own.model_copy(update=changes)
+    return Agreement(settings=settings, atlas=trained.atlas)
+
+
+def everybody(seed: int, sites: tuple[str, ...]) -> Split:
+    return Split(seed=seed, held_out_sites=tuple(sorted(sites)))
+
+
+class ScoreFrozen(Request[Done]):
+    """The site keeps the logits of all its people. It checks the model against its plan's."""
+
+    reply_type = Done
+    tells = "nothing: the scores stay here"
+    summed = False
+    model: Model
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        self.model.check(replace(terms, sites=self.model.setup.sites), self.at.method)
+
+    def answer(self, site: SiteData, memory: Memory) -> Done:
+        method = scorer_of(self.at.method, site.agreement)
+        logits = finite(method.logits(self.model, site.people, site.device))
+        gaps = self.model.corrected_gaps(logits, site.people.truth)
+        memory.keep({"logit": logits, "corrected_gap": gaps})
+        return Done()
+
+
+def _training_people(setup: Setup) -> dict[str, Characteristic]:
+    """What a set-up keeps of them. A private model's keeps none of it."""
+    places = {name: COVARIATES.index(name) for name in NAMES}
+    return {
+        name: Characteristic(
+            people=setup.people,
+            mean=setup.covariate_mean[at],
+            deviation=1 / setup.covariate_scale[at] if setup.covariate_scale[at] else 0,
+        )
+        for name, at in places.items()
+        if setup.covariate_mean[at] or setup.covariate_scale[at]
+    }
+
+
+def _account(model: Model, agreement: Agreement) -> Account:
+    """Of the scoring alone. The model's card has its training."""
+    if model.method == CONFOUNDS:
+        return find_method(CONFOUNDS)(agreement).account(Inputs.of(model))
+    windows, linear = scorer_of(model.method, agreement).reads_windows, model.weights.edge_filter
+    whole_scan = agreement.settings.model.whole_scan if linear is None else linear[0].any()
+    return Account(whole_scan=bool(whole_scan) or not windows, windows=windows)
+
+
+def _differences(
+    trained: Validation,
+    new: Mapping[str, Mapping[str, Characteristic]],
+    result: MethodResult,
+    settings: Settings,
+) -> Iterator[str]:
+    column = settings.outcome.column
+    for name, (title, style, least) in _SHIFTS.items():
+        before, now = trained.characteristics.get(name), new.get(name, {}).get("all")
+        if before and now:
+            gap = abs(now.mean - before.mean)
+            if gap >= max(least, _LEAST_SHIFT * before.deviation):
+                here, there = style.format(now.mean), style.format(before.mean)
+                yield f"{title} is {here} here, and was {there} in training."
+    if unknown := [
+        name
+        for name in NAMES
+        if (name not in new or name not in trained.characteristics)
+        and column_key(name) != column_key(column or "")
+    ]:
+        yield f"Not compared, as this study or the model has no record of it: {', '.join(unknown)}."
+    before, now = trained.outcome, result.outcome
+    if before and now and abs(now.mean - before.mean) >= _LEAST_SHIFT * before.deviation:
+        yield (
+            f"The mean of {column} is {now.mean:.3g} here, and was {before.mean:.3g} in training. "
+            "Check that its unit is the same. Predictions shrink to the training mean, so the "
+            "errors may be large even where r holds. feddose adapt moves them."
+        )
+    share = (result.cases or 0) / result.people
+    if trained.case_share is not None and abs(share - trained.case_share) >= _LEAST_SHARE_GAP:
+        yield (
+            f"The share of {settings.reporting.groups.cases} is {share:.0%} here, and was "
+            f"{trained.case_share:.0%} in training, so the probabilities and the accuracy may not "
+            "carry over. feddose adapt recalibrates them."
+        )
+
+
+def run_validation(
+    federation: Federation, model: Model, split: Split, *, study: str, command: str = ""
+) -> Results:
+    """``split`` holds out every site."""
+    agreement, setup, outcome = federation.agreement, model.setup, federation.agreement.outcome
+    sites = describe_sites(federation, split.seed)
+    federation.coordinator(model.method, split).collect(ScoreFrozen(model=model), federation.sites)
+    coordinator = federation.coordinator(model.method, Split(seed=split.seed))
+    measured = tally_metrics(coordinator, (split,), (), is_global=True, refitted=False)
+    if not measured.result.people:
+        raise InputError(
+            "No site has its minimum of people, or their outcome is constant. Add people, or lower "
+            "[privacy] minimum_group."
+        )
+    result = measured.result.model_copy(update={"account": _account(model, agreement)})
+    cases = result.cases
+    require_judgeable(result.people, cases)
+    require_both_classes(result.people, cases or 0, federation.minimum_group)
+    people = described(coordinator)
+    trained = Validation(
+        model=model_digest(model),
+        people=setup.people,
+        case_share=None if outcome.is_number else setup.case_share,
+        outcome=Characteristic(people=setup.people, **dict(setup.outcome))
+        if outcome.is_number
+        else None,
+        sites=setup.sites,
+        characteristics=_training_people(setup),
+    )
+    warnings = [*_differences(trained, people, result, agreement.settings)]
+    if overlap := model.trained_at(sites):
+        warnings.insert(
+            0,
+            f"{overlap} A model keeps no list of people, so make sure that none of these trained "
+            "it: their scores would be far too good.",
+        )
+    warnings[:0] = scored_reversals(result, sites, outcome, refitted=False)
+    warnings += site_warnings(sites, federation.dropped)
+    warnings += smallness_warnings(result.people, cases, agreement.settings.reporting.groups)
+    return Results(
+        study=study,
+        protocol=Protocol(methods=(model.method,), seed=split.seed),
+        settings=agreement.settings,
+        regions=agreement.regions,
+        sites=sites,
+        methods={model.method: result},
+        confounds=no_metrics((), outcome).result,
+        comparisons=(),
+        warnings=(*warnings, *method_warnings(model.method, result, agreement, adjustable=False)),
+        dropped_sites=dict(federation.dropped),
+        versions=versions(),
+        command=command,
+        characteristics=people,
+        validation=trained,
+    )
+
+
+class ValidateOptions(Table):
+    #: The model's folder, on the lead's machine. The plan holds its digest instead.
+    model: str
+    method: str
+    digest: str
+
+    @classmethod
+    def of(cls, folder: Path) -> "ValidateOptions":
+        model = read_model(folder).model
+        return cls(model=str(folder.resolve()), method=model.method, digest=model_digest(model))
+
+
+class Validate(ScoringTask[ValidateOptions]):
+    name = "validate"
+    purpose = "measure how well a finished model scores these people"
+    options_type = ValidateOptions
+
+    @classmethod
+    def proposed(cls, table: dict[str, Any], source: Path) -> dict[str, Any]:
+        if list(table) != ["model"] or not isinstance(table["model"], str):
+            raise InputError('[tasks.validate] has one key. Write model = "FOLDER".')
+        return dict(ValidateOptions.of(beside(source, table["model"])))
+
+    @classmethod
+    def fixed_agreement(cls, options: ValidateOptions, asked: Settings) -> Agreement:
+        return frozen_agreement(read_model(Path(options.model)).agreement, asked)
+
+    @classmethod
+    def file_digests(cls, options: ValidateOptions) -> dict[str, str]:
+        return {"model": options.digest}
+
+    def check_in_consortium(self, others: Sequence[str]) -> None:
+        """Nothing is trained, so a pooled control's model will do."""
+        find_method(self.options.method)
+        if others:
+            raise InputError("validate takes its settings from its model. Give it its own plan.")
+        self.require_listed_groups()
+
+    def methods(self) -> tuple[str, ...]:
+        return (self.options.method,)
+
+    def reads_windows(self) -> bool:
+        return scorer_of(self.options.method, self.agreement).reads_windows
+
+    def requests(self) -> Requests:
+        scoring: RequestTypes = [ScoreFrozen, *tallies(self.agreement.outcome), AskCharacteristics]
+        return {DESCRIBING: [Describe], self.options.method: scoring}
+
+    def splits(self) -> list[Split]:
+        return [everybody(self.scope.seed, self.scope.sites)]
+
+    def particulars(self) -> dict[str, str]:
+        return {"Model to validate": self.options.digest}
+
+    def notices(self) -> list[str]:
+        return []
+
+    def terms(self) -> Terms:
+        return replace(super().terms(), are_all_splits=lambda asked: list(asked) == self.splits())
+
+    def admit(self, request: Request[Any]) -> None:
+        super().admit(request)
+        if isinstance(request, ScoreFrozen):
+            require(model_digest(request.model) == self.options.digest, "model", "method")
+
+    def _model(self) -> Model:
+        model = read_model(folder := self.scope.path_of(self.options.model)).model
+        if model_digest(model) != self.options.digest:
+            raise InputError(
+                f"{folder} is no longer the model that the sites approved. Put that "
+                "one back, or propose a new plan."
+            )
+        return model
+
+    def run(self, federation: Federation, progress: Progress) -> Results:
+        (split,), study, command = self.splits(), self.scope.study, self.scope.command
+        return run_validation(federation, self._model(), split, study=study, command=command)
+
+    def try_out(self, federation: Federation, progress: Progress) -> None:
+        """The replies have the same form whichever model scored, and a site has none yet."""
+        fit = federation.coordinator(CONFOUNDS, Split(seed=self.scope.seed))
+        model = find_method(CONFOUNDS)(self.agreement).fit(fit)
+        run_validation(federation, model, *self.splits(), study=self.scope.study)
+
+    def prepare(self, cohort: Cohort) -> Cohort:
+        if cohort.agreement.outcome.is_number:
+            cohort.require_learnable()
+        return with_groups_spelled_out(cohort)
+
+    def simulate(self, simulation: Simulation, progress: Progress) -> Results:
+        results = self.run(simulation.federation, progress)
+        results = results.model_copy(update={"flow": flow_of(simulation.cohort)})
+        setup, people = self._model().setup, simulation.cohort.people
+        unlike = [
+            person.participant.participant_id
+            for at, person in enumerate(people.members)
+            if misfits(setup, people.take(slice(at, at + 1)))
+        ]
+        general = (
+            "Some scans are unlike the training scans. The note of feddose predict says which."
+        )
+        found = (Caution(each, general) for each in unlike_warnings(unlike, "feddose predict's"))
+        return with_warnings(results, *found, *simulation.cohort.warnings)
+
+    def named_splits(self, results: Results) -> list[tuple[str, Split]]:
+        return [(FOLD, split) for split in self.splits()]

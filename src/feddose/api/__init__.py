@@ -1,1 +1,0 @@
-"""One Python call for each command."""

@@ -1,1 +1,0 @@
-"""Any linear model on every edge and network pair."""

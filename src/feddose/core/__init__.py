@@ -1,0 +1,1 @@
+"""What every other package needs: errors, wording, storage, the cache and workers."""

@@ -1,0 +1,91 @@
+"""Cores, devices and randomness: what makes a run fast and the same every time."""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from feddose.core.errors import InputError
+
+_LARGEST_REUSED = 31 * 2**20
+#: Where Slurm, Grid Engine, PBS, Torque and LSF say what a job was given. Not all enforce it.
+_SCHEDULERS_CORES = (
+    "SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS", "NCPUS", "PBS_NUM_PPN",
+    "LSB_DJOB_NUMPROC",
+)  # fmt: skip
+_PACKAGES = ("feddose", "torch", "numpy", "scipy", "scikit-learn")
+
+
+def generator(seed: int, *context: object) -> np.random.Generator:
+    """A generator that depends on the seed and the context, and on nothing else."""
+    digest = hashlib.sha256(repr((int(seed), *context)).encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest, "little"))
+
+
+def versions() -> dict[str, str]:
+    return {package: version(package) for package in _PACKAGES}
+
+
+@cache
+def code_version() -> str:
+    """A digest of all that a result's bits depend on: our source, and the numerical libraries."""
+    digest = hashlib.sha256(repr([*map(version, ("numpy", "scipy", "torch"))]).encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def job_count(jobs: int | None) -> int:
+    if jobs is None:
+        # It allows for the process's affinity, and for a container's quota.
+        from loky import cpu_count
+
+        granted = (os.environ.get(name, "") for name in _SCHEDULERS_CORES)
+        return min([int(cpu_count()), *(int(n) for n in granted if n.isdecimal() and int(n))])
+    if jobs < 1:
+        raise InputError(f"jobs must be at least 1, but is {jobs}. Leave it out to use every core.")
+    return jobs
+
+
+def check_device(device: str) -> None:
+    if device == "cpu":
+        return
+    import torch
+
+    named = re.fullmatch(r"cuda(?::(\d+))?", device)
+    if not named:
+        raise InputError(f"The device {device!r} is unknown. Use cpu, cuda or cuda:N.")
+    if int(named[1] or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"PyTorch {torch.__version__} sees no device {device!r}. "
+            "Use --device cpu, or install a CUDA build of PyTorch on a machine with a GPU."
+        )
+    # PyTorch loads its linear algebra for CUDA at the first call, which two threads must not race.
+    torch.linalg.qr(torch.eye(2, device=device))
+
+
+@contextmanager
+def one_thread_each() -> Iterator[None]:
+    """Keep each numerical call on its caller's thread.
+
+    Work is shared out by scan and by site instead, so no sum's order depends on the cores.
+    PyTorch is held only if it has been imported, so a caller that trains finds its method first.
+    """
+    from threadpoolctl import threadpool_limits
+
+    # Once glibc has freed a block this large, it reuses the memory of smaller ones. Until then
+    # every chunk of scans comes fresh from the system, which costs a fifth of a fit's time.
+    np.empty(_LARGEST_REUSED, np.uint8)
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        stack.enter_context(threadpool_limits(1))
+        yield

@@ -1,0 +1,296 @@
+"""Writing results: atomically, over nothing, and with users' text kept as text."""
+
+import csv
+import errno
+import hashlib
+import io
+import json
+import math
+import os
+import platform
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from feddose.core.errors import DamagedFileError, InputError, UnwritableError
+
+MISSING = "n/a"
+CHECKSUM = "sha256"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PARTIAL = re.compile(r"\.([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{32}\.partial")
+#: What may lie in a folder that counts as empty. The top of a new disk has lost+found.
+_NO_CONTENT = re.compile(rf"lost\+found|\.[0-9a-f]{{16}}\.claim|{_PARTIAL.pattern}")
+#: In seconds: how long another machine's unfinished file may still be in use.
+_ABANDONED = 7 * 86_400
+_TRIAL_BYTES = 65_536
+_Schema = TypeVar("_Schema", bound=BaseModel)
+
+
+@cache
+def _machine() -> str:
+    """Names the processes whose numbers this one can see."""
+    space = Path("/proc/self/ns/pid")
+    place = platform.node(), space.stat().st_ino if space.exists() else 0
+    return hashlib.sha256(repr(place).encode()).hexdigest()[:8]
+
+
+def _temporary_in(folder: Path) -> Path:
+    return folder / f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
+
+
+def _is_abandoned(path: Path, machine: str, process: int) -> bool:
+    if os.name == "nt" or machine != _machine():
+        return path.stat().st_mtime < time.time() - _ABANDONED
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what a writer left when it was killed."""
+    for path in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if (name := _PARTIAL.fullmatch(path.name)) and _is_abandoned(
+                path, name[1], int(name[2])
+            ):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+_sweep_once = cache(_sweep)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failed write names no file, or a temporary one. This names ``path``."""
+    try:
+        yield
+    except OSError as error:
+        raise UnwritableError(error.errno, error.strerror, str(path)) from error
+
+
+def _sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _make_folder(path: Path, mode: int) -> None:
+    if not path.is_dir():
+        _make_folder(path.absolute().parent, 0o777)
+        path.mkdir(mode, exist_ok=True)
+        _sync(path.absolute().parent)
+
+
+def write_atomically(
+    path: Path, content: bytes | str, *, private: bool = False, durable: bool = True
+) -> None:
+    """Replace ``path`` in one step, so that no reader, and no power cut, leaves half a file.
+
+    ``durable=False`` does not wait for the disk, and is for what can be checked and made again.
+    """
+    temporary = _temporary_in(path.parent)
+    with writing(path):
+        _make_folder(path.parent, 0o700 if private else 0o777)
+        _sweep_once(path.parent)
+        try:
+            temporary.touch(0o600 if private else 0o666)
+            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+            if durable:
+                _sync(temporary)
+            temporary.replace(path)
+            if durable:
+                _sync(path.parent)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def write_checked(path: Path, content: bytes, *, durable: bool = True) -> None:
+    """For its owner alone, after its SHA-256."""
+    write_atomically(
+        path, hashlib.sha256(content).digest() + content, private=True, durable=durable
+    )
+
+
+def read_checked(path: Path) -> bytes:
+    stored = path.read_bytes() if path.is_file() else b""
+    if hashlib.sha256(stored[32:]).digest() != stored[:32]:
+        raise DamagedFileError(f"{path} is damaged or missing. Restore it from a backup.")
+    return stored[32:]
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    """Of the values, so that other indentation, line ends or order of keys is no damage."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def with_checksum(text: str, indent: int | None = 1) -> str:
+    """A JSON object, with one more key that vouches for the others."""
+    content = json.loads(text)
+    return json.dumps(content | {CHECKSUM: _checksum(content)}, indent=indent, ensure_ascii=False)
+
+
+def verified(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The object without its checksum.
+
+    The first release wrote none, so the caller must refuse unknown keys: one may be the checksum's.
+    """
+    rest = {key: value for key, value in content.items() if key != CHECKSUM}
+    if CHECKSUM in content and content[CHECKSUM] != _checksum(rest):
+        later = content.get("format_version", 1) != 1
+        raise DamagedFileError(
+            f"{path} is damaged: it fails its checksum. Copy it again, or restore it from a backup."
+            + " If a later release wrote it, upgrade feddose." * later
+        )
+    return rest
+
+
+def write_json(
+    path: Path, content: BaseModel, indent: int | None = 1, *, private: bool = False
+) -> None:
+    """For what people may open. ``write_checked`` is for bytes that only FedDOSE reads."""
+    write_atomically(path, with_checksum(content.model_dump_json(), indent), private=private)
+
+
+def read_json(path: Path, schema: type[_Schema], what: str) -> _Schema:
+    """What ``write_json`` wrote. ``what`` is the file's kind, such as "a results file"."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        content = None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Name {what}.") from None
+    place = "its JSON"
+    if isinstance(content, dict):
+        try:
+            return schema.model_validate(verified(content, path))
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"])) or place
+    raise InputError(
+        f"{path} is damaged, or is not {what} that this release reads: see {place}. Copy it "
+        "again, or upgrade feddose."
+    )
+
+
+def require_writable(path: Path) -> None:
+    """Try ``path``, a folder or a future file, since permissions do not tell of quotas or NFS."""
+    folder = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if not folder.is_dir():
+        raise InputError(f"{path} cannot be written: {folder} is not a writable folder.")
+    trial = _temporary_in(folder)
+    try:
+        trial.write_bytes(os.urandom(_TRIAL_BYTES))
+        _sync(trial)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            reason = f"{folder} is not a writable folder. Choose another place."
+            raise InputError(f"{path} cannot be written: {reason}") from None
+        raise UnwritableError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with suppress(OSError):
+            trial.unlink()
+
+
+def require_free(path: Path) -> None:
+    """Refuse a destination that holds anything already, or that cannot be written."""
+    for folder in (path, path.absolute().parent):
+        _sweep(folder)
+    if path.is_symlink() and not path.exists():
+        raise InputError(f"{path} is a link to nothing. Choose another name, or mend the link.")
+    if path.exists() and (
+        not path.is_dir() or not all(_NO_CONTENT.fullmatch(entry.name) for entry in path.iterdir())
+    ):
+        raise InputError(f"{path} already exists. Choose another name, or move it away first.")
+    require_writable(path)
+
+
+@contextmanager
+def claiming(path: Path, require: Callable[[Path], None] = require_free) -> Iterator[None]:
+    """Hold a destination through the work, so that a second command for it is refused at once."""
+    require(path)
+    place = path.resolve()
+    folder = next(each for each in (place, *place.parents) if each.is_dir())
+    claim = folder / f".{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}.claim"
+    try:
+        held = FileLock(claim).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another command is writing {path}. Choose another --out.") from None
+    try:
+        with held:
+            yield
+    finally:
+        with suppress(OSError):
+            claim.unlink()
+
+
+@contextmanager
+def new_folder(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield a staging folder that becomes ``path`` only if the block succeeds.
+
+    ``private`` keeps all that is in it for its owner alone.
+    """
+    require_free(path)
+    path = path.resolve()
+    # An empty folder may be a mount point or someone's working directory, so it is filled in place.
+    staging = _temporary_in(path if path.exists() else path.parent)
+    try:
+        with writing(path):
+            staging.mkdir(0o700 if private else 0o777, parents=True)
+        yield staging
+        with writing(path):
+            for entry in (*staging.rglob("*"), staging):
+                if private:
+                    entry.chmod(0o700 if entry.is_dir() else 0o600)
+                _sync(entry)
+            if staging.parent == path:
+                _move_up(staging)
+            else:
+                staging.rename(path)
+            _sync(path)
+    except UnwritableError as error:
+        final = str(error.filename).replace(str(staging), str(path))
+        raise UnwritableError(error.errno, error.strerror, final) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    # The parent of a mount point may be closed to us.
+    with suppress(PermissionError):
+        _sync(path.parent)
+
+
+def _move_up(staging: Path) -> None:
+    for entry in list(staging.iterdir()):
+        if (target := staging.with_name(entry.name)).exists():
+            raise FileExistsError(errno.EEXIST, f"something else wrote {target.name} meanwhile")
+        entry.rename(target)
+
+
+def _cell(value: object) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return MISSING
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return str(value)
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Tab-separated text. Text that a spreadsheet would run as a formula gains an apostrophe."""
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    writer.writerows([_cell(value) for value in row] for row in (header, *rows))
+    return text.getvalue()

@@ -1,0 +1,122 @@
+"""The wording that many messages share, and which warnings a report may repeat."""
+
+import difflib
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from typing import Self
+
+from feddose.core.errors import InputError
+from feddose.core.quiet import ignoring_warnings
+
+_SHOWN_PROBLEMS = 20
+_SHOWN_CHARACTERS = 60
+
+
+def quote(text: object) -> str:
+    """A user's text, shortened and with control characters made visible."""
+    shown = str(text)
+    if len(shown) > _SHOWN_CHARACTERS:
+        shown = shown[:_SHOWN_CHARACTERS] + "..."
+    return repr(shown)
+
+
+def in_a_command(path: PathLike[str]) -> str:
+    """As a shell needs it, in a command that a message suggests."""
+    return shlex.quote(str(path))
+
+
+def some(items: Iterable[object], most: int = 8) -> str:
+    """The first few items, and how many more there are."""
+    listed = list(items)
+    shown = ", ".join(quote(item) for item in listed[:most])
+    return shown + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(words: Iterable[str]) -> str:
+    """``a, b and c``."""
+    *first, last = [*words] or [""]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """`` Did you mean ...?``, or nothing when no known word is close."""
+    by_case = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold()[:_SHOWN_CHARACTERS], by_case, n=1)
+    return f" Did you mean {quote(by_case[close[0]])}?" if close else ""
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one error that lists ``problems``, if there are any."""
+    if len(problems) == 1:
+        raise InputError(problems[0])
+    if problems:
+        lines = [f"{len(problems):,} problems:", *(f"- {p}" for p in problems[:_SHOWN_PROBLEMS])]
+        if len(problems) > _SHOWN_PROBLEMS:
+            lines.append("`feddose check` lists them all.")
+        raise InputError("\n".join(lines))
+
+
+@contextmanager
+def at(place: PathLike[str] | str) -> Iterator[None]:
+    """Put ``place`` before the message of any input error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+@contextmanager
+def reading_as(kind: str) -> Iterator[None]:
+    """Report a library's failure on a damaged file, whichever exception it chose, and ignore
+    its remarks on a sound one."""
+    try:
+        with ignoring_warnings():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = quote(str(error) or type(error).__name__)
+        raise InputError(
+            f"it cannot be read as {kind} ({reason}). It may be damaged or cut off: "
+            "copy or export it again."
+        ) from None
+
+
+class Caution(str):
+    """A warning that may name a person or a file, or describe a few people.
+
+    ``for_readers`` takes its place in shareable files. Without those words it is only counted.
+    """
+
+    for_readers: str
+
+    def __new__(cls, text: str, for_readers: str = "") -> Self:
+        caution = super().__new__(cls, text)
+        caution.for_readers = for_readers
+        return caution
+
+
+def shareable(text: str) -> Caution:
+    """A warning about the data that a report may repeat as it is."""
+    return Caution(text, text)
+
+
+def confidential(warnings: Iterable[str]) -> tuple[Caution, ...]:
+    """Whatever was said of a study's files stays with its owner, unless it has words for others."""
+    return tuple(each if isinstance(each, Caution) else Caution(each) for each in warnings)
+
+
+def for_readers(warnings: Iterable[str]) -> tuple[str, ...]:
+    worded = [each.for_readers if isinstance(each, Caution) else each for each in warnings]
+    if unsaid := worded.count(""):
+        worded.append(
+            f"{counted(unsaid, 'warning')} about the data may name people or files, and can be "
+            "read only where the data are: in the command's output, or with feddose check."
+        )
+    return tuple(dict.fromkeys(filter(None, worded)))

@@ -1,1 +1,0 @@
-"""Brain states: k-means on sliding windows from sums, time in each state, and surrogates."""

@@ -1,1 +1,0 @@
-"""Each person's edges and network measures as files, and their harmonisation."""

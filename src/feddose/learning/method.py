@@ -1,0 +1,246 @@
+"""The contract that every method keeps, its account of what it did, and the register of methods."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from feddose.cohort.holding import SiteData
+from feddose.cohort.people import People
+from feddose.cohort.setup import COVARIATES, VENDORS, Agreement
+from feddose.cohort.splits import Split
+from feddose.core.errors import InputError
+from feddose.core.message import Array, Arrays, Message
+from feddose.core.wording import listed
+from feddose.federation.coordinator import Coordinator
+from feddose.federation.request import Done, Request, RequestTypes, Terms
+from feddose.federation.state import Memory
+from feddose.learning.setup import setup_requests
+from feddose.learning.trained import Model
+from feddose.study.spec.settings import ModelSettings
+
+#: Where a column's name is not the words for it.
+COLUMN_WORDS = {
+    "mean_fd": "head motion",
+    "tr": "repetition time",
+    **dict.fromkeys(VENDORS, "scanner vendor"),
+}
+
+
+class Inputs(Message):
+    """What a fit had to work with."""
+
+    sites: int = 1
+    #: Whether the people whom it scored are from the sites that trained it.
+    in_folds: bool = False
+    #: Those that vary among the training people.
+    covariates: tuple[str, ...] = ()
+    losses: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: Model, split: Split | None = None) -> "Inputs":
+        scales = zip(COVARIATES, model.setup.covariate_scale, strict=True)
+        return cls(
+            sites=len(model.setup.sites),
+            in_folds=bool(split and split.folds),
+            covariates=tuple(name for name, scale in scales if scale),
+            losses=tuple(model.history),
+        )
+
+    @classmethod
+    def of_any(cls, fits: Sequence["Inputs"]) -> "Inputs":
+        return cls(
+            sites=max(fit.sites for fit in fits),
+            in_folds=any(fit.in_folds for fit in fits),
+            covariates=tuple({name for fit in fits for name in fit.covariates}),
+            losses=tuple({name for fit in fits for name in fit.losses}),
+        )
+
+    def columns(self, wanted: Sequence[str]) -> list[str]:
+        """Those of ``wanted`` that the fit could read, in words."""
+        held = (name for name in wanted if name in self.covariates)
+        return list(dict.fromkeys(COLUMN_WORDS.get(name, name.replace("_", " ")) for name in held))
+
+
+class Account(Message):
+    """What a method read of each scan, and its part of a methods paragraph."""
+
+    whole_scan: bool = True
+    windows: bool = False
+    #: What a method that reads no scan reads instead, in words.
+    columns: tuple[str, ...] = ()
+    words: str = ""
+
+    @property
+    def named_columns(self) -> str:
+        return listed(self.columns)
+
+
+METHODS: dict[str, type["Method"]] = {}
+SomeMethod = TypeVar("SomeMethod", bound=type["Method"])
+
+
+def finite(scores: Array) -> Array:
+    """A site must not fall silent over a score that overflowed, as the lead could aim at that."""
+    if not np.isfinite(scores).all():
+        raise InputError("A model's scores are not finite. Lower its learning_rate.")
+    return scores
+
+
+class ScoreHeldOut(Request[Done]):
+    """The site keeps its people's logits, each NaN for those to whom it does not apply.
+
+    ``logit`` and ``site_logit`` are of held-out people, and ``trained_logit`` of those who trained.
+    For a number they are predictions, and ``corrected_gap`` goes with them.
+    """
+
+    reply_type = Done
+    tells = "nothing: the scores stay here"
+    summed = False
+    model: Model
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        self.model.check(terms, self.at.method)
+
+    def answer(self, site: SiteData, memory: Memory) -> Done:
+        method, people = registered(self.at.method)(site.agreement), site.people
+        held, trained = self.at.split.held_out(people), site.trains(self.at.split)
+        model = method.at_site(self.model, people.take(trained))
+        logits = finite(method.logits(model, people, site.device))
+        kept = {
+            "logit": np.where(held & method.has_global_model, logits, np.nan),
+            "trained_logit": np.where(trained, logits, np.nan),
+            "site_logit": np.full(len(people), np.nan),
+        }
+        if held.any() and not held.all():
+            own = method.own_model(model, people.take(~held), memory.recall(), site.device)
+            kept["site_logit"][held] = finite(method.logits(own, people.take(held), site.device))
+        if method.outcome.is_number:
+            kept["corrected_gap"] = model.corrected_gaps(kept["logit"], people.truth)
+        memory.keep(kept)
+        return Done()
+
+
+class Method(ABC):
+    """A way to train. ``fit`` runs at the coordinator, and the rest at a site."""
+
+    name: ClassVar[str]
+    #: Whether it needs everyone's data in one place.
+    pooled: ClassVar[bool] = False
+    #: Whether it ends with a model for people of any site.
+    has_global_model: ClassVar[bool] = True
+    #: Whether it fits at each site alone, so that each of its sums is one site's.
+    alone: ClassVar[bool] = False
+    #: Whether it takes out the confounds of ``analysis.adjust_for``.
+    adjusts: ClassVar[bool] = False
+    #: Whether it is defined for classes alone, and so cannot predict a number.
+    needs_classes: ClassVar[bool] = False
+    #: Has a site score its held-out people.
+    scoring: ClassVar[type[ScoreHeldOut]] = ScoreHeldOut
+    #: How many channels it reads, or ``None`` for all. The first is the whole scan.
+    channels: int | None = None
+
+    def __init__(self, agreement: Agreement) -> None:
+        self.agreement = agreement
+        self.settings, self.outcome = agreement.settings, agreement.outcome
+        if self.settings.analysis.adjust_for and not self.adjusts:
+            raise InputError(
+                f"{self.name} cannot adjust for a confound, which takes a convex head. Leave out "
+                "--adjust-for, or use feddose with training.head_rounds above 0, "
+                "static-federated or combat."
+            )
+        if self.outcome.is_number and self.needs_classes:
+            raise InputError(
+                f"{self.name} is defined only for classes, whose prototypes it exchanges, and "
+                "cannot predict a number. Leave out --outcome, or use feddose or fedavg."
+            )
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return self.settings.model
+
+    @property
+    def reads_windows(self) -> bool:
+        """If not, a connectivity matrix serves as well as a series."""
+        return self.settings.model.dynamic and self.channels != 1
+
+    def describe(self, inputs: Inputs) -> list[str]:
+        """Hook: what a fit did with these inputs, as sentences for a methods paragraph."""
+        return []
+
+    def describe_adjustment(self, inputs: Inputs) -> str:
+        adjusted = self.settings.analysis.adjust_for
+        return (
+            f"To adjust for {listed(adjusted)}, a further linear model learned to read "
+            f"{'each' if adjusted[1:] else 'it'} from the scans, and was subtracted until the "
+            "scores of the inner validation were uncorrelated with its rank, given the "
+            f"{'site and the ' * (inputs.sites > 1)}outcome."
+        )
+
+    def account(self, inputs: Inputs) -> Account:
+        """A plug-in may have changed anything, so it does not inherit our description."""
+        kind = type(self)
+        known = kind.__module__.startswith("feddose.") or "describe" in vars(kind)
+        words = self.describe(inputs) if known else [f"{self.name} was a plug-in method."]
+        if self.settings.analysis.adjust_for:
+            words.append(self.describe_adjustment(inputs))
+        whole_scan = self.model_settings.whole_scan or not self.reads_windows
+        return Account(whole_scan=whole_scan, windows=self.reads_windows, words=" ".join(words))
+
+    @classmethod
+    def apart(cls) -> tuple[type[Request[Any]], ...]:
+        """The requests of a fit whose replies the coordinator gets site by site."""
+        return ()
+
+    def requests(self) -> RequestTypes:
+        """All that ``fit`` may ask under these settings. A site refuses any other."""
+        return setup_requests(self.agreement)
+
+    @abstractmethod
+    def fit(self, coordinator: Coordinator) -> Model: ...
+
+    @abstractmethod
+    def scores(self, model: Model, people: People, device: str) -> Array:
+        """A number per person that rises with the odds of being a case, or with the outcome."""
+
+    def expected_rounds(self, sites: int) -> int:
+        """Roughly how many rounds a fit takes, for the progress bar."""
+        return 10
+
+    def logits(self, model: Model, people: People, device: str = "cpu") -> Array:
+        if not len(people):
+            return np.zeros(0)
+        scores = self.scores(model, people, device).astype(np.float64)
+        logits: Array = model.weights.slope * scores + model.weights.offset
+        return logits
+
+    def at_site(self, model: Model, training: People) -> Model:
+        """Hook: the global model, with any part of it that a site keeps at home."""
+        return model
+
+    def own_model(self, model: Model, training: People, state: Arrays, device: str) -> Model:
+        """A site's own model: the global one, with the intercept refitted on its people."""
+        shift = self.outcome.shift(self.logits(model, training, device), training.truth)
+        return model.with_weights(offset=model.weights.offset + shift)
+
+    def fit_and_score(self, coordinator: Coordinator) -> Model | None:
+        """Fit, then have each site score its held-out people and keep the result."""
+        model = self.fit(coordinator)
+        coordinator.collect(self.scoring(model=model), coordinator.federation.sites)
+        return model
+
+
+def register_method(method: SomeMethod) -> SomeMethod:
+    """Make a method available by its name. Running its definition again replaces it."""
+    before = METHODS.get(method.name, method)
+    if (before.__module__, before.__qualname__) != (method.__module__, method.__qualname__):
+        raise InputError(f"A method named {method.name!r} exists already. Choose another name.")
+    METHODS[method.name] = method
+    return method
+
+
+def registered(name: str) -> type[Method]:
+    """A method that is already at work. ``catalogue.find_method`` is for a name from a user."""
+    return METHODS[name]

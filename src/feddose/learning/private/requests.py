@@ -1,0 +1,399 @@
+"""What a private fit asks. The site bounds each person and sets the noise, whatever it is sent.
+
+Products are taken person by person. One product over a batch would round a person's numbers by
+their place in it, and weights made to magnify that would couple people.
+
+A reply's time is seen too, so no branch, refusal or error here may follow a person's values.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from feddose.cohort.holding import SiteData
+from feddose.cohort.outcome import Outcome, Scale
+from feddose.cohort.people import People
+from feddose.cohort.setup import Agreement, Guarantee
+from feddose.cohort.splits import Count
+from feddose.connectivity.edges import edges_of
+from feddose.core.message import Array, Arrays, Message, added, require
+from feddose.federation.fixed_point import Quantity, counts
+from feddose.federation.noise import UNIT, Integers, SharedNoise, bounded_sum
+from feddose.federation.request import Done, Quantities, Request, Terms
+from feddose.federation.state import Memory
+from feddose.learning.method import ScoreHeldOut
+from feddose.learning.private.budget import (
+    CENTRE_SHARE,
+    MEAN_SHARE,
+    MOST_RANK,
+    PRIVATE,
+    STEP_SHARES,
+    STEPS,
+    fit_rho,
+)
+
+#: The constant beside a person's core of unit length, which gives the model its intercept.
+INTERCEPT = 0.15
+
+# A row of a mean is a direction, then the class and the length, which get these parts of it. For a
+# number, the class is a share between 0 and 1.
+_CLASS = _LENGTH = math.sqrt(0.05)
+_DIRECTION = math.sqrt(0.9)
+MEASURES = 3
+#: A length is told as its log ratio to a guess, up to this. Guesses are seldom off by a third.
+_LOG_RANGE = 1.5
+
+
+def error_bound(outcome: Outcome) -> float:
+    """A person's error counts up to this: everybody's before a classifier's first step, or what
+    half a standard deviation gives."""
+    return 0.125 if outcome.is_number else 0.5
+
+
+def centred_edges(people: People, mean: Array) -> Iterator[tuple[Array, Array]]:
+    """Whole scans less ``mean``, zero on the diagonal and in empty regions, with their outcomes."""
+    for _, chunk in people.chunks(len(mean)):
+        present = np.array([each.features.present_regions for each in chunk.members])
+        edges, values = edges_of(present.shape[1]), chunk.read(1)[0][:, 0] - mean
+        kept = present[:, edges.rows] & present[:, edges.columns] & (edges.rows != edges.columns)
+        yield np.where(kept, values, np.float32(0)), chunk.truth
+
+
+def project(values: Array, factor: Array) -> Array:
+    """The cores ``U' X U``, with both X and the cores as edges."""
+    regions, rank = factor.shape
+    return edges_of(rank).pack(factor.T @ (edges_of(regions).unpack(values) @ factor))
+
+
+def lift(core: Array, factor: Array) -> Array:
+    """``U G U'`` off the diagonal: the adjoint of ``project`` on ``centred_edges``."""
+    matrix = factor @ edges_of(factor.shape[1]).unpack(core) @ factor.T
+    np.fill_diagonal(matrix, 0)
+    return edges_of(len(factor)).pack(matrix)
+
+
+def _polar(values: Array) -> tuple[Array, Array]:
+    """Directions and lengths. A row of no length has a direction that is not finite."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", values, values))[:, None]
+    return values / np.where(np.isfinite(lengths), lengths, np.nan), lengths
+
+
+def mean_rows(values: Array, labels: Array, guess: float) -> Array:
+    directions, lengths = _polar(values)
+    ratios = np.clip(np.log(lengths / guess) / _LOG_RANGE, -1, 1)
+    classes = np.stack([1 - labels, labels], axis=1)
+    return np.hstack([_DIRECTION * directions, _CLASS * classes, _LENGTH * ratios])
+
+
+class NoisyMean(NamedTuple):
+    """What a noisy sum of ``mean_rows`` tells."""
+
+    values: Array
+    #: The deviation of the noise in each of the values.
+    noise: float
+    #: A person's typical length.
+    length: float
+    people: float
+    case_share: float
+
+    @classmethod
+    def of(cls, total: Array, noise: float, guess: float, expected_people: float) -> "NoisyMean":
+        """Where the noise drowns a measure, it stays near what was expected."""
+        (controls, cases), count_noise = total[-MEASURES:-1] / _CLASS, math.sqrt(2) * noise / _CLASS
+        # Head counts are taken before exclusions, so far fewer people may really take part.
+        fewer = controls + cases < expected_people - 2 * count_noise
+        people = max(controls + cases, count_noise, 1) if fewer else expected_people
+        excess = _shrunk((cases - controls) / people, count_noise / people)
+        ratio = _shrunk(total[-1] / _LENGTH / people, noise / _LENGTH / people)
+        length = guess * math.exp(_LOG_RANGE * ratio)
+        scale = length / people / _DIRECTION
+        case_share = min(max((1 + excess) / 2, 0.01), 0.99)
+        return cls(total[:-MEASURES] * scale, noise * scale, length, float(people), case_share)
+
+
+def _shrunk(value: float, noise: float) -> float:
+    """The best guess at a number between -1 and 1 that is usually within a third of zero."""
+    return float(np.clip(value / (1 + (3 * noise) ** 2), -1, 1))
+
+
+def with_intercept(cores: Array) -> Array:
+    """What the head reads in training: rows of unit length."""
+    constant = np.full((len(cores), 1), INTERCEPT, dtype=cores.dtype)
+    return np.hstack([math.sqrt(1 - INTERCEPT**2) * _polar(cores)[0], constant])
+
+
+def descent_rows(inputs: Array, targets: Array, weights: Array, outcome: Outcome) -> Array:
+    """Each person's descent direction of the loss, over ``error_bound``."""
+    errors, _ = outcome.derivatives(np.einsum("ij,j->i", inputs, weights), targets)
+    rows: Array = np.clip(-errors / error_bound(outcome), -1, 1)[:, None] * inputs
+    return rows
+
+
+#: Past any sum of people and a thousand deviations of the widest noise, so that none is refused.
+_BOUND = 2.0**50
+
+
+def guarantee_in(agreement: Agreement) -> Guarantee:
+    require(agreement.guarantee, "lack of a guarantee", "method")
+    assert agreement.guarantee
+    return agreement.guarantee
+
+
+def bounds_in(agreement: Agreement) -> tuple[float, float]:
+    """The public range of the outcome, to which each person's value is clipped."""
+    bounds = agreement.settings.outcome.range if agreement.outcome.is_number else (0, 1)
+    require(bounds, "lack of a range", "method")
+    assert bounds
+    return bounds
+
+
+def spread_reach(agreement: Agreement) -> float:
+    """A person's distance from a number's mean counts up to this."""
+    low, high = bounds_in(agreement)
+    return (high - low) / 3
+
+
+def require_floats(array: Array, *shape: int) -> None:
+    require(array.shape == shape and array.dtype.kind == "f", "shapes")
+
+
+class HeadCount(Message):
+    people: Count
+
+
+class AskHeadCount(Request[HeadCount]):
+    """The one exact number, which the guarantee takes as public: the people listed."""
+
+    reply_type = HeadCount
+    guards_itself = True
+    tells = "the number of people in this site's table"
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        return {"people": counts()}
+
+    def check(self, terms: Terms) -> None:
+        """It is the same on every split, and only a private study makes it public."""
+        guarantee_in(terms.agreement)
+
+    def answer(self, site: SiteData, memory: Memory) -> HeadCount:
+        return HeadCount(people=site.head_count)
+
+
+class NoisySum(Message):
+    total: Array
+
+
+class PrivateRequest(Request[NoisySum]):
+    """A sum of one row for each person. Its sensitivity is ``UNIT``, whatever the rows hold.
+
+    A site always answers, with noise alone if it has nobody: to withhold would tell something.
+    """
+
+    reply_type = NoisySum
+    guards_itself = True
+
+    @property
+    @abstractmethod
+    def share(self) -> float:
+        """Its cost, as a share of one fit's rho."""
+
+    @abstractmethod
+    def size(self, agreement: Agreement) -> int: ...
+
+    @abstractmethod
+    def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
+        """A few people's rows at a time. No row may depend on another person."""
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        return {"total": Quantity((self.size(agreement),), _BOUND)}
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        self.check_noise(terms)
+
+    def check_noise(self, terms: Terms) -> None:
+        require(self.at.method == PRIVATE, "method", "method")
+        # Fewer sites would leave too little noise, and folds made by class would couple people.
+        summed = guarantee_in(terms.agreement).summed(self.at.split)
+        require(sorted(self.among.sites) == summed, "sites")
+        require(self.at.split.blind or not self.at.split.folds, "split", "split")
+
+    def noise(self, agreement: Agreement) -> SharedNoise:
+        guarantee = guarantee_in(agreement)
+        rho = self.share * fit_rho(guarantee)
+        return SharedNoise(rho, guarantee.shares(self.at.split), self.size(agreement))
+
+    def exact(self, site: SiteData, memory: Memory) -> Integers:
+        """The site's sum before its noise. It never leaves."""
+        with np.errstate(all="ignore"):
+            nobody = np.zeros(self.size(site.agreement), dtype=np.int64)
+            return sum(map(bounded_sum, self.rows(site, memory)), nobody)
+
+    def answer(self, site: SiteData, memory: Memory) -> NoisySum:
+        total, summed = self.exact(site, memory), guarantee_in(site.agreement).summed(self.at.split)
+        if not site.simulated:
+            total += self.noise(site.agreement).draw()
+        elif site.name == summed[0]:
+            total += self.noise(site.agreement).draw(sites=len(summed))
+        return NoisySum(total=total)
+
+    def training(self, site: SiteData) -> People:
+        """With no minimum group, which would make people depend on others."""
+        return site.people.take(~self.at.split.held_out(site.people))
+
+    def deviation(self, agreement: Agreement) -> float:
+        """Of the noise in the total of all the sites, in rows of unit length."""
+        sites = len(guarantee_in(agreement).summed(self.at.split))
+        return float(self.noise(agreement).scale * sites**0.5 / UNIT)
+
+
+class View(Message):
+    """A person's core is ``factor' (X - mean) factor - centre``, with X's diagonal left out."""
+
+    mean: Array
+    factor: Array
+    centre: Array
+
+    def check(self, agreement: Agreement) -> None:
+        rank = self.factor.shape[-1] if self.factor.ndim else 0
+        require(1 <= rank <= MOST_RANK, "rank")
+        require_floats(self.mean, agreement.feature_shape[1])
+        require_floats(self.factor, agreement.regions, rank)
+        require_floats(self.centre, rank * (rank + 1) // 2)
+
+    def cores(self, people: People) -> Iterator[tuple[Array, Array]]:
+        """A few people's cores at a time, with their outcomes."""
+        mean, factor, centre = (value.astype(np.float32) for _, value in self)
+        for values, labels in centred_edges(people, mean):
+            yield project(values, factor) - centre, labels
+
+
+class AskMean(PrivateRequest):
+    """The directions of the whole scans, their lengths, and the classes."""
+
+    tells = "the sum of the people's connections and of their diagnoses, with noise"
+    tells_of_a_number = "the sum of the people's connections and of their outcomes, with noise"
+    #: A guess at a person's length.
+    length: Annotated[float, Field(gt=0)]
+
+    @property
+    def share(self) -> float:
+        return MEAN_SHARE
+
+    def size(self, agreement: Agreement) -> int:
+        return agreement.feature_shape[1] + MEASURES
+
+    def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
+        origin = np.zeros(site.agreement.feature_shape[1], dtype=np.float32)
+        low, high = bounds_in(site.agreement)
+        for values, truth in centred_edges(self.training(site), origin):
+            yield mean_rows(values, (truth.clip(low, high) - low) / (high - low), self.length)
+
+
+class AskCentre(PrivateRequest):
+    """The same of the cores. For a number, its distance from ``middle`` stands for the class."""
+
+    tells = "the sum of a summary of each person's connections, with noise"
+    tells_of_a_number = (
+        "the sum of a summary of each person's connections, and the outcome's spread, with noise"
+    )
+    view: View
+    length: Annotated[float, Field(gt=0)]
+    middle: float | None = added(None)
+
+    @property
+    def share(self) -> float:
+        return CENTRE_SHARE
+
+    def size(self, agreement: Agreement) -> int:
+        return self.view.centre.size + MEASURES
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        self.view.check(terms.agreement)
+
+    def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
+        bounds, reach = bounds_in(site.agreement), spread_reach(site.agreement)
+        for values, truth in self.view.cores(self.training(site)):
+            if self.middle is not None:
+                truth = np.minimum(np.abs(truth.clip(*bounds) - self.middle) / reach, 1)
+            yield mean_rows(values, truth, self.length)
+
+
+class AskDescent(PrivateRequest):
+    """The descent direction of the loss at ``weights``, the intercept's last."""
+
+    tells = "the sum of the people's corrections to the model, with noise"
+    step: Annotated[int, Field(ge=0, lt=STEPS)]
+    weights: Array
+    #: Sent with the first step. The site keeps its people's cores for the others.
+    view: View | None = None
+    scale: Scale = added(Scale())
+
+    @property
+    def share(self) -> float:
+        return STEP_SHARES[self.step]
+
+    def size(self, agreement: Agreement) -> int:
+        return self.weights.size
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        require_floats(self.weights, self.view.centre.size + 1 if self.view else self.weights.size)
+        if self.view:
+            self.view.check(terms.agreement)
+
+    def kept(self, site: SiteData, values: Array) -> Arrays:
+        """From the training people's cores."""
+        truth = self.training(site).truth.clip(*bounds_in(site.agreement))
+        return {"inputs": with_intercept(values), "labels": self.scale.standard(truth)}
+
+    def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
+        if self.view:
+            people, nobody = self.training(site), np.zeros((0, self.view.centre.size), np.float32)
+            values = np.vstack([nobody, *(values for values, _ in self.view.cores(people))])
+            memory.keep(kept := self.kept(site, values))
+        else:
+            kept = memory.recall()
+        require("inputs" in kept and kept["inputs"].shape[1:] == self.weights.shape, "weights")
+        yield descent_rows(kept["inputs"], kept["labels"], self.weights, site.agreement.outcome)
+
+
+class KeepScores(ScoreHeldOut):
+    """As ``ScoreHeldOut``, but no logit depends on another person, and none can make it fail."""
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        require(self.at.method == PRIVATE, "method", "method")
+        linear, setup = self.model.weights.edge_filter, self.model.setup
+        require(linear is not None and len(linear) == 1, "filter")
+        arrays = linear, setup.mean, setup.scale
+        require(all(a is not None and a.dtype.kind == "f" for a in arrays), "filter")
+
+    def _logits(self, people: People) -> Array:
+        """A private model has no weight on the diagonal, and no unseen edges."""
+        setup, weights = self.model.setup, self.model.weights
+        linear = self.model.edge_filter[0].astype(np.float64) * setup.scale[0]
+        chunks = centred_edges(people, setup.mean[0])
+        scores = [np.einsum("ij,j->i", values.astype(np.float64), linear) for values, _ in chunks]
+        logits: Array = weights.slope * np.concatenate([np.zeros(0), *scores]) + weights.offset
+        return logits
+
+    def answer(self, site: SiteData, memory: Memory) -> Done:
+        held = self.at.split.held_out(site.people)
+        with np.errstate(all="ignore"):
+            logits = self._logits(site.people)
+            # The site's own model is for its own table. No private tally reads it.
+            own = logits + site.agreement.outcome.shift(logits[~held], site.people.truth[~held])
+        memory.keep(
+            {
+                "logit": np.where(held, logits, np.nan),
+                "trained_logit": np.where(held, np.nan, logits),
+                "site_logit": np.where(held & ~held.all(), own, np.nan),
+            }
+        )
+        return Done()

@@ -1,0 +1,379 @@
+"""What an evaluation runs, and the schema of its ``results.json``."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, ValidationError
+
+from feddose.cohort.disclosure import as_printed, few, unless_few
+from feddose.cohort.holding import Cohort
+from feddose.cohort.outcome import Outcome, outcome_of
+from feddose.cohort.setup import Guarantee
+from feddose.cohort.splits import Split
+from feddose.core.errors import InputError
+from feddose.core.files import read_json
+from feddose.core.message import Array, Message, added
+from feddose.core.paths import user_path
+from feddose.federation.describe import Description, shareable_sites
+from feddose.learning.catalogue import find_method
+from feddose.learning.method import Account, Inputs
+from feddose.study.cells import usual_spellings
+from feddose.study.spec.settings import Settings
+
+
+class Protocol(Message):
+    methods: Annotated[tuple[str, ...], Field(min_length=1)] = ("feddose",)
+    protocol: Literal["kfold", "leave-one-site-out"] = "kfold"
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    repeats: Annotated[int, Field(ge=1, le=100)] = 1
+    seed: Annotated[int, Field(ge=0)] = 0
+    hold_out_by: str | None = None
+
+    @classmethod
+    def of(cls, **options: object) -> "Protocol":
+        """A checked protocol. A column to hold out by implies that whole sites are held out."""
+        try:
+            protocol = cls.model_validate(options)
+        except ValidationError as error:
+            problems = (f"{each['loc'][0]}: {each['msg']}" for each in error.errors())
+            raise InputError(f"The evaluation cannot run. {'; '.join(problems)}.") from None
+        for name in protocol.methods:
+            find_method(name)
+        tidied: dict[str, object] = {"methods": tuple(dict.fromkeys(protocol.methods))}
+        if protocol.hold_out_by:
+            tidied["protocol"] = "leave-one-site-out"
+        return protocol.model_copy(update=tidied)
+
+    def splits(self, sites: Mapping[str, Description]) -> list[tuple[str, Split]]:
+        """Every split of every repeat, with its fold's name."""
+        if self.protocol == "kfold":
+            return [
+                (str(fold), Split(seed=self.seed, repeat=repeat, folds=self.folds, fold=fold))
+                for repeat in range(self.repeats)
+                for fold in range(self.folds)
+            ]
+        groups = defaultdict(list)
+        usual = usual_spellings(each.group for each in sites.values() if each.group)
+        for site, description in sites.items():
+            groups[usual.get(description.group or "", site)].append(site)
+        if len(groups) < 2:
+            raise InputError(
+                f"Holding out by {self.hold_out_by or 'site'} needs two groups or more, and this "
+                "study has one. Use --protocol kfold, or another column."
+            )
+        return [
+            (name, Split(seed=self.seed, repeat=repeat, held_out_sites=tuple(groups[name])))
+            for repeat in range(self.repeats)
+            for name in sorted(groups)
+        ]
+
+
+class Estimate(Message):
+    """A metric and its 95% interval, from resampling people within their sites."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+def estimate(series: Array) -> Estimate | None:
+    """From a metric followed by its resamples, if any."""
+    if np.isnan(series[0]):
+        return None
+    draws = series[1:][np.isfinite(series[1:])]
+    low, high = np.quantile(draws, [0.025, 0.975]).tolist() if len(draws) else (None, None)
+    return Estimate(value=float(series[0]), low=low, high=high)
+
+
+class Characteristic(Message):
+    people: int
+    mean: float
+    deviation: float
+
+
+class GroupMetrics(Message):
+    """A diagnosis has the first three metrics, and a number the rest.
+
+    Those that start with ``site_`` are of a site's own model, and are given for sites alone.
+    """
+
+    people: int
+    accuracy: Estimate | None = None
+    auc: Estimate | None = None
+    site_accuracy: Estimate | None = None
+    r: Estimate | None = added(None)
+    within_site_r: Estimate | None = added(None)
+    r_squared: Estimate | None = added(None)
+    mean_absolute_error: Estimate | None = added(None)
+    #: Predicted less true.
+    mean_error: Estimate | None = added(None)
+    site_mean_absolute_error: Estimate | None = added(None)
+    outcome: Characteristic | None = added(None)
+
+
+class Band(Message):
+    """People whose true values lie from ``low`` to under ``high``, about ``middle``."""
+
+    people: int
+    low: float | None
+    high: float | None
+    middle: float
+    #: The 10th, 25th, 50th, 75th and 90th percentiles of their predictions.
+    predicted: tuple[float, ...]
+
+
+class DiagnosisMetrics(Message):
+    """What the diagnosis has to do with the prediction of a number. All are within sites."""
+
+    #: Among people of one diagnosis.
+    within_r: Estimate | None
+    #: Of the outcome with being a case.
+    alone_r: Estimate | None
+    #: Predicted less true, in cases less that in controls.
+    gap: Estimate | None
+    #: The same, without the shrinking to the mean that the training people showed.
+    corrected_gap: Estimate | None
+
+
+class CalibrationBin(Message):
+    people: float
+    predicted: float
+    observed: float
+
+
+class ProbeMetrics(Message):
+    """A fresh classifier's accuracy at naming the site or scanner of held-out people."""
+
+    people: int
+    chance: float
+    input_features: float
+    disease_part: float
+
+
+class Leakage(Message):
+    """How well a model's log odds, signed by the true class, tell who trained it: 0.5 is chance."""
+
+    membership_auc: float
+
+
+class Dependence(Message):
+    """How scores follow a column among people of one site and class, or one true value."""
+
+    people: int
+    #: Spearman's, averaged over those groups.
+    rho: Estimate
+    #: The share of controls called cases, in the column's lower and upper half at each site.
+    false_positives: tuple[float, float] | None
+
+
+class Flow(Message):
+    """People, by the first rule that left them out. Simulation only.
+
+    In a file, a count under the minimum group is ``None``, and so is a total that would give it.
+    """
+
+    usable: int
+    left_out: dict[str, int | None]
+    scans_left_out: int | None
+
+
+class PermutationTest(Message):
+    """Of a ridge regression, and not of the method: see ``evaluation.chance``."""
+
+    permutations: int
+    within_site_auc: float | None = None
+    #: For a number: the mean of the sites' r, by head count.
+    within_site_r: float | None = added(None)
+    shuffled: tuple[float, ...]
+    #: One-sided.
+    p_value: float
+    #: How the regions were grouped, in words.
+    networks: str = added("groups of regions")
+
+
+class CurvePoint(Message):
+    share: float
+    #: In one fit, on average.
+    training_people: float
+    auc: Estimate | None = None
+    within_site_auc: Estimate | None = None
+    r: Estimate | None = added(None)
+    within_site_r: Estimate | None = added(None)
+
+
+class SiteGain(Message):
+    """A site's AUC or r with the consortium's model and with its own, and their difference."""
+
+    people: int
+    joined: Estimate | None = None
+    alone: Estimate | None = None
+    gain: Estimate | None = None
+
+
+class Validation(Message):
+    """The frozen model that was scored: its digest, and whom it was trained on."""
+
+    model: str
+    people: int
+    case_share: float | None
+    sites: tuple[str, ...]
+    characteristics: dict[str, Characteristic]
+    outcome: Characteristic | None = added(None)
+
+
+class FitRecord(Message):
+    """What the coordinator notes of one method on one split."""
+
+    fold: str
+    repeat: int
+    seconds: float
+    rounds: int
+    bytes_sent: dict[str, int]
+    history: dict[str, tuple[float, ...]]
+    facts: dict[str, float]
+    inputs: Inputs | None = added(None)
+
+
+class MethodResult(Message):
+    """A metric that does not apply, such as a global one of ``local``, is ``None``."""
+
+    people: int
+    metrics: dict[str, Estimate | None]
+    by_repeat: tuple[GroupMetrics, ...]
+    by_site: dict[str, GroupMetrics]
+    by_sex: dict[str, GroupMetrics]
+    by_age: dict[str, GroupMetrics]
+    roc: tuple[tuple[float, float], ...]
+    calibration: tuple[CalibrationBin, ...]
+    #: In one fit, on average.
+    bytes_sent_per_site: dict[str, int]
+    fits: tuple[FitRecord, ...]
+    #: By what the probe reads: ``site`` or ``scanner``. Simulation only.
+    probe: dict[str, ProbeMetrics] = {}  # noqa: RUF012
+    leakage: Leakage | None = None
+    cases: int | None = None
+    #: How many times wider than the resamples' its intervals are.
+    widening: float = 1.0
+    by_column: dict[str, dict[str, GroupMetrics]] = {}  # noqa: RUF012
+    dependence: dict[str, Dependence] = {}  # noqa: RUF012
+    #: These four are a number's. The first describes its true values.
+    outcome: Characteristic | None = added(None)
+    bands: tuple[Band, ...] = added(())
+    by_diagnosis: dict[str, GroupMetrics] = added({})
+    diagnosis: DiagnosisMetrics | None = added(None)
+    #: The subgroups that have no metrics, by the rule on small groups.
+    withheld: tuple[str, ...] = added(())
+    #: What was done. Earlier releases kept no such record.
+    account: Account | None = added(None)
+
+
+class Comparison(Message):
+    """``method`` less ``against``, on the same people and the same resamples."""
+
+    method: str
+    against: str
+    metric: str
+    difference: Estimate
+    #: Two-sided, and not corrected for the number of comparisons.
+    p_value: float
+
+
+class Results(Message):
+    format_version: Literal[1] = 1
+    study: str
+    protocol: Protocol
+    settings: Settings
+    regions: int
+    sites: dict[str, Description]
+    methods: dict[str, MethodResult]
+    #: Site, age, sex and head motion alone. Every evaluation fits it, asked for or not.
+    confounds: MethodResult
+    #: For a number in k folds: each person is given the mean of their site's training people.
+    site_mean: MethodResult | None = added(None)
+    comparisons: tuple[Comparison, ...]
+    warnings: tuple[str, ...]
+    #: Sites that were dropped after a fault, with the reason.
+    dropped_sites: dict[str, str]
+    versions: dict[str, str]
+    #: The command that repeats the run, with placeholders for paths and for ids.
+    command: str
+    #: Of each fit, if they were private.
+    guarantee: Guarantee | None = added(None)
+    #: What all the fits and these metrics cost together. Exact metrics have no such bound.
+    epsilon_of_results: float | None = added(None)
+    #: By characteristic, and then for ``controls``, ``cases`` and ``all``.
+    characteristics: dict[str, dict[str, Characteristic]] = added({})
+    flow: Flow | None = added(None)
+    permutation_test: PermutationTest | None = added(None)
+    #: This and the gains are of the leading method.
+    learning_curve: tuple[CurvePoint, ...] = added(())
+    gains: dict[str, SiteGain] = added({})
+    #: Set by ``validate``, which uses only the ``protocol``'s method and seed.
+    validation: Validation | None = added(None)
+    #: The minimum group that the file keeps. Files from before release 0.4.0 have none, and their
+    #: warnings may name people.
+    minimum_group: int | None = added(None)
+
+    @property
+    def outcome(self) -> Outcome:
+        return outcome_of(self.settings)
+
+
+def read_results(path: str | Path) -> Results:
+    """Read the ``results.json`` of an evaluation."""
+    return read_json(user_path(path), Results, "a results file")
+
+
+_SMALL_SITE = "site under its minimum group"
+
+
+def _with_rounded_means(value: Any) -> Any:
+    if isinstance(value, Characteristic):
+        mean, deviation = as_printed(value.mean), as_printed(value.deviation)
+        return Characteristic(people=value.people, mean=mean, deviation=deviation)
+    if isinstance(value, Message):
+        changed = {
+            name: own for name, field in value if (own := _with_rounded_means(field)) != field
+        }
+        return value.model_copy(update=changed)
+    if isinstance(value, dict):
+        return {key: _with_rounded_means(each) for key, each in value.items()}
+    return tuple(map(_with_rounded_means, value)) if isinstance(value, tuple) else value
+
+
+def _shareable_flow(flow: Flow, described: int, minimum: int) -> Flow:
+    """``described`` are the people of the sites that reach their minimum group."""
+    usable, left_out = flow.usable, dict(flow.left_out)
+    if few(usable - described, minimum):
+        usable, left_out[_SMALL_SITE] = described, usable - described
+    left_out = {kind: unless_few(count, minimum) for kind, count in left_out.items()}
+    scans = None if None in left_out.values() else unless_few(flow.scans_left_out, minimum)
+    return Flow(usable=usable, left_out=left_out, scans_left_out=scans)
+
+
+def shareable_results(results: Results, minimum: int) -> Results:
+    described = sum(site.people or 0 for site in results.sites.values())
+    rounded: Results = _with_rounded_means(results)
+    changes = {
+        "sites": shareable_sites(results.sites, minimum),
+        "flow": results.flow and _shareable_flow(results.flow, described, minimum),
+        "minimum_group": minimum,
+    }
+    return rounded.model_copy(update=changes)
+
+
+def flow_of(cohort: Cohort) -> Flow:
+    """Each person who has no usable scan counts once, under the first rule that met them."""
+    usable = {(p.participant.site, p.participant.participant_id) for p in cohort.people.members}
+    first: dict[tuple[str, str], str] = {}
+    for each in cohort.excluded:
+        if (each.site, each.participant_id) not in usable:
+            first.setdefault((each.site, each.participant_id), each.kind)
+    return Flow(
+        usable=len(usable),
+        left_out=dict(Counter(first.values()).most_common()),
+        scans_left_out=len(cohort.excluded),
+    )

@@ -1,0 +1,140 @@
+"""A trial run, in which inner validation chooses a method's rounds and calibrates it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feddose.cohort.holding import SiteData
+from feddose.cohort.people import People
+from feddose.cohort.setup import Agreement, Setup
+from feddose.cohort.splits import Count
+from feddose.core.errors import TooFewPeopleError
+from feddose.core.message import Arrays, Message
+from feddose.core.wording import counted
+from feddose.federation.coordinator import Coordinator
+from feddose.federation.fixed_point import Quantity, counts
+from feddose.federation.request import Quantities, Terms, TrainingRequest, Withheld
+from feddose.federation.state import Memory
+from feddose.learning.head.separation import ScoreMoments, Separation
+from feddose.learning.method import registered
+from feddose.learning.rounds import PEOPLE_TRAINED, RoundMethod, Training, round_method, validating
+from feddose.learning.trained import Model
+
+_CANDIDATES = 3
+
+
+class PrivateWeights(Message):
+    """Multiplied by ``people``."""
+
+    people: Count
+    weights: Arrays
+
+
+class AskPrivateWeights(TrainingRequest[PrivateWeights]):
+    """The weights that a site kept to itself during the rounds."""
+
+    reply_type = PrivateWeights
+    tells = "the parts of the model that the site trained for itself"
+    named: dict[str, tuple[int, ...]]
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        weights = {f"weights.{name}": Quantity(shape) for name, shape in self.named.items()}
+        return weights | {"people": counts()}
+
+    def compute(self, people: People, site: SiteData, memory: Memory) -> PrivateWeights | Withheld:
+        method, state = round_method(self.at.method, site.agreement), memory.recall()
+        # Only a round's state has the count, so this cannot fetch anything else that a site keeps.
+        if PEOPLE_TRAINED not in state or not all(map(method.private, self.named)):
+            return Withheld()
+        count = int(state[PEOPLE_TRAINED])
+        weights = {name: np.asarray(state[name] * count) for name in self.named}
+        return PrivateWeights(people=count, weights=weights)
+
+
+class AskTrialScores(TrainingRequest[ScoreMoments]):
+    """The moments of a model's scores on the people whom the trial run keeps back, or on all."""
+
+    reply_type = ScoreMoments
+    tells = "sums of the scores of cases and of controls"
+    tells_of_a_number = "sums of the predictions, and of their products with the outcome"
+    model: Model
+    everyone: bool = False
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        return ScoreMoments.quantities(1)
+
+    def check(self, terms: Terms) -> None:
+        super().check(terms)
+        self.model.check(terms, self.at.method)
+
+    def compute(self, people: People, site: SiteData, memory: Memory) -> ScoreMoments | Withheld:
+        if not self.everyone:
+            people = people.take(validating(people, site, self.at))
+        if not len(people):
+            return Withheld()
+        method = registered(self.at.method)(site.agreement)
+        targets = self.model.setup.targets(people.truth)
+        return ScoreMoments.of(targets, method.logits(self.model, people, site.device))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The number of rounds that validates best, its slope, and its scores' rise with the target."""
+
+    epochs: int
+    slope: float = 1.0
+    gap: float = 0.0
+
+    def calibrate(self, coordinator: Coordinator, model: Model) -> Model:
+        """As for the convex heads: the training people's mean logit follows their case share."""
+        people, _, summed = coordinator.sum(AskTrialScores(model=model, everyone=True)).gram[0]
+        centre = coordinator.agreement.outcome.centre(model.setup.case_share, people, self.gap)
+        model = model.with_weights(slope=self.slope, offset=centre - self.slope * summed / people)
+        return model.model_copy(update={"facts": {"rounds": float(self.epochs)}}).in_units(self.gap)
+
+
+def choose_epochs(
+    coordinator: Coordinator,
+    method: RoundMethod[Any],
+    trial: Training,
+    global_model: Callable[[Coordinator, Training], Model],
+) -> Choice:
+    most = method.rounds
+    best_size, best = 0.0, Choice(most)
+    for epochs in sorted({-(-most * part // _CANDIDATES) for part in range(1, _CANDIDATES + 1)}):
+        while trial.epoch < epochs:
+            method.run_round(coordinator, trial)
+        try:
+            moments = coordinator.sum(AskTrialScores(model=global_model(coordinator, trial)))
+        except TooFewPeopleError:
+            break
+        separation = Separation.from_gram(moments.gram, method.outcome)
+        if separation.effect_sizes[0] > best_size:
+            best_size, slope = separation.effect_sizes[0], float(separation.best()[0])
+            best = Choice(epochs, slope, slope * float(separation.difference[0]))
+    return best
+
+
+def trial_in_words(method: RoundMethod[Any]) -> str:
+    return (
+        f"It was trained for at most {counted(method.rounds, 'round')} of "
+        f"{counted(method.local_epochs, 'epoch')}. Where a trial run found a signal among training "
+        "people whom it kept back, that run chose the number of rounds and calibrated the scores."
+    )
+
+
+def fit_after_trial(
+    coordinator: Coordinator,
+    method: RoundMethod[Any],
+    setup: Setup,
+    first: Arrays,
+    global_model: Callable[[Coordinator, Training], Model],
+) -> Model:
+    """Train twice from ``first``: in trial, and then on everybody for the rounds that it chose."""
+    choice = choose_epochs(coordinator, method, Training(setup, first, trial=True), global_model)
+    training = Training(setup, first)
+    for _ in range(choice.epochs):
+        method.run_round(coordinator, training)
+    return choice.calibrate(coordinator, global_model(coordinator, training))
