@@ -10,12 +10,12 @@ import statsmodels.api as sm
 from common import load, save, table
 from drawn import drawn_cohort, drawn_edges, drawn_people
 
-from feddose.analyses.associate.task import Associate, AssociateOptions
+from feddose.analyses.associate.options import AssociateOptions
+from feddose.analyses.associate.task import Associate
 from feddose.analyses.task import Scope
 from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
 from feddose.stats.fit import LEVEL
-from feddose.stats.formula import Formula
 
 STUDIES, RESAMPLES, SIZES = 200, 199, [40, 40, 40]
 NETWORKS = "".join(name * 4 for name in "ABCDEF")
@@ -82,11 +82,9 @@ def associated(people, edges, formula, seed):
     cohort = drawn_cohort(people, edges, networks=NETWORKS)
     # One site in the scope, as heterogeneity is not wanted.
     scope = Scope("Synthetic", cohort.agreement, ("any",), seed)
-    draft = Associate(
-        AssociateOptions(formula=Formula.parse(formula), permutations=RESAMPLES), scope
-    )
+    draft = Associate(AssociateOptions(formula=formula, permutations=RESAMPLES), scope)
     with simulate_consortium(cohort) as simulation:
-        return Associate(draft.settled(cohort), scope).simulate(simulation, silent)
+        return Associate(draft.prepare(cohort)[0], scope).simulate(simulation, silent)
 
 
 def false_findings(design):

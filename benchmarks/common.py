@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from feddose.analyses.running import open_study
+from feddose.analyses.opening import open_study
 from feddose.core.files import write_atomically
 from feddose.core.progress import silent
 from feddose.study.load import parse_settings

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from common import fill, hardware, save, table
 
-from feddose.analyses.train.call import train
+from feddose import train
 from feddose.consortium.rehearsal import rehearse
 from feddose.federation.masks import Keyring, new_private_key, public_key
 from feddose.study.load import load_study

@@ -12,7 +12,7 @@ from speed import from_empty_cache
 
 import feddose
 from feddose.analyses.evaluate.run import fit_fold
-from feddose.analyses.running import open_study
+from feddose.analyses.opening import open_study
 from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split

@@ -7,7 +7,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.signal import butter, sosfiltfilt
 
 from feddose.analyses.states.requests import STATES
-from feddose.analyses.states.task import States, StatesOptions
+from feddose.analyses.states.task import States, StatesToUse
 from feddose.analyses.task import Scope
 from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.people import People
@@ -57,7 +57,7 @@ def switching_cohort(scenario, folder, change=lambda series, tr: series, minimum
 def find_states(cohort, seed=0, **options):
     """The results, and each person's occupancy."""
     sites = tuple(site.name for site in cohort.sites())
-    task = States(StatesOptions(**options), Scope("Synthetic", cohort.agreement, sites, seed))
+    task = States(StatesToUse(**options), Scope("Synthetic", cohort.agreement, sites, seed))
     with simulate_consortium(cohort) as simulation:
         found = task.run(simulation.federation, silent)
     at = simulation.federation.coordinator(STATES, Split(seed=seed)).address

@@ -16,7 +16,7 @@ from common import (
 )
 from sklearn.metrics import roc_auc_score
 
-from feddose.analyses.running import open_study
+from feddose.analyses.opening import open_study
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.progress import silent

@@ -14,13 +14,14 @@ import typer
 from pydantic import BaseModel
 
 import feddose
-from feddose.analyses.catalogue import OUR_TASKS
+from feddose.analyses.catalogue import OUR_ANALYSES, find_analysis
 from feddose.analyses.predict.call import Predictions, Score, TrainedModel
-from feddose.cli import app
+from feddose.cli import make_app
 from feddose.consortium import lead, member, rehearsal, service
 from feddose.consortium.lead import proposal
 from feddose.consortium.shared.plan import Faults, Plan
 from feddose.consortium.site.policy import Approval, Policy
+from feddose.core.options import options_of
 from feddose.federation.request import Request
 from feddose.study.checks.check import StudyCheck
 from feddose.study.init import NewStudy
@@ -50,7 +51,7 @@ def page(title, *parts):
 
 
 def commands(group=None, name="feddose"):
-    for own, command in (group or typer.main.get_command(app)).commands.items():
+    for own, command in (group or typer.main.get_command(make_app())).commands.items():
         if hasattr(command, "commands"):
             yield from commands(command, f"{name} {own}")
         else:
@@ -131,6 +132,8 @@ def allowed(schema):
 
 def key_rows(model, only=None, prefix=""):
     meanings, schemas = comments(model), model.model_json_schema()["properties"]
+    for name, option in options_of(model).items():
+        meanings[name] = prose(option.help_with_default)
     for name in only or model.model_fields:
         field = model.model_fields[name]
         if isinstance(field.default, BaseModel):
@@ -191,10 +194,10 @@ def settings_page():
         *section("faults", Faults),
         *(
             part
-            for name, task in OUR_TASKS.items()
+            for name in OUR_ANALYSES
             for part in (
                 f"### `[tasks.{name}]`",
-                keys(*key_rows(task.options_type, ["model"] * (name == "validate"))),
+                keys(*key_rows(find_analysis(name).table_type)),
             )
         ),
         "## A site's policy",
@@ -240,7 +243,11 @@ def signature(name, call):
 
 def call_entry(name, call):
     # Text, since ruff would reformat a block of Python.
-    return f"### {name}", f"```text\n{signature(name.split('.')[-1], call)}\n```", docstring(call)
+    text = docstring(call)
+    if name.removeprefix("feddose.") in OUR_ANALYSES:
+        # Its parameters are those of the command and of the plan's table, and stand there.
+        text = text.partition("\n\n**Parameters**")[0]
+    return f"### {name}", f"```text\n{signature(name.split('.')[-1], call)}\n```", text
 
 
 def class_entry(name, kind):
@@ -307,12 +314,14 @@ def request_types(base=Request):
 
 def request_row(kind):
     """A linear model's request is a template, with a type of its own for each kind of response."""
-    name = kind.__name__.replace("Ask", "Ask…") if "{}" in kind.tells else kind.__name__
+    name = kind.wire_name.replace("Ask", "Ask…") if "{}" in kind.tells else kind.wire_name
     return [f"`{name}`", prose(kind.tells.format("the measures"))]
 
 
 def requests_page():
-    kinds = sorted(set(request_types()), key=lambda kind: (kind.__name__, kind.tells))
+    for name in OUR_ANALYSES:
+        find_analysis(name).task()
+    kinds = sorted(set(request_types()), key=lambda kind: (kind.wire_name, kind.tells))
 
     def listed(wanted):
         return table(["Request", "The reply holds"], map(request_row, filter(wanted, kinds)))

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from feddose.cli import app
+from feddose.cli import make_app
 
 TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
 WIDTH, HEIGHT = 1000, 900
@@ -18,7 +18,7 @@ def follow(folder):
     """Run each of the tutorial's ``feddose`` commands in ``folder``, and stop at a failure."""
     with contextlib.chdir(folder):
         for line in re.findall(r"^feddose (.*)", TUTORIAL.read_text(encoding="utf-8"), re.M):
-            if status := app(shlex.split(line), standalone_mode=False):
+            if status := make_app()(shlex.split(line), standalone_mode=False):
                 raise RuntimeError(f"feddose {line} exited with {status}")
 
 

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import feddose
-from feddose.cli import app
+from feddose.cli import make_app
 from feddose.consortium import lead, member, rehearsal, service
 
 PROMISES = Path(__file__).with_name("promises.json")
@@ -20,7 +20,7 @@ PROMISES = Path(__file__).with_name("promises.json")
 
 def flags(group=None, prefix=""):
     found = {}
-    for name, command in (group or typer.main.get_command(app)).commands.items():
+    for name, command in (group or typer.main.get_command(make_app())).commands.items():
         if hasattr(command, "commands"):
             found |= flags(command, f"{name} ")
         else:
@@ -68,6 +68,12 @@ def outputs(folder):
     return found
 
 
+def requests():
+    """The names that approvals and audit logs hold. A class that is renamed keeps its own."""
+    page = (Path(__file__).parents[1] / "docs" / "reference" / "requests.md").read_text("utf-8")
+    return {name: [] for name in re.findall(r"^\| `([\w…]+)`", page, re.M)}
+
+
 def missing(promised, found):
     return [
         (name, each)
@@ -83,6 +89,10 @@ def test_every_command_keeps_its_flags():
 
 def test_every_call_keeps_its_parameters():
     assert missing("keywords", keywords()) == []
+
+
+def test_every_request_keeps_its_name_on_the_wire():
+    assert missing("requests", requests()) == []
 
 
 @pytest.mark.long

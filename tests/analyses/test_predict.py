@@ -9,11 +9,10 @@ import pytest
 from scipy.special import logit
 from typer.testing import CliRunner
 
-from feddose.analyses.evaluate.call import evaluate
+from feddose import evaluate, train
+from feddose.analyses.opening import open_study
 from feddose.analyses.predict.call import BASELINE, load_model, predict
-from feddose.analyses.running import open_study
-from feddose.analyses.train.call import train
-from feddose.cli import app
+from feddose.cli import make_app
 from feddose.core.errors import InputError
 from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
@@ -196,9 +195,11 @@ def test_the_commands_train_and_print_a_table(study, scans, tmp_path):
     runner, model = CliRunner(), str(tmp_path / "model")
     settings = [word for each in QUICK for word in ("--set", each)]
     trained = runner.invoke(
-        app, ["train", str(study), "--exact", "--out", model, "--jobs", "1", *settings]
+        make_app(), ["train", str(study), "--exact", "--out", model, "--jobs", "1", *settings]
     )
     assert trained.exit_code == 0
-    printed = runner.invoke(app, ["predict", model, str(scans[0]), str(scans[-1]), "--tr", "2"])
+    printed = runner.invoke(
+        make_app(), ["predict", model, str(scans[0]), str(scans[-1]), "--tr", "2"]
+    )
     case, control = pd.read_csv(io.StringIO(printed.stdout), sep="\t").probability
     assert case > 0.5 > control

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from feddose import FedDOSEClassifier, evaluate, predict, train
-from feddose.cli import app
+from feddose.cli import make_app
 from feddose.core.errors import InputError, StudyWarning
 from feddose.learning.private import requests
 from feddose.learning.trained import read_model
@@ -118,7 +118,7 @@ def test_warnings_come_before_any_budget_is_spent(options, message, study, tmp_p
 def test_train_says_in_one_line_whether_the_model_can_be_shared(study, tmp_path):
     def run(*options):
         out = tmp_path / str(len(options))
-        done = CliRunner().invoke(app, ["train", str(study), "--out", str(out), *options])
+        done = CliRunner().invoke(make_app(), ["train", str(study), "--out", str(out), *options])
         return done.output, (out / "MODEL_CARD.md").read_text()
 
     assert all(

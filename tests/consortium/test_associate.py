@@ -110,7 +110,7 @@ def test_a_site_that_keeps_its_own_estimates_is_still_in_the_heterogeneity(three
 def test_edges_too_many_for_one_message_stay_with_the_lead_and_the_sites_are_told(
     three, monkeypatch
 ):
-    monkeypatch.setattr("feddose.analyses.associate.task._MOST_SENT", 100)
+    monkeypatch.setattr("feddose.analyses.associate.result._MOST_SENT", 100)
     three.propose(plan_of())
     run = three.run("associate")
     home = three.sites["site01"].results(run.root.name)

@@ -10,7 +10,7 @@ import pytest
 import tomli_w
 
 import feddose
-from feddose.analyses.catalogue import OUR_TASKS
+from feddose.analyses.catalogue import OUR_ANALYSES
 from feddose.analyses.export.harmonisation import read_harmonisation
 from feddose.consortium import member
 from feddose.consortium.shared.messages import FORMALITIES, RunName
@@ -108,7 +108,7 @@ def estimates(value):
 
 
 def test_the_cases_cover_every_task():
-    assert {title.split()[0] for title in CASES} == set(OUR_TASKS)
+    assert {title.split()[0] for title in CASES} == set(OUR_ANALYSES)
 
 
 def test_a_consortium_gives_one_machines_estimates(ran):

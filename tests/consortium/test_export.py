@@ -9,6 +9,7 @@ import pytest
 import feddose
 from feddose.analyses.export.harmonisation import FILE, read_harmonisation
 from feddose.analyses.export.task import Exported
+from feddose.analyses.task import Home
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.core.message import UnfitError
@@ -55,10 +56,10 @@ def test_the_sites_write_the_simulation_s_files_and_the_lead_gets_none(direct, t
     task = direct.plan.task("export")
     at = Address(run="", method="export", split=Split(seed=0))
     asking = about(AskMeans, type(task.edges))(responses=task.edges, formula=task.formula, at=at)
-    task.admit(asking)
+    task.mandate().admit(asking)
     everybody = task.edges.model_copy(update={"fit_on": "everybody"})
     with pytest.raises(UnfitError, match="people"):
-        task.admit(asking.model_copy(update={"responses": everybody}))
+        task.mandate().admit(asking.model_copy(update={"responses": everybody}))
 
     saved = read_harmonisation(lead)
     narrow = saved.edges.model_copy(update={"deviation": saved.edges.deviation[:1]})
@@ -66,7 +67,7 @@ def test_the_sites_write_the_simulation_s_files_and_the_lead_gets_none(direct, t
         altered = saved.model_copy(update=change)
         sent = Exported(networks=saved.networks, network_names=(), harmonisation=altered)
         with pytest.raises(UnfitError, match="harmonisation"):
-            task.at_site(tmp_path, [], sent, at)
+            task._write_people(tmp_path, sent, Home([], at))
 
     direct.propose(f"[tasks.export]\njoin = '{lead}'\n[privacy]", settings="", regions=False)
     assert not direct.plan.requests() and str(tmp_path) not in direct.plan_file.read_text()

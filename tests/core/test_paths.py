@@ -33,7 +33,7 @@ def test_only_paths_are_expanded(home):
     assert offered("~$old.xlsx", "")[0] == "~$old.xlsx"
 
 
-@pytest.mark.parametrize("module", [feddose, lead, member, rehearsal, service])
+@pytest.mark.parametrize("module", [lead, member, rehearsal, service])
 def test_every_public_call_with_a_path_expands_it_and_still_pickles(module):
     calls = [
         call

@@ -9,10 +9,9 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from feddose.analyses.evaluate.call import evaluate
+from feddose import evaluate, train
 from feddose.analyses.explain.result import read_explanation
-from feddose.analyses.train.call import train
-from feddose.cli import app
+from feddose.cli import make_app
 from feddose.cohort.outcome import BINARY
 from feddose.learning.scoring.metrics import no_metrics
 from feddose.learning.scoring.results import read_results
@@ -65,7 +64,7 @@ def folder(tmp_path_factory):
         train(study, folder / "model", exact=True, **options)
         words = ["explain", str(study), "--out", str(folder / "explanation"), "--jobs", "1"]
         words += ["--permutations", "99", *(word for each in QUICK for word in ("--set", each))]
-        assert "report.html" in CliRunner().invoke(app, words, catch_exceptions=False).stdout
+        assert "report.html" in CliRunner().invoke(make_app(), words, catch_exceptions=False).stdout
     write_evaluation_report(folder / "large", _stretched(results))
     nothing = no_metrics([], BINARY).result
     empty = {"methods": {"local": nothing}, "confounds": nothing, "comparisons": ()}

@@ -1,48 +1,143 @@
-"""What ``evaluate`` and ``validate`` share: both end in ``Results`` and a table of predictions."""
+"""What the tasks that fit or score a model share: their methods' demands, and their results."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Generic
 
-from feddose.analyses.task import Options, Task
+from feddose.analyses.task import OTHER_ROUNDS, Home, Needs
+from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.files import format_table, write_atomically, write_json
-from feddose.federation.simulation import Site
-from feddose.federation.state import Address
-from feddose.learning.scoring.results import Results, shareable_results
+from feddose.core.wording import Line, TextTable, counted
+from feddose.learning.catalogue import find_method
+from feddose.learning.scoring.results import Estimate, Results
 from feddose.learning.scoring.tally import NumberPrediction, Prediction, predictions_of
+from feddose.study.spec.settings import Settings
+
+#: The metrics that a command prints: each one's title, format, and whether it has its interval.
+_COLUMNS = {
+    "accuracy": ("Accuracy", ".1%", True),
+    "auc": ("AUC", ".3f", True),
+    "within_site_auc": ("Within-site\nAUC", ".3f", False),
+    "site_accuracy": ("Site\naccuracy", ".1%", False),
+}
+_COLUMNS_OF_A_NUMBER = {
+    "within_site_r": ("Within-site r", ".3f", True),
+    "r": ("r", ".3f", False),
+    "r_squared": ("R²", ".3f", False),
+    "mean_absolute_error": ("Mean absolute\nerror", "unit", False),
+    "site_mean_absolute_error": ("With site's\nintercept", "unit", False),
+}
 
 
-class ScoringTask(Task[Options, Results], Generic[Options]):
-    def tabled_methods(self) -> tuple[str, ...]:
-        """Those with rows in ``predictions.tsv``."""
-        return self.methods()
+def needs_of_methods(methods: Sequence[str], agreement: Agreement) -> Needs:
+    """A method that cannot keep the settings refuses them here, as it is made."""
+    made = [find_method(name)(agreement) for name in methods]
+    return Needs(windows=any(method.reads_windows for method in made))
 
-    @abstractmethod
-    def named_splits(self, results: Results) -> list[tuple[str, Split]]: ...
 
-    def require_listed_groups(self) -> None:
-        for groups in self.settings.reporting.subgroups:
-            if not groups.names():
-                raise InputError(
-                    "sites approve each cut, so a plan lists the groups. Write subgroups = "
-                    f'[{{column = "{groups.column}", values = ["A", "B"]}}], or cuts = [85, 115].'
-                )
+def rounds_of_methods(methods: Sequence[str], agreement: Agreement, fits: int) -> int:
+    """About how many requests a site answers when each method is fitted ``fits`` times."""
+    each = (find_method(name)(agreement).expected_rounds(1) for name in methods)
+    return sum(OTHER_ROUNDS + fits * rounds for rounds in each)
 
-    def for_readers(self, result: Results, minimum: int) -> Results:
-        return shareable_results(super().for_readers(result, minimum), minimum)
 
-    def at_site(self, folder: Path, sites: Sequence[Site], result: Results, at: Address) -> None:
-        rows = predictions_of(sites, at, self.tabled_methods(), self.named_splits(result))
-        kind = NumberPrediction if self.agreement.outcome.is_number else Prediction
-        table = format_table(kind._fields, rows)
-        write_atomically(folder / "predictions.tsv", table, private=True)
+def notices_of_methods(methods: Sequence[str]) -> list[str]:
+    return [
+        f"In {method.name} the lead sees each site apart: "
+        + ("all its sums." if method.alone else "its update of every round.")
+        for method in map(find_method, methods)
+        if method.alone or method.apart()
+    ]
 
-    def write(self, folder: Path, result: Results) -> None:
-        # Late, since it brings Matplotlib, which no site needs.
-        from feddose.report.evaluation import write_evaluation_report
 
-        write_evaluation_report(folder, result)
-        write_json(folder / "results.json", result, private=True)
+def require_federated(methods: Sequence[str]) -> None:
+    for method in map(find_method, methods):
+        if method.pooled:
+            raise InputError(
+                f"{method.name} needs everyone's data in one place, which a consortium does "
+                "not have. Run it in a simulation, with feddose evaluate."
+            )
+
+
+def require_listed_groups(settings: Settings) -> None:
+    for groups in settings.reporting.subgroups:
+        if not groups.names():
+            raise InputError(
+                "sites approve each cut, so a plan lists the groups. Write subgroups = "
+                f'[{{column = "{groups.column}", values = ["A", "B"]}}], or cuts = [85, 115].'
+            )
+
+
+def write_predictions(
+    folder: Path,
+    results: Results,
+    home: Home,
+    methods: Sequence[str],
+    splits: Sequence[tuple[str, Split]],
+) -> None:
+    """Each held-out person's score, by each of ``methods`` in each of the named ``splits``."""
+    rows = predictions_of(home.sites, home.at, methods, splits)
+    kind = NumberPrediction if results.outcome.is_number else Prediction
+    write_atomically(folder / "predictions.tsv", format_table(kind._fields, rows), private=True)
+
+
+def write_results(folder: Path, results: Results) -> None:
+    from feddose.report.evaluation import write_evaluation_report
+
+    write_evaluation_report(folder, results)
+    write_json(folder / "results.json", results, private=True)
+
+
+def _cell(estimate: Estimate | None, style: str, with_interval: bool) -> str:
+    from feddose.report.page import number
+
+    if estimate is None or not with_interval or estimate.low is None:
+        return number(estimate.value if estimate else None, style)
+    to = " to " if estimate.low < 0 else "-"
+    return f"{estimate.value:{style}} ({estimate.low:{style}}{to}{estimate.high:{style}})"
+
+
+def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
+    from feddose.report.leak import guarantee_in_words
+    from feddose.report.page import p_value, taking_part
+    from feddose.report.shown import shown_metrics
+
+    plan = results.protocol
+    split = f"{plan.folds} folds" if plan.protocol == "kfold" else "whole sites held out"
+    split = "scored by a saved model" if results.validation else split
+    people = max(each.people for each in (results.confounds, *results.methods.values()))
+    sites = counted(len(taking_part(results.sites) or results.sites), "site")
+    yield f"{results.study}: {people} people at {sites}, {split}"
+    columns = _COLUMNS_OF_A_NUMBER if results.outcome.is_number else _COLUMNS
+    columns = {key: columns[key] for key in shown_metrics(results, columns)}
+    first = next(iter(columns), None)
+    methods = results.methods | ({"site-mean": results.site_mean} if results.site_mean else {})
+    yield TextTable(
+        ["Method", *(title for title, _, _ in columns.values()), "Leak"],
+        (
+            [
+                name,
+                *(
+                    _cell(result.metrics[key], style, wide or key == first)
+                    for key, (_, style, wide) in columns.items()
+                ),
+                f"{result.leakage.membership_auc:.2f}" if result.leakage else "n/a",
+            ]
+            for name, result in methods.items()
+        ),
+    )
+    yield "All metrics are on held-out people. Brackets hold 95% intervals."
+    if test := results.permutation_test:
+        against = counted(test.permutations, "permutation")
+        yield (
+            f"A ridge regression on network pairs, against {against}: p = {p_value(test.p_value)}"
+        )
+    if not results.validation:
+        yield "Leak is the AUC with which a model's scores tell who trained it: 0.5 is chance."
+    if results.guarantee:
+        yield (
+            f"Each fit was {guarantee_in_words(results.guarantee)}. These exact results are not."
+        )
+    if results.flow and results.flow.scans_left_out:
+        yield f"Scans left out: {results.flow.scans_left_out}, listed in {out / 'excluded.tsv'}"

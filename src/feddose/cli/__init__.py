@@ -5,30 +5,37 @@ import sys
 
 import typer
 
-from feddose.cli import association, consortium, data, elsewhere, evaluation, export, models, states
+from feddose.analyses.catalogue import OUR_ANALYSES, find_analysis, line_of, plugin_names
+from feddose.cli import consortium, data, models
 from feddose.cli.console import note, plain_output
 from feddose.core.errors import FederationError, InputError
-from feddose.core.paths import expanding
 
-app = typer.Typer(
-    help="Analyse resting-state fMRI across sites while the scans stay home. For research only.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-evaluation.register(app)
-models.register(app)
-association.register(app)
-states.register(app)
-elsewhere.register(app)
-export.register(app)
-data.register(app)
-consortium.register(app)
-# A shell leaves the ~ of --out=~/results alone.
-for _typer in app, *(group.typer_instance for group in app.registered_groups):
-    for _command in _typer.registered_commands if _typer else ():
-        _command.callback = _command.callback and expanding(_command.callback, __name__)
+
+def make_app(asked: str | None = None) -> typer.Typer:
+    """All of our commands or, with ``asked``, as much as a command line with that first word needs.
+
+    An analysis that is not asked for is then only listed, and a plug-in is not even imported.
+    """
+    app = typer.Typer(
+        help="Analyse resting-state fMRI across sites while the scans stay home. "
+        "For research only.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    data.register(app)
+    plugins = [name for name in plugin_names() if asked in (name, "", "--help")]
+    for name in (*OUR_ANALYSES, *plugins):
+        if asked in (name, None) or name in plugins:
+            from feddose.cli.analyses import add_command
+
+            add_command(app, find_analysis(name))
+        else:
+            app.command(name, help=line_of(name))(lambda: None)
+    models.register(app)
+    consortium.register(app)
+    return app
 
 
 def main() -> None:
@@ -37,7 +44,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     try:
         with plain_output():
-            app(prog_name="feddose")
+            first = next((word for word in sys.argv[1:] if word != "--"), "")
+            make_app(first)(prog_name="feddose")
     except (InputError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(2)

@@ -7,85 +7,47 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Annotated, TextIO, cast
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    TaskID,
-    TaskProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
-from rich.progress import Progress as Bars
-from rich.table import Table
 
+from feddose.core import flags
 from feddose.core.errors import StudyWarning
+from feddose.core.flags import Option
 from feddose.core.progress import Progress
+from feddose.core.wording import Line
 
-StudyArgument = Annotated[Path, typer.Argument(help="The study file.", metavar="STUDY")]
-SeedOption = Annotated[
-    int,
-    typer.Option(
-        min=0, max=2**32 - 1, help="The same seed gives the same result, except for private noise."
-    ),
-]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a key of the study file, as in training.rounds=10. May repeat.",
-    ),
-]
-EpsilonOption = Annotated[
-    float | None,
-    typer.Option(
-        metavar="E", help="Train with differential privacy. Lower is safer, and 1 to 8 is usual."
-    ),
-]
-ExactOption = Annotated[
-    bool,
-    typer.Option(
-        "--exact", help="Train without noise. The model is then as sensitive as the data."
-    ),
-]
-#: For the exact analyses, which refuse it with their reason.
-RefusedEpsilonOption = Annotated[float | None, typer.Option(hidden=True)]
-DeltaOption = Annotated[
-    float | None,
-    typer.Option(metavar="D", help="The guarantee's delta, with --epsilon.", show_default="1e-5"),
-]
-OutcomeOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="COLUMN", help="A column of numbers to predict in place of the diagnosis."
-    ),
-]
-OnlyOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="COLUMN=VALUE", help="Keep only these people, as in sex=F or 'age<18'. May repeat."
-    ),
-]
-AdjustOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="COLUMN", help="Remove a confound, such as mean_fd. May repeat."),
-]
-SubgroupOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="COLUMN", help="Report metrics for each group of this column. May repeat."
-    ),
-]
-DeviceOption = Annotated[
-    str, typer.Option(help="Where to compute: cpu, or a GPU as cuda or cuda:N.")
-]
-JobsOption = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="How many cores to use.", show_default="all")
-]
+if TYPE_CHECKING:
+    # Rich is imported late, since --help does not need it.
+    from rich.console import Console
+
+
+def typer_option(
+    option: Option, name: str, *, repeats: bool = False, default: object = None
+) -> Any:
+    """Typer's form of an option. ``default`` is the value to show in the help."""
+    shown = ", ".join(default) if isinstance(default, tuple) else default
+    is_shown = isinstance(shown, str | int | float) and shown is not False
+    return typer.Option(
+        *option.flags_for(name),
+        help=option.help + " May repeat." * repeats,
+        metavar=option.metavar,
+        show_default=option.default_words or (is_shown and str(shown)) or False,
+        hidden=option.hidden,
+    )
+
+
+# For the commands that are no task, and so are written by hand.
+StudyArgument = Annotated[Path, typer.Argument(help=flags.STUDY.help, metavar="STUDY")]
+ModelArgument = Annotated[Path, typer.Argument(help=flags.MODEL.help, metavar="MODEL")]
+SeedOption = Annotated[int, typer_option(flags.SEED, "seed", default=0)]
+SetOption = Annotated[list[str] | None, typer_option(flags.OVERRIDES, "overrides", repeats=True)]
+EpsilonOption = Annotated[float | None, typer_option(flags.EPSILON, "epsilon")]
+DeltaOption = Annotated[float | None, typer_option(flags.DELTA, "delta")]
+ExactOption = Annotated[bool, typer_option(flags.EXACT, "exact")]
+OutcomeOption = Annotated[str | None, typer_option(flags.OUTCOME, "outcome")]
+DeviceOption = Annotated[str, typer_option(flags.DEVICE, "device", default="cpu")]
+JobsOption = Annotated[int | None, typer_option(flags.JOBS, "jobs")]
 
 _LOGGED_STEPS = 10
 #: What a terminal obeys rather than shows: controls but tab and line feed, and reordering marks.
@@ -128,8 +90,10 @@ def plain_output() -> Iterator[None]:
         yield
 
 
-def _console(*, stderr: bool) -> Console:
+def _console(*, stderr: bool) -> "Console":
     """Rich draws with controls of its own, so callers make its text printable."""
+    from rich.console import Console
+
     stream = sys.stderr if stderr else sys.stdout
     # Markup is off so that a name such as "[red]" is printed as it is.
     return Console(
@@ -137,7 +101,7 @@ def _console(*, stderr: bool) -> Console:
     )
 
 
-def _print(text: str, console: Console) -> None:
+def _print(text: str, console: "Console") -> None:
     console.print(_printable(text, console.encoding), soft_wrap=True)
 
 
@@ -152,6 +116,9 @@ def note(text: str) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.table import Table
+
     console = _console(stderr=False)
     header, *rows = ([_printable(c, console.encoding) for c in row] for row in (header, *rows))
     table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False)
@@ -160,6 +127,15 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     if not console.is_terminal:
         console.width = 240
     console.print(table)
+
+
+def show_result(summary: Iterable[Line], warnings: Iterable[str], out: Path) -> None:
+    for warning in warnings:
+        note(f"Warning: {warning}")
+    for line in summary:
+        say(line) if isinstance(line, str) else say_table(*line)
+    if (report := out / "report.html").exists():
+        say(f"Report: {report}")
 
 
 @contextmanager
@@ -174,6 +150,9 @@ def noting_warnings() -> Iterator[None]:
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
     """Show each task and its time left: as bars on a terminal, as a few lines in a log."""
+    from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import Progress as Bars
+
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bars = Bars(

@@ -1,4 +1,4 @@
-"""The commands that make and check a study: ``init``, ``check``, ``fetch`` and ``extract``."""
+"""The commands that make and check a study, real or synthetic."""
 
 import json
 import shlex
@@ -12,13 +12,17 @@ import typer
 from feddose.cli.console import (
     JobsOption,
     OutcomeOption,
+    SeedOption,
     SetOption,
     StudyArgument,
     note,
     progress_bars,
     say,
     say_table,
+    show_result,
 )
+from feddose.core.errors import InputError
+from feddose.core.paths import user_path
 
 if TYPE_CHECKING:
     from feddose.study.checks.check import StudyCheck
@@ -245,8 +249,56 @@ def extract(
     _show_new(new)
 
 
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder.", show_default="feddose-demo")
+    ] = None,
+) -> None:
+    """Simulate a small synthetic study, evaluate it, and print the result."""
+    from feddose.analyses.evaluate import demo as library
+    from feddose.analyses.scoring import summary_of_results
+
+    out = user_path(out or library.free_demo_folder())
+    with progress_bars() as progress:
+        results = library.demo(out, progress=progress)
+    out /= "results"
+    show_result(summary_of_results(results, out), results.warnings, out)
+
+
+def _scenario_entry(assignment: str) -> tuple[str, object]:
+    from feddose.study.spec.study_file import parse_toml
+
+    key, equals, value = assignment.partition("=")
+    if not equals or key.strip() in ("folder", "progress"):
+        raise InputError(f"--set {assignment} is not a scenario's KEY=VALUE, such as effect=0.3.")
+    try:
+        return key.strip(), parse_toml(f"value = {value}")["value"]
+    except InputError:
+        return key.strip(), value.split(",") if "," in value else value
+
+
+def simulate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    outcome: OutcomeOption = None,
+    seed: SeedOption = 0,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Change the scenario, as in sites=6. May repeat."
+        ),
+    ] = None,
+) -> None:
+    """Write a synthetic multi-site study with a known effect."""
+    from feddose.study import simulate as library
+
+    scenario = {"seed": seed, "outcome": outcome} | dict(map(_scenario_entry, assignments or ()))
+    with progress_bars() as progress:
+        study = library.simulate(folder, progress=progress, **scenario)
+    say(f"Synthetic study: {study}")
+
+
 def register(app: typer.Typer) -> None:
-    for command in init, check, fetch, extract:
+    for command in (demo, simulate, init, check, fetch, extract):
         app.command()(command)
 
 

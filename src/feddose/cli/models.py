@@ -1,4 +1,4 @@
-"""The commands ``train``, ``predict`` and ``explain``."""
+"""The commands ``predict`` and ``adapt``, which use a saved model at one site."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,81 +6,23 @@ from typing import Annotated, Literal
 import typer
 
 from feddose.cli.console import (
-    AdjustOption,
-    DeltaOption,
     DeviceOption,
-    EpsilonOption,
-    ExactOption,
     JobsOption,
-    OnlyOption,
-    OutcomeOption,
+    ModelArgument,
     SeedOption,
     SetOption,
     StudyArgument,
     note,
-    noting_warnings,
     progress_bars,
     say,
     say_table,
+    typer_option,
 )
-
-_SHOWN_PAIRS = 8
-
-
-def train(
-    study: StudyArgument,
-    out: Annotated[Path, typer.Option(metavar="MODEL", help="A new folder.")],
-    outcome: OutcomeOption = None,
-    method: Annotated[str, typer.Option(metavar="NAME", help="The method to train.")] = "feddose",
-    seed: SeedOption = 0,
-    only: OnlyOption = None,
-    adjust_for: AdjustOption = None,
-    epsilon: EpsilonOption = None,
-    delta: DeltaOption = None,
-    exact: ExactOption = False,
-    results: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="An evaluation's results.json, whose metrics go on the model card. It must be of "
-            "the same method, settings, sites, head counts and atlas size.",
-        ),
-    ] = None,
-    overrides: SetOption = None,
-    device: DeviceOption = "cpu",
-    jobs: JobsOption = None,
-) -> None:
-    """Train one model on all of a study, and save it with its card. Give --epsilon or --exact."""
-    from feddose.analyses.train import call as library
-    from feddose.learning.trained import read_model
-    from feddose.report.card import CARD
-    from feddose.report.leak import sharing_in_words
-
-    with progress_bars() as progress, noting_warnings():
-        library.train(
-            study,
-            out,
-            outcome=outcome,
-            method=method,
-            seed=seed,
-            only=only or (),
-            adjust_for=adjust_for or (),
-            epsilon=epsilon,
-            delta=delta,
-            exact=exact,
-            results=results,
-            overrides=overrides or (),
-            device=device,
-            jobs=jobs,
-            progress=progress,
-        )
-    say(sharing_in_words(read_model(out).agreement.guarantee))
-    say(f"Model: {out}")
-    say(f"Model card: {out / CARD}")
+from feddose.core.flags import RENAMED_OUTCOME
 
 
 def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model's folder.")],
+    model: ModelArgument,
     inputs: Annotated[
         list[Path], typer.Argument(metavar="STUDY | SCAN...", help="A study file, or scans.")
     ],
@@ -122,63 +64,80 @@ def predict(
         say(f"Predictions: {out}")
 
 
-def explain(
+def adapt(
+    model: ModelArgument,
     study: StudyArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
-    outcome: OutcomeOption = None,
-    permutations: Annotated[
-        int, typer.Option(metavar="N", help="The resamples behind the p-values, up to 100,000.")
-    ] = 1000,
+    out: Annotated[Path, typer.Option(metavar="NEW_MODEL", help="A new folder.")],
+    outcome: Annotated[str | None, typer_option(RENAMED_OUTCOME, "outcome")] = None,
+    prevalence: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="The study's share of cases, in place of its diagnoses."),
+    ] = None,
+    allow_reversal: Annotated[
+        bool,
+        typer.Option("--allow-reversal", help="Adapt even a model that is far worse than chance."),
+    ] = False,
+    exact: Annotated[
+        bool,
+        typer.Option(
+            "--exact", help="Refit the weights too. They can then tell who these people are."
+        ),
+    ] = False,
     seed: SeedOption = 0,
-    only: OnlyOption = None,
-    adjust_for: AdjustOption = None,
     overrides: SetOption = None,
     device: DeviceOption = "cpu",
     jobs: JobsOption = None,
 ) -> None:
-    """Find the brain networks that go with the diagnosis, or with a number, and test them."""
-    from feddose.analyses.explain import call as library
-    from feddose.report.page import REPORT, measure_words, number, p_value, scope_words
+    """Fit a saved model to a new site, from labelled people or from a prevalence."""
+    from feddose.analyses.adapt import call as library
+    from feddose.report.card import CARD
+    from feddose.report.page import number, with_interval
 
     with progress_bars() as progress:
-        found = library.explain(
+        done = library.adapt(
+            model,
             study,
             out,
             outcome=outcome,
-            permutations=permutations,
-            only=only or (),
-            adjust_for=adjust_for or (),
+            prevalence=prevalence,
+            allow_reversal=allow_reversal,
+            exact=exact,
             seed=seed,
             overrides=overrides or (),
             device=device,
             jobs=jobs,
             progress=progress,
         )
-    pairs = found.network_pairs
-    what = f"go with {column}" if (column := found.settings.outcome.column) else "differ"
-    say(f"{found.study}: {len(found.significant)} of {len(pairs)} network pairs {what}")
-    say_table(
-        ["Network pair", "Measure", "Effect", "Stability", "p", "Scope"],
-        (
-            [
-                f"{each.network_a} - {each.network_b}",
-                measure_words(each.measure),
-                number(each.effect, "+.2f"),
-                number(each.stability, ".0%"),
-                p_value(each.p_value),
-                scope_words(each.scope),
-            ]
-            for each in pairs[:_SHOWN_PAIRS]
-        ),
-    )
-    groups = found.settings.reporting.groups
-    effect = f"for one SD more of {column}" if column else f"{groups.cases} minus {groups.controls}"
-    say(f"An effect is {effect}, in standard deviations. The p-values are corrected.")
-    for warning in found.warnings:
+    whom = f"a known {done.outcome}" if done.outcome else f"{done.prevalence:.0%} cases"
+    say(f"{done.study}: {done.people} people, {whom}. Model {done.step}.")
+    if done.trials:
+        error, style = ("mean absolute error", "unit") if done.outcome else ("Brier score", ".3f")
+        say_table(
+            ["Step", error[0].upper() + error[1:], "Gain", "r" if done.outcome else "AUC"],
+            (
+                [
+                    step,
+                    number(t.error, style),
+                    with_interval(t.gain, f"+{style}"),
+                    f"{t.ordering:.3f}",
+                ]
+                for step, t in done.trials.items()
+            ),
+        )
+        say(f"These are cross-validated. A lower {error} is better.")
+    else:
+        say("People keep their order. Without diagnoses, no gain could be measured.")
+    for warning in done.warnings:
         note(f"Warning: {warning}")
-    say(f"Report: {out / REPORT}")
+    how = (
+        "the model is as sensitive as their data"
+        if done.step == "refitted"
+        else "no weight was refitted"
+    )
+    say(f"No privacy guarantee covers these people: {how}.")
+    say(f"Model: {out}\nModel card: {out / CARD}")
 
 
 def register(app: typer.Typer) -> None:
-    for command in (train, predict, explain):
+    for command in (predict, adapt):
         app.command()(command)

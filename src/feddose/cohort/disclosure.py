@@ -83,6 +83,10 @@ def unless_few(count: int | None, minimum: int) -> int | None:
     return None if few(count or 0, minimum) else count
 
 
+def each_unless_few(counts: Mapping[str, int | None], minimum: int) -> dict[str, int | None]:
+    return {name: unless_few(count, minimum) for name, count in counts.items()}
+
+
 def joined_bins(sizes: Array, minimum: int) -> list[list[int]]:
     """The places of a histogram's bins, in runs: a small bin is shown together with the next."""
     runs: list[list[int]] = [[]]

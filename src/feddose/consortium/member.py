@@ -147,7 +147,7 @@ def _in_words(folder: SiteFolder, plan: Plan, cohort: Cohort) -> Preview:
     warnings = (
         *warnings_on(folder.root, plan),
         *size_warnings(plan, data.head_count),
-        *(warning for task in plan.all_tasks() for warning in task.site_warnings(data)),
+        *(warning for task in plan.all_tasks() for warning in task.review(data)),
     )
     spending = spending_of(folder.root, plan)
     return Preview(plan, len(cohort.people), cohort.minimum_group, [], warnings, spending)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from feddose.analyses.catalogue import DEFAULT_TASK
-from feddose.analyses.running import Call, open_task
+from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
+from feddose.analyses.running import open_task
 from feddose.cohort.splits import Split
 from feddose.consortium import lead, member
 from feddose.consortium.flare.processes import running, terminations_as_exits
@@ -30,8 +30,6 @@ from feddose.core.paths import expand_in_calls
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import at
 from feddose.learning.catalogue import PLUGINS, is_installed
-from feddose.learning.private.budget import budget_overrides
-from feddose.study.spec.study_file import outcome_overrides
 
 LOOPBACK = "127.0.0.1"
 #: In seconds. All the sites start at once, on one machine's cores.
@@ -104,11 +102,17 @@ def rehearse(
             f"{PLUGINS}."
         )
     _require_destinations(Path(out), None if transcript is None else Path(transcript))
-    overrides = [*outcome_overrides(outcome), *overrides, *budget_overrides(epsilon, delta, exact)]
-    call = Call(study, seed, overrides, device, progress=progress)
-    task, cohort = open_task(
-        DEFAULT_TASK, validated(DEFAULT_TASK.options_type, {"method": method}), call
-    )
+    given: dict[str, object] = {
+        "study": study,
+        "out": out,
+        "outcome": outcome,
+        "method": method,
+        "seed": seed,
+    }
+    given |= {"epsilon": epsilon, "delta": delta, "exact": exact, "overrides": overrides}
+    analysis = find_analysis(DEFAULT_TASK)
+    call = analysis.called_with(given | {"device": device, "progress": progress})
+    task, cohort = open_task(analysis, call)
     guarantee, scope = cohort.agreement.guarantee, task.scope.under(None)
     budget = (guarantee.epsilon, guarantee.delta) if guarantee else (None, None)
     people = {data.name: data.people for data in cohort.sites()}
@@ -123,7 +127,7 @@ def rehearse(
     with terminations_as_exits(), claiming(Path(out)), ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feddose-")))
         progress("Making keys", 0, 1)
-        hub, sites = enrol(root, Path(study), plan.sites, overrides, device)
+        hub, sites = enrol(root, Path(study), plan.sites, [*map(str, call.settings())], device)
         progress("Making keys", 1, 1)
         contributing = sum(data.trains(Split(seed=seed)).any() for data in cohort.sites())
         # In a private fit every site contributes, if only its noise.

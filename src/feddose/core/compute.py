@@ -54,6 +54,11 @@ def job_count(jobs: int | None) -> int:
     return jobs
 
 
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"The seed is {seed}. Give a whole number from 0 to {2**32 - 1}.")
+
+
 def check_device(device: str) -> None:
     if device == "cpu":
         return

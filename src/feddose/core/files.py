@@ -168,21 +168,33 @@ def write_json(
     write_atomically(path, with_checksum(content.model_dump_json(), indent), private=private)
 
 
-def read_json(path: Path, schema: type[_Schema], what: str) -> _Schema:
-    """What ``write_json`` wrote. ``what`` is the file's kind, such as "a results file"."""
+def read_object(path: Path, what: str) -> dict[str, Any]:
+    """A JSON object whose checksum holds, if it has one, without that key.
+
+    ``what`` is the file's kind, such as "a results file".
+    """
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         content = None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name {what}.") from None
-    place = "its JSON"
-    if isinstance(content, dict):
-        try:
-            return schema.model_validate(verified(content, path))
-        except ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"])) or place
-    raise InputError(
+    if not isinstance(content, dict):
+        raise _not_readable(path, what, "its JSON")
+    return verified(content, path)
+
+
+def read_json(path: Path, schema: type[_Schema], what: str) -> _Schema:
+    """What ``write_json`` wrote."""
+    try:
+        return schema.model_validate(read_object(path, what))
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise _not_readable(path, what, place or "its JSON") from None
+
+
+def _not_readable(path: Path, what: str, place: str) -> InputError:
+    return DamagedFileError(
         f"{path} is damaged, or is not {what} that this release reads: see {place}. Copy it "
         "again, or upgrade feddose."
     )

@@ -1,11 +1,13 @@
 """The base of all typed data that holds arrays, whether it is sent or stored."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, InstanceOf
+
+from feddose.core.wording import for_readers
 
 Array: TypeAlias = Annotated[
     NDArray[Any], GetPydanticSchema(lambda _, handler: handler(Annotated[np.ndarray, InstanceOf()]))
@@ -26,6 +28,23 @@ class Message(BaseModel):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         cls.wire_name = vars(cls).get("wire_name", cls.__name__)
+
+
+class Result(Message):
+    """What an analysis finds."""
+
+    warnings: tuple[str, ...] = ()
+
+    def with_warnings(self, *warnings: str) -> Self:
+        return self.model_copy(update={"warnings": (*self.warnings, *warnings)})
+
+    def shareable(self, minimum_group: int) -> Self:
+        """The result as it is written: without names, and under the rule on small groups."""
+        return self.model_copy(update={"warnings": for_readers(self.warnings)})
+
+    def for_sites(self) -> Self:
+        """As much of a shareable result as one message to each site can hold."""
+        return self
 
 
 def added(default: Any, **constraints: Any) -> Any:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from feddose.core.message import Message, arrays_in
 
 #: Sites and coordinator must agree on it. Raise it when a message's meaning changes.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 SomeMessage = TypeVar("SomeMessage", bound=Message)
 
@@ -42,34 +42,52 @@ def payload_bytes(message: Message) -> int:
     return sum(array.nbytes for _, array in arrays_in(message))
 
 
-def encode(message: Message, protocol: int | None = None) -> bytes:
-    found = list(arrays_in(message))
-    header = {
-        "protocol": protocol or PROTOCOL_VERSION,
-        "type": message.wire_name,
-        "body": message.model_dump(),
-        "arrays": [place for place, _ in found],
-    }
-    text = json.dumps(header, default=lambda array: None, allow_nan=False)
+def _packed(header: dict[str, Any], holder: object) -> bytes:
+    """``header`` as JSON, with ``holder``'s arrays as tensors and a list of their places."""
+    found = list(arrays_in(holder))
+    header = header | {"arrays": [place for place, _ in found]}
+    text = json.dumps(header, default=lambda array: None)
     tensors = {str(at): np.asarray(array, order="C") for at, (_, array) in enumerate(found)}
     return safetensors.numpy.save(tensors | {"json": np.frombuffer(text.encode(), np.uint8)})
+
+
+def _unpacked(data: bytes) -> dict[str, Any]:
+    """The header, with each array back at its place in the ``body``."""
+    tensors = safetensors.numpy.load(data)
+    header: dict[str, Any] = json.loads(tensors["json"].tobytes())
+    body = dict(header["body"])
+    for position, (*parents, last) in enumerate(header["arrays"]):
+        holder = body
+        for key in parents:
+            # A field that holds only arrays may be left out of the JSON.
+            holder = holder.setdefault(key, {}) if isinstance(holder, dict) else holder[key]
+        holder[last] = tensors[str(position)]
+    return header | {"body": body}
+
+
+def encode_fields(fields: dict[str, Any]) -> bytes:
+    """For the cache and a site's state: arrays, and values that JSON can hold, without a type."""
+    return _packed({"body": fields}, fields)
+
+
+def decode_fields(data: bytes) -> dict[str, Any]:
+    """What ``encode_fields`` was given. A tuple comes back as a list."""
+    with _as_malformed():
+        return dict(_unpacked(data)["body"])
+
+
+def encode(message: Message, protocol: int | None = None) -> bytes:
+    header = {"protocol": protocol or PROTOCOL_VERSION, "type": message.wire_name}
+    return _packed(header | {"body": message.model_dump()}, message)
 
 
 def unpack(data: bytes, protocol: int | None) -> tuple[str, dict[str, Any]]:
     """A message's type by name, and its unchecked fields. ``None`` takes any protocol."""
     with _as_malformed():
-        tensors = safetensors.numpy.load(data)
-        header = json.loads(tensors["json"].tobytes())
-        version, body = header["protocol"], dict(header["body"])
-        if protocol is not None and version != protocol:
+        header = _unpacked(data)
+        if protocol is not None and (version := header["protocol"]) != protocol:
             raise OtherProtocolError(version) if version in range(1, 1000) else ValueError
-        for position, (*parents, last) in enumerate(header["arrays"]):
-            holder = body
-            for key in parents:
-                # A field that holds only arrays may be left out of the JSON.
-                holder = holder.setdefault(key, {}) if isinstance(holder, dict) else holder[key]
-            holder[last] = tensors[str(position)]
-        return str(header["type"]), body
+        return str(header["type"]), header["body"]
 
 
 def checked(kind: type[SomeMessage], fields: object) -> SomeMessage:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
-from typing import Self
+from typing import NamedTuple, Self, TypeAlias
 
 from feddose.core.errors import InputError
 from feddose.core.quiet import ignoring_warnings
@@ -120,3 +120,14 @@ def for_readers(warnings: Iterable[str]) -> tuple[str, ...]:
             "read only where the data are: in the command's output, or with feddose check."
         )
     return tuple(dict.fromkeys(filter(None, worded)))
+
+
+class TextTable(NamedTuple):
+    """A table for the terminal."""
+
+    header: Sequence[str]
+    rows: Iterable[Sequence[str]]
+
+
+#: One part of what a command prints.
+Line: TypeAlias = str | TextTable

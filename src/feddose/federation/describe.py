@@ -18,7 +18,7 @@ from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.message import Message, added, require
 from feddose.federation.coordinator import Federation
-from feddose.federation.request import Request, Terms
+from feddose.federation.request import Allowed, Request
 from feddose.federation.state import Memory
 
 #: The step under whose name sites are described.
@@ -66,8 +66,8 @@ class Describe(Request[Description]):
     guards_itself = True
     group_column: str | None = None
 
-    def check(self, terms: Terms) -> None:
-        require(self.group_column == terms.group_column, "column")
+    def check(self, allowed: Allowed) -> None:
+        require(self.group_column == allowed.group_column, "column")
 
     def answer(self, site: SiteData, memory: Memory) -> Description:
         people, minimum = site.people, site.minimum_group

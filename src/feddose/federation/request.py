@@ -39,8 +39,8 @@ class Among(Message):
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a site approved for one task, against which a request checks its own fields."""
+class Allowed:
+    """The values that one task's requests may have. Each checks its own fields against these."""
 
     agreement: Agreement
     sites: tuple[str, ...]
@@ -90,12 +90,12 @@ class Request(Message, Generic[Reply]):
         """The reply's arrays and, in a sum, its numbers. No shape depends on the people."""
         return {}
 
-    def check(self, terms: Terms) -> None:
+    def check(self, allowed: Allowed) -> None:
         """Raise ``UnfitError`` unless an honest run would ask this.
 
         The values of weights cannot be judged. Their shapes, and who is in each sum, can.
         """
-        require(terms.has_split(self.at.split), "split", "split")
+        require(allowed.has_split(self.at.split), "split", "split")
 
     def rng(self, site: SiteData) -> np.random.Generator:
         split = self.at.split
@@ -121,8 +121,8 @@ class Formality(Request[Reply], Generic[Reply]):
 
     summed = False
 
-    def check(self, terms: Terms) -> None:
-        require(self.at.split == Split(seed=terms.seed), "split", "split")
+    def check(self, allowed: Allowed) -> None:
+        require(self.at.split == Split(seed=allowed.seed), "split", "split")
 
     def answer(self, site: SiteData, memory: Memory) -> Withheld:
         return Withheld()

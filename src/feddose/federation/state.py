@@ -5,14 +5,12 @@ import json
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-import safetensors.numpy
-
 from feddose.cohort.splits import Count, Split
 from feddose.core.files import read_checked, write_checked
 from feddose.core.message import Arrays, Message, added
+from feddose.core.wire import decode_fields, encode_fields
 
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 
 
 class Address(Message):
@@ -78,13 +76,12 @@ class FolderStore:
         return self._listed().get(fit, [])
 
     def load(self, fit: str, round_: int) -> Arrays:
-        return safetensors.numpy.load(read_checked(self._path(fit, round_)))
+        return decode_fields(read_checked(self._path(fit, round_)))
 
     def save(self, fit: str, round_: int, state: Arrays) -> None:
         if not (listed := self._listed()):
             self._list(listed)
-        contiguous = {name: np.asarray(array, order="C") for name, array in state.items()}
-        write_checked(self._path(fit, round_), safetensors.numpy.save(contiguous))
+        write_checked(self._path(fit, round_), encode_fields(state))
         self._list(listed | {fit: sorted({*listed.get(fit, ()), round_})})
 
     def drop(self, fit: str, round_: int) -> None:

@@ -12,7 +12,7 @@ from feddose.cohort.setup import Agreement, Setup
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, Reply, Terms
+from feddose.federation.request import Allowed, Quantities, Reply
 from feddose.federation.state import Memory
 from feddose.learning.method import registered
 from feddose.learning.model.layout import Layout, layout_for
@@ -74,9 +74,9 @@ class AskCoreEnergy(_FactorRequest[CoreEnergy]):
         layout = self.layout(agreement)
         return {"sums": Quantity((layout.components, sum(layout.core_sizes)))}
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(fits(TuckerBlock(self.layout(terms.agreement)), self.tucker), "factors")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(fits(TuckerBlock(self.layout(allowed.agreement)), self.tucker), "factors")
 
     @torch.no_grad()
     def compute(self, people: People, site: SiteData, memory: Memory) -> CoreEnergy:

@@ -14,7 +14,7 @@ from feddose.core.errors import InputError
 from feddose.core.message import Array, Arrays, Message
 from feddose.core.wording import listed
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.request import Done, Request, RequestTypes, Terms
+from feddose.federation.request import Allowed, Done, Request, RequestTypes
 from feddose.federation.state import Memory
 from feddose.learning.setup import setup_requests
 from feddose.learning.trained import Model
@@ -100,9 +100,9 @@ class ScoreHeldOut(Request[Done]):
     summed = False
     model: Model
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.model.check(terms, self.at.method)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.model.check(allowed, self.at.method)
 
     def answer(self, site: SiteData, memory: Memory) -> Done:
         method, people = registered(self.at.method)(site.agreement), site.people

@@ -18,7 +18,7 @@ from feddose.core.errors import InputError
 from feddose.core.message import Arrays, Message, UnfitError, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Request, RequestTypes, Terms
+from feddose.federation.request import Allowed, Quantities, Request, RequestTypes
 from feddose.federation.state import Address, Memory
 from feddose.learning.method import Method, registered
 from feddose.learning.model.network import Batch
@@ -78,9 +78,9 @@ class TrainEpoch(SetupRequest[Update]):
         numbers = {"people": counts(), "losses": Quantity((_MOST_LOSS_TERMS,))}
         return self._arrays(agreement) | (numbers if self.summed else {})
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        method = registered(self.at.method)(terms.agreement)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        method = registered(self.at.method)(allowed.agreement)
         if not isinstance(method, RoundMethod):
             raise UnfitError("form", "method, which does not train in rounds")
         require(self.summed != bool(method.apart()), "type")

@@ -18,7 +18,7 @@ from feddose.core.message import Array, Message
 from feddose.core.wording import quote
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity, counts, from_wide, to_wide, wide
-from feddose.federation.request import Quantities, Reply, RequestTypes, Terms, TrainingRequest
+from feddose.federation.request import Allowed, Quantities, Reply, RequestTypes, TrainingRequest
 from feddose.federation.state import Memory
 
 _TINY = 1e-12
@@ -95,9 +95,9 @@ class AskOutcome(TrainingRequest[OutcomeSums]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"sums": wide(3)}
 
-    def check(self, terms: Terms) -> None:
-        if self.at.split != Split(seed=terms.seed):
-            super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        if self.at.split != Split(seed=allowed.seed):
+            super().check(allowed)
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> OutcomeSums:
         values = people.truth
@@ -132,9 +132,9 @@ class SetupRequest(TrainingRequest[Reply], HasSetup, Generic[Reply]):
 
     setup: Setup
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.setup.check(terms.agreement, terms.sites)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.setup.check(allowed.agreement, allowed.sites)
 
 
 class AskSpread(SetupRequest[SpreadSums]):

@@ -20,8 +20,9 @@ from feddose.core.files import CHECKSUM, verified, with_checksum, write_atomical
 from feddose.core.message import Array, Arrays, Message, arrays_in, require
 from feddose.core.wire import require_finite
 from feddose.core.wording import some
-from feddose.federation.request import Terms
+from feddose.federation.request import Allowed
 from feddose.learning.private.budget import PRIVATE
+from feddose.study.spec.settings import Settings
 
 #: The fact that says how far a convex head is from its optimum, as a share of its first gradient.
 GRADIENT_LEFT = "head gradient left"
@@ -95,7 +96,7 @@ class Model(Message, HasSetup):
         verb = "may have been" if self.method == PRIVATE else "was"
         return f"The model {verb} trained at {some(shared)} too." if shared else ""
 
-    def check(self, terms: Terms, method: str) -> None:
+    def check(self, terms: Allowed, method: str) -> None:
         self.setup.check(terms.agreement, terms.sites)
         require(self.method == method, "model", "method")
         channels, edges = terms.agreement.feature_shape
@@ -126,6 +127,11 @@ _WEIGHTS_CHECKSUM = "weights_sha256"
 class SavedModel:
     agreement: Agreement
     model: Model
+
+    def require_number(self) -> None:
+        """For a user who names the study's column of the model's number."""
+        if not self.agreement.outcome.is_number:
+            raise InputError("This model tells cases from controls. Leave out --outcome.")
 
 
 class _Stored(Message):
@@ -216,3 +222,20 @@ def read_model(folder: Path) -> SavedModel:
         model = _Stored.model_validate(description["model"]).model()
         require_finite(model)
         return SavedModel(Agreement.model_validate(description["agreement"]), model)
+
+
+def frozen_agreement(trained: Agreement, asked: Settings) -> Agreement:
+    """The model's atlas and settings, with the new study's selection and groups, and its name for
+    the model's number.
+
+    A privacy guarantee is of the training people, and says nothing of those scored here.
+    """
+    own = trained.settings
+    analysis = own.analysis.model_copy(update={"only": asked.analysis.only, "adjust_for": ()})
+    reporting = asked.reporting.model_copy(update={"permutations": 0, "learning_curve": False})
+    outcome = own.outcome
+    if outcome.column and asked.outcome.column:
+        outcome = outcome.model_copy(update={"column": asked.outcome.column})
+    changes = {"analysis": analysis, "reporting": reporting, "outcome": outcome}
+    settings = own.model_copy(update=changes)
+    return Agreement(settings=settings, atlas=trained.atlas)

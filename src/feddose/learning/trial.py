@@ -15,7 +15,7 @@ from feddose.core.message import Arrays, Message
 from feddose.core.wording import counted
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Terms, TrainingRequest, Withheld
+from feddose.federation.request import Allowed, Quantities, TrainingRequest, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.head.separation import ScoreMoments, Separation
 from feddose.learning.method import registered
@@ -65,9 +65,9 @@ class AskTrialScores(TrainingRequest[ScoreMoments]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return ScoreMoments.quantities(1)
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.model.check(terms, self.at.method)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.model.check(allowed, self.at.method)
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> ScoreMoments | Withheld:
         if not self.everyone:

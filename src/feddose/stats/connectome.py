@@ -17,7 +17,7 @@ from feddose.connectivity.edges import edges_of
 from feddose.core.errors import InputError
 from feddose.core.message import Array, require
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.request import Terms
+from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.stats.fit import summed_products
 from feddose.stats.formula import Design
@@ -74,8 +74,8 @@ class EdgeTable:
 class _OfConnectome(Responses):
     measure: Measure
 
-    def check(self, terms: Terms) -> None:
-        require(self.measure in terms.approved, "measure")
+    def check(self, allowed: Allowed) -> None:
+        require(self.measure in allowed.approved, "measure")
 
 
 class Edges(_OfConnectome):
@@ -136,9 +136,9 @@ class NetworkPairs(_OfConnectome):
     def size(self, agreement: Agreement) -> int:
         return len(self.names(agreement)) * len(self.pairs)
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        agreement = terms.agreement
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        agreement = allowed.agreement
         require(len(self.networks) == agreement.regions, "networks")
         require(self.networks == (named_networks(agreement) or [self.networks])[0], "networks")
         require(agreement.settings.model.dynamic or not self.dynamic, "measures")

@@ -12,11 +12,12 @@ from pydantic import Field, ValidationError, model_validator
 from feddose.cohort.people import People
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message
+from feddose.core.options import Word
 from feddose.core.wording import quote, some
 from feddose.stats.syntax import MOST_COLUMNS, MOST_POWER, Term, parse
 from feddose.study.cells import code, column_key, number
 from feddose.study.records import Participant
-from feddose.study.spec.settings import MOST_GROUPS, Word
+from feddose.study.spec.settings import MOST_GROUPS
 from feddose.study.tables.columns import Column
 
 #: The rows of each person's scans.

@@ -16,7 +16,7 @@ from feddose.cohort.splits import Count
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Reply, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.stats.formula import Design, Formula
 from feddose.stats.least_squares import Products, Slopes, ratio, solve
@@ -51,9 +51,9 @@ class ModelRequest(Request[Reply], Generic[Reply]):
 
     responses: Responses
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.responses.check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.responses.check(allowed)
 
 
 Asking = TypeVar("Asking", bound=ModelRequest[Any])
@@ -87,9 +87,9 @@ class AskMeans(ModelRequest[Means]):
     tells = "how many people are used and left out, and the sums of their values in the formula"
     formula: Formula
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.formula in terms.approved, "formula")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.formula in allowed.approved, "formula")
 
     def quantities(self, agreement: Agreement) -> Quantities:
         sums = Quantity((2, len(self.formula.parts), len(DIGITS)), bound=2.0**40)
@@ -123,10 +123,10 @@ class BlockRequest(ModelRequest[Reply], Generic[Reply]):
         span = self.span(agreement)
         return len(self.design.formula.columns), span.stop - span.start
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        formula, size = self.design.formula, self.responses.size(terms.agreement)
-        require(formula in terms.approved, "formula")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        formula, size = self.design.formula, self.responses.size(allowed.agreement)
+        require(formula in allowed.approved, "formula")
         require(self.block < len(blocks(formula, size)), "block")
 
     def sample(self, site: SiteData, memory: Memory) -> Sample | None:
@@ -170,9 +170,9 @@ class FittedRequest(BlockRequest[Reply], Generic[Reply]):
     #: (P x F): the estimates' ordinary standard errors, or one.
     units: Array
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        (columns, width), inverse = self.shape(terms.agreement), self.slopes.inverse
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        (columns, width), inverse = self.shape(allowed.agreement), self.slopes.inverse
         require(self.slopes.estimates.shape == self.units.shape == (columns, width), "slopes")
         require(inverse.shape in [(columns, columns, each) for each in (1, width)], "inverse")
         require(np.allclose(inverse, inverse.swapaxes(0, 1), 1e-9, 0), "inverse")
@@ -271,10 +271,10 @@ class AskSignFlips(FittedRequest[Draws]):
     batch: Count
     resamples: Annotated[int, Field(ge=1, le=_LARGEST_BATCH)]
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        size = self.responses.size(terms.agreement)
-        sizes = batches(self.design.formula, size, terms.permutations)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        size = self.responses.size(allowed.agreement)
+        sizes = batches(self.design.formula, size, allowed.permutations)
         require(sizes[self.batch : self.batch + 1] == [self.resamples], "number of resamples")
 
     def quantities(self, agreement: Agreement) -> Quantities:
@@ -320,11 +320,11 @@ class AskHeterogeneity(BlockRequest[Spread]):
     between: Array | None
     batch: Annotated[int, Field(ge=0, le=1)]
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         arrays = [self.estimates, self.units, *([] if self.between is None else [self.between])]
         require(
-            [each.shape for each in arrays] == [self.shape(terms.agreement)] * (2 + self.batch),
+            [each.shape for each in arrays] == [self.shape(allowed.agreement)] * (2 + self.batch),
             "totals",
         )
         require(all((each >= 0).all() for each in arrays[1:]), "totals")
@@ -361,10 +361,10 @@ class AskOwnRows(BlockRequest[OwnRows]):
     optional = True
     total: Products
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         asked = AskProducts(responses=self.responses, design=self.design, block=self.block)
-        shapes = {name: each.shape for name, each in asked.quantities(terms.agreement).items()}
+        shapes = {name: each.shape for name, each in asked.quantities(allowed.agreement).items()}
         require({name: own.shape for name, own in self.total} == shapes, "totals")
 
     def quantities(self, agreement: Agreement) -> Quantities:

@@ -16,7 +16,7 @@ from feddose.cohort.splits import families_of, has_relatives
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message
 from feddose.core.wording import quote, some
-from feddose.federation.request import Terms
+from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.stats.formula import MOST_PARTS, STANDARD_LEVELS, Design, Formula, rows_of
 from feddose.stats.robust import Sample
@@ -89,7 +89,7 @@ class Responses(Message):
     def table(self, site: SiteData, memory: Memory) -> Table:
         """Of all the site's people. It may ``keep`` state, if it keeps what it recalls too."""
 
-    def check(self, terms: Terms) -> None:
+    def check(self, allowed: Allowed) -> None:
         """Raise ``UnfitError`` unless an honest run would ask for these."""
 
     def eligible(self, site: SiteData) -> Array:

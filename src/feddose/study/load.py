@@ -7,12 +7,13 @@ from pathlib import Path
 from statistics import mean
 
 from feddose.core.errors import InputError
+from feddose.core.options import Overrides
 from feddose.core.wording import Caution, counted, quote, refuse
 from feddose.study.cells import number
 from feddose.study.records import Atlas, Exclusion
 from feddose.study.spec.schema import SiteSchema
 from feddose.study.spec.settings import OutcomeSettings, Settings
-from feddose.study.spec.study_file import Overrides, parse_settings, read_study_file
+from feddose.study.spec.study_file import parse_settings, read_study_file
 from feddose.study.tables.columns import cell, find_column, require_numbers, require_one_row
 from feddose.study.tables.meanings import ColumnMeaning
 from feddose.study.tables.participants import Entry, Need, Roster, beside, read_roster

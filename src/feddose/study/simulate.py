@@ -19,13 +19,13 @@ from feddose.core.compute import generator
 from feddose.core.errors import InputError
 from feddose.core.files import format_table, new_folder
 from feddose.core.message import added
+from feddose.core.options import Table
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
 from feddose.study import limits
 from feddose.study.cells import column_key
 from feddose.study.records import Participant
 from feddose.study.spec.schema import Columns
-from feddose.study.spec.settings import Table
 
 #: Each state's two networks. The first three states share none.
 COUPLED = ((0, 1), (2, 3), (4, 5), (1, 2), (3, 4), (0, 5), (0, 4), (1, 5))

@@ -318,7 +318,7 @@ def test_any_networks_give_plain_column_names(kit, plain, run, tmp_path, network
         ("--harmonise --keep site", "varies within no site"),
         ("--harmonise --fit-on controls --keep diagnosis", "Leave diagnosis out"),
         ("--harmonise --fit-on controls --only diagnosis=ASD", "2 or more controls"),
-        ("--measure tangent", "'correlation' or 'logarithm'"),
+        ("--measure tangent", "'correlation', 'logarithm'"),
         ("--epsilon 3", "no private form"),
         ("--join SAVED --measure logarithm", "was fitted with measure"),
         ("--join SAVED/edges.npy", "is not the harmonisation"),

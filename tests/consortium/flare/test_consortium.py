@@ -28,10 +28,8 @@ pytest.importorskip("nvflare")
 
 import psutil
 
-from feddose.analyses.catalogue import find_task
-from feddose.analyses.evaluate.call import evaluate
-from feddose.analyses.running import Call, run_task
-from feddose.analyses.train.call import train
+from feddose import evaluate, train
+from feddose.analyses.catalogue import find_analysis
 from feddose.consortium import lead, member, service
 from feddose.consortium.flare import kits
 from feddose.consortium.flare.admission import connected_since
@@ -212,10 +210,8 @@ def test_an_installed_analysis_arrives_without_a_file_and_gives_its_simulations_
     until(lambda: states() == {"approved"})
     assert lead.run(hub, plan.digest[:8], "older", cluster.root / "older").state == "complete"
 
-    task = find_task("older")
-    simulated = run_task(
-        task, task.options_type(age=age), Call(cluster.study), cluster.root / "sim"
-    )
+    older = find_analysis("older").python_call()
+    simulated = older(cluster.study, cluster.root / "sim", age=age)
     assert 30 < simulated.people < 42
     deployed = json.loads((cluster.root / "older" / "older.json").read_text())
     assert deployed["people"] == simulated.people

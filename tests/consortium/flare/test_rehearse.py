@@ -19,7 +19,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 from scipy.stats import chisquare
 
-from feddose.analyses.train.call import train
+from feddose import train
 from feddose.study.simulate import simulate
 
 PATIENCE = 400

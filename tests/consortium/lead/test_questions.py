@@ -2,11 +2,8 @@
 
 import pytest
 
-from feddose import InputError, simulate
-from feddose.analyses.evaluate import call as evaluate_module
+from feddose import InputError, evaluate, simulate, train, validate
 from feddose.analyses.evaluate.chance import SHUFFLED, AskConcordance
-from feddose.analyses.train.call import train
-from feddose.analyses.validate import call as validate_module
 from feddose.analyses.validate.task import ScoreFrozen
 from feddose.cohort.splits import Split
 from feddose.consortium import member
@@ -52,7 +49,7 @@ def test_a_deployed_validation_gives_the_simulations_counts_of_the_approved_mode
     run = direct.run("validate")
     assert (run.status().reason, run.status().sealed) == ("", True)
     deployed = read_results(run.result / "results.json")
-    simulated = validate_module.validate(model, direct.study, tmp_path / "simulated", jobs=1)
+    simulated = validate(model, direct.study, tmp_path / "simulated", jobs=1)
     assert values(*deployed.methods.values()) == values(*simulated.methods.values())
     own = direct.sites["site01"].results(run.root.name) / "predictions.tsv"
     assert own.read_text() in (tmp_path / "simulated" / "predictions.tsv").read_text()
@@ -60,7 +57,7 @@ def test_a_deployed_validation_gives_the_simulations_counts_of_the_approved_mode
     assert {"Tally", "Moments"} <= {each.type for each in listed}
 
     approved = read_model(model).model
-    at = Address(run="", method=approved.method, split=direct.plan.task("validate").splits()[0])
+    at = Address(run="", method=approved.method, split=direct.plan.task("validate")._split)
     assert not refused(direct, "validate", ScoreFrozen(at=at, model=approved))
     other = approved.with_weights(edge_filter=-approved.edge_filter)
     assert refused(direct, "validate", ScoreFrozen(at=at, model=other))
@@ -77,7 +74,7 @@ def test_a_deployed_evaluation_answers_as_the_simulation_does(make_direct, tmp_p
     assert (run.status().reason, run.status().sealed) == ("", True)
     deployed = read_results(run.result / "results.json")
     asked = {"adjust_for": ["age"], "permutations": 20, "learning_curve": True}
-    simulated = evaluate_module.evaluate(
+    simulated = evaluate(
         direct.study, tmp_path / "out", methods=["feddose", "local"], folds=2, jobs=1, **asked
     )
     ours, theirs = deployed.methods["feddose"], simulated.methods["feddose"]
@@ -96,7 +93,7 @@ def test_a_deployed_evaluation_answers_as_the_simulation_does(make_direct, tmp_p
 def test_a_site_refuses_the_questions_that_its_plan_does_not_ask(direct):
     plan = direct.propose(EVALUATE, approvers=["site01"])
     at = Address(run="", method=SHUFFLED, split=Split(seed=0))
-    splits = tuple(plan.task("evaluate").splits())
+    splits = tuple(plan.task("evaluate")._splits())
     assert refused(direct, "evaluate", AskConcordance(at=at, batch=0, splits=splits))
     assert not plan.task("evaluate").terms().has_split(splits[0].model_copy(update={"quarters": 1}))
 

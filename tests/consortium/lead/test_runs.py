@@ -8,9 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from feddose.analyses.evaluate.call import evaluate
-from feddose.analyses.explain.call import explain
-from feddose.analyses.train.call import train
+from feddose import evaluate, explain, train
 from feddose.consortium.lead.conduct import PatientCarrier
 from feddose.consortium.shared.messages import Answer
 from feddose.core.errors import InputError

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 from feddose import evaluate, simulate
-from feddose.analyses.running import Call, open_task
-from feddose.analyses.train.task import Train, TrainOptions
+from feddose.analyses.running import open_task
+from feddose.analyses.train.options import TRAIN, TrainCall
+from feddose.analyses.train.task import Train
 from feddose.consortium import member
 from feddose.consortium.shared.messages import Close, Refusal
 from feddose.consortium.site import delivery
@@ -189,8 +190,8 @@ def test_a_private_evaluation_runs_on_sites_of_six(tmp_path):
 def test_a_rehearsal_lists_the_sites_that_training_lists(own_copy):
     """``rehearse`` takes its plan's sites from this scope."""
     with_column(own_copy.study, "arm", ["b"] * 24 + ["a"] * 48)
-    call = Call(own_copy.study, overrides=['analysis.only=["arm=a"]', "privacy.epsilon=3"])
-    assert open_task(Train, TrainOptions(), call)[0].scope.sites == own_copy.names
+    call = TrainCall(study=own_copy.study, out="unused", only=["arm=a"], epsilon=3)
+    assert open_task(TRAIN, call)[0].scope.sites == own_copy.names
 
 
 def test_a_withheld_count_does_not_follow_from_the_published_ones(own_copy):

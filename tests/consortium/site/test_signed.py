@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import create_model
 
 import feddose
-from feddose.analyses.catalogue import OUR_TASKS
+from feddose.analyses.catalogue import OUR_ANALYSES
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.lead.proposal import with_exposed_sites
@@ -86,13 +86,13 @@ class Noting(LocalChannel):
     sent: set
 
     def answer(self, site, request):
-        self.task.admit(request)
+        self.task.mandate().admit(request)
         self.sent.add(type(request).__name__)
         return super().answer(site, request)
 
 
 def test_the_plans_cover_every_task():
-    assert {title.split()[0] for title in PLANS} == set(OUR_TASKS)
+    assert {title.split()[0] for title in PLANS} == set(OUR_ANALYSES)
 
 
 @pytest.mark.parametrize("title", PLANS)
@@ -116,7 +116,7 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
 
     grant(direct.sites["site01"], plan, cohorts["site01"].people, exact=True)
     run = str(RunName(plan.digest, f"{name}-1", name))
-    at = Address(run=run, method=next(iter(task.requests())), split=Split(seed=0))
+    at = Address(run=run, method=next(iter(task.mandate().requests)), split=Split(seed=0))
     for other in {kind.__name__ for kind in every_request} - listed | {"AskSomethingNew"}:
         request = create_model(other, __base__=Message, at=(Address, at))()
         assert (
@@ -199,8 +199,10 @@ def test_nothing_of_the_consortium_names_a_task():
         *(SOURCE / "consortium").rglob("*.py"),
         SOURCE / "consortium/site/approval.html.j2",
     ]:
-        assert not re.search(rf"""["']({"|".join(OUR_TASKS)})["']""", path.read_text()), path
-        assert not re.search(rf"feddose\.tasks\.({'|'.join(OUR_TASKS)})\b", path.read_text()), path
+        assert not re.search(rf"""["']({"|".join(OUR_ANALYSES)})["']""", path.read_text()), path
+        assert not re.search(
+            rf"feddose\.analyses\.({'|'.join(OUR_ANALYSES)})\b", path.read_text()
+        ), path
 
 
 def test_only_the_file_of_the_rules_compares_anything_with_the_minimum_group():

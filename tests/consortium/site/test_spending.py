@@ -11,7 +11,7 @@ import tomli_w
 from typer.testing import CliRunner
 
 from feddose import predict, train
-from feddose.cli import app
+from feddose.cli import make_app
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.shared.messages import Close, Refusal
@@ -162,7 +162,7 @@ def lose(folder, *patterns):
 
 
 def command(*words):
-    return CliRunner().invoke(app, ["consortium", *map(str, words), "--by", "The officer"])
+    return CliRunner().invoke(make_app(), ["consortium", *map(str, words), "--by", "The officer"])
 
 
 @pytest.mark.parametrize("withdrawn", ["never", "before", "after"])
@@ -367,7 +367,7 @@ def test_a_site_can_forbid_tasks_without_a_guarantee(direct):
     assert "will refuse the plan" in member.warnings_on(folder.root, direct.plan)[0]
     propose(direct, f"{PRIVATE}[tasks.train]\n[tasks.evaluate]\n")
     shown = CliRunner().invoke(
-        app, ["consortium", "preview", str(folder.root), str(direct.plan_file)]
+        make_app(), ["consortium", "preview", str(folder.root), str(direct.plan_file)]
     )
     assert f"The whole plan: epsilon {epsilon_of(5.5 * RHO, 1e-5):.3g}" in shown.output
     assert "would spend" in shown.output and "Left under the cap of 9" in shown.output

@@ -13,8 +13,8 @@ from feddose.analyses.adapt.fit import (
     to_labels,
     to_prevalence,
 )
-from feddose.analyses.running import check_seed, open_for_model, renamed_outcome
-from feddose.core.compute import check_device, job_count, one_thread_each
+from feddose.analyses.opening import open_for_model
+from feddose.core.compute import check_device, check_seed, job_count, one_thread_each
 from feddose.core.errors import InputError
 from feddose.core.files import new_folder, require_free, write_json
 from feddose.core.paths import user_path
@@ -23,6 +23,7 @@ from feddose.core.wording import for_readers
 from feddose.learning.catalogue import scorer_of
 from feddose.learning.private.budget import budget_overrides
 from feddose.learning.trained import SavedModel, read_model, write_model
+from feddose.study.spec.study_file import outcome_overrides
 
 
 def adapt(
@@ -63,9 +64,11 @@ def adapt(
             f"This model predicts {saved.agreement.settings.outcome.column}, which has no "
             "prevalence. Leave out --prevalence, and give the people's true values."
         )
-    overrides = [*overrides, *renamed_outcome(saved, outcome), *budget_overrides(None, None, exact)]
+    if outcome is not None:
+        saved.require_number()
+    settings = [*overrides, *outcome_overrides(outcome), *budget_overrides(None, None, exact)]
     loaded, cohort = open_for_model(
-        study, saved, overrides, device, jobs, progress, need_diagnosis=labelled
+        user_path(study), saved, settings, device, jobs, progress, need_diagnosis=labelled
     )
     method, people = scorer_of(saved.model.method, saved.agreement), cohort.people
     if column := cohort.agreement.settings.outcome.column:

@@ -1,1 +1,1 @@
-"""``associate``: any linear model on every edge and network pair."""
+"""Fit a linear model to every edge and network pair."""

@@ -2,13 +2,19 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
-from feddose.cohort.disclosure import as_printed, shareable_parts
-from feddose.core.message import Array, Arrays, Message, added
+from feddose.cohort.disclosure import (
+    as_printed,
+    each_unless_few,
+    shareable_counts,
+    shareable_parts,
+    unless_few,
+)
+from feddose.core.message import Array, Arrays, Message, Result, added
 from feddose.core.wording import quote, some
 from feddose.stats.connectome import Measure, NetworkPairs
 from feddose.stats.fit import LEVEL, Centred, Fit, false_discovery, holm, withheld_warnings
@@ -74,7 +80,11 @@ class StatedDesign(Message):
     scales: tuple[float | None, ...]
 
 
-class Association(Message):
+#: Of the edges' numbers, in the result that each site is sent. They fill over half a message.
+_MOST_SENT = 80_000_000
+
+
+class Association(Result):
     format_version: Literal[1] = 1
     study: str
     seed: int
@@ -103,7 +113,6 @@ class Association(Message):
     #: order, and ``site_effects.tsv`` each site's (terms x measures * pairs).
     edges: Arrays = Field(default_factory=dict, exclude=True)
     by_site: dict[str, Arrays] = Field(default_factory=dict, exclude=True)
-    warnings: tuple[str, ...]
     versions: dict[str, str]
     command: str
 
@@ -122,6 +131,20 @@ class Association(Message):
         pair = a * count - a * (a + 1) // 2 + b
         term = [each.term for each in self.terms].index(row.term)
         return term, self.measures.index(row.measure) * count * (count + 1) // 2 + pair
+
+    def shareable(self, minimum_group: int) -> Self:
+        counts = {
+            "sites": shareable_counts(self.sites, minimum_group),
+            "left_out": unless_few(self.left_out, minimum_group),
+            "excluded": each_unless_few(self.excluded, minimum_group),
+        }
+        return super().shareable(minimum_group).model_copy(update=counts)
+
+    def for_sites(self) -> Self:
+        if sum(each.size for each in self.edges.values()) <= _MOST_SENT:
+            return self
+        warning = "edges.tsv is too large to send to the sites. Ask the lead for it."
+        return self.model_copy(update={"edges": {}}).with_warnings(warning)
 
 
 #: With fewer degrees of freedom, and under a fifth of the people, a few of them carry a term.

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
 
+from feddose.analyses.associate.options import AssociateOptions
 from feddose.analyses.associate.result import (
     NUMBERS,
     Association,
@@ -17,22 +16,18 @@ from feddose.analyses.associate.result import (
     pair_results,
     stated_design,
 )
-from feddose.analyses.formulas import require_listed_levels, with_formula
-from feddose.analyses.task import Requests, Task, with_warnings
-from feddose.cohort.disclosure import shareable_counts, unless_few
+from feddose.analyses.formulas import require_listed_levels
+from feddose.analyses.task import Home, Mandate, Needs, Task
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.splits import Split, families_of, has_relatives
-from feddose.connectivity.cache import Kept
 from feddose.core.compute import versions
 from feddose.core.errors import InputError
 from feddose.core.progress import Progress
-from feddose.core.wording import at, some
+from feddose.core.wording import Line, TextTable, at, counted, some
 from feddose.federation.coordinator import Federation
-from feddose.federation.request import Terms
 from feddose.federation.simulation import Simulation
 from feddose.stats.connectome import (
     Edges,
-    Measure,
     NetworkPairs,
     kept_for,
     named_networks,
@@ -46,42 +41,20 @@ from feddose.stats.requests import AskMeans, about
 from feddose.stats.responses import Included
 from feddose.study.limits import MOST_NETWORKS
 from feddose.study.load import Study
-from feddose.study.spec.settings import Table
-
-#: Of the edges' numbers, in the result that each site is sent. They fill over half a message.
-_MOST_SENT = 80_000_000
-
-
-class AssociateOptions(Table):
-    #: Such as "diagnosis*sex + age". A plan lists each other factor's levels in a table ``levels``.
-    formula: Formula
-    #: Fisher's z of Pearson's correlation, or the entries of the matrix logarithm.
-    measure: Measure = "correlation"
-    #: The resamples from which the network pairs' corrected p-values come.
-    permutations: Annotated[int, Field(strict=True)] = 1000
-    #: Whether each site is asked for its own estimates, for the forest plots.
-    site_rows: bool = True
 
 
 class Associate(Task[AssociateOptions, Association]):
     name = "associate"
-    purpose = "fit a regression to every connection in the brain"
-    options_type = AssociateOptions
     needs_diagnosis = False
-    refuses_epsilon = True
 
-    @classmethod
-    def proposed(cls, table: dict[str, Any], source: Path) -> dict[str, Any]:
-        if "formula" not in table:
+    @cached_property
+    def formula(self) -> Formula:
+        if self.options.formula is None:
             raise InputError(
                 'There is no formula. Give --formula "diagnosis + age + sex", or write formula = '
                 '"..." under [tasks.associate].'
             )
-        return with_formula(table, cls.name)
-
-    @property
-    def formula(self) -> Formula:
-        return self.options.formula
+        return Formula.parse(self.options.formula, self.options.levels)
 
     @property
     def _edges(self) -> Edges:
@@ -92,7 +65,9 @@ class Associate(Task[AssociateOptions, Association]):
         most = [at % MOST_NETWORKS for at in range(self.agreement.regions)]
         networks = networks or (named_networks(self.agreement) or [most])[0]
         return NetworkPairs(
-            measure=self.options.measure, networks=tuple(networks), dynamic=self.reads_windows()
+            measure=self.options.measure,
+            networks=tuple(networks),
+            dynamic=self.settings.model.dynamic,
         )
 
     def _regressions(self, pairs: NetworkPairs) -> tuple[Regression, Regression]:
@@ -109,47 +84,34 @@ class Associate(Task[AssociateOptions, Association]):
             raise InputError("The formula has no term.")
         require_resamples(self.options.permutations)
         require_few_networks(self.agreement.atlas)
+        if self.scope.planned:
+            require_listed_levels(self.formula, self.name)
 
-    def check_in_consortium(self, others: Sequence[str]) -> None:
-        require_listed_levels(self.formula, self.name)
+    def needs(self) -> Needs:
+        dynamic = self.settings.model.dynamic
+        kept = kept_for(self.options.measure, dynamic=dynamic)
+        return Needs(windows=dynamic, kept=kept, columns=self.formula.variables)
 
-    def reads_windows(self) -> bool:
-        return self.settings.model.dynamic
-
-    def keeps(self) -> set[Kept]:
-        return kept_for(self.options.measure, dynamic=self.reads_windows())
-
-    def requests(self) -> Requests:
+    def mandate(self) -> Mandate:
+        formula, options, agreement = self.formula, self.options, self.agreement
         pairs, edges = self._regressions(self._pairs())
-        return {self.name: [about(AskMeans, Edges), *pairs.requests(), *edges.requests()]}
-
-    def rounds(self) -> int:
-        both = self._regressions(self._pairs())
-        pairs, edges = (each.rounds(self.formula, self.agreement) for each in both)
-        return 1 + pairs + 2 * edges
-
-    def result_numbers(self) -> int:
         # A pair's row is text, and each site has three numbers for it.
-        edges = self._edges.size(self.agreement) * (len(NUMBERS) + 1)
-        pairs = self._pairs().size(self.agreement) * (100 + 3 * len(self.scope.sites))
-        return len(self.formula.tests) * (edges + pairs)
+        numbers = self._edges.size(agreement) * (len(NUMBERS) + 1)
+        numbers += self._pairs().size(agreement) * (100 + 3 * len(self.scope.sites))
+        levels = {f"Levels of {name}": ", ".join(each) for name, each in formula.levels.items()}
+        return Mandate(
+            purpose="fit a regression to every connection in the brain",
+            requests={self.name: [about(AskMeans, Edges), *pairs.requests(), *edges.requests()]},
+            allowed=self.scope.allowing(
+                permutations=options.permutations, approved=(formula, options.measure)
+            ),
+            rounds=1 + pairs.rounds(formula, agreement) + 2 * edges.rounds(formula, agreement),
+            result_numbers=len(formula.tests) * numbers,
+            details={"Formula": str(formula), **levels},
+        )
 
-    def summed_columns(self) -> list[str]:
-        return self.formula.variables
-
-    def check_at_site(self, site: SiteData) -> None:
-        self.formula.values(rows_of(site.people))
-
-    def site_warnings(self, site: SiteData) -> list[str]:
+    def review(self, site: SiteData) -> list[str]:
         return Included.of(site, self.formula, self._edges).warnings()
-
-    def particulars(self) -> dict[str, str]:
-        levels = {f"Levels of {k}": ", ".join(own) for k, own in self.formula.levels.items()}
-        return {"Formula": str(self.formula), **levels}
-
-    def terms(self) -> Terms:
-        approved = self.formula, self.options.measure
-        return replace(super().terms(), permutations=self.options.permutations, approved=approved)
 
     def _warnings(
         self, federation: Federation, used: Sequence[str], stated: Sequence[str]
@@ -175,7 +137,7 @@ class Associate(Task[AssociateOptions, Association]):
 
     def run(self, federation: Federation, progress: Progress) -> Association:
         coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
-        with federation.reporting(progress, "Fitting the model", self.rounds()):
+        with federation.reporting(progress, "Fitting the model", self.mandate().rounds):
             centred = centre(coordinator, self.formula, self._edges)
             networks, names = networks_of(coordinator, centred.design, self._edges)
             of_pairs, of_edges = self._regressions(pairs := self._pairs(networks))
@@ -220,10 +182,10 @@ class Associate(Task[AssociateOptions, Association]):
         with at(study.path):
             check_table(self.formula, study)
 
-    def settled(self, cohort: Cohort) -> AssociateOptions:
+    def prepare(self, cohort: Cohort) -> tuple[AssociateOptions, Cohort]:
         formula = self.formula.settled(rows := rows_of(cohort.people))
         require_estimable(formula, rows)
-        return self.options.model_copy(update={"formula": formula})
+        return self.options.model_copy(update={"levels": formula.levels}), cohort
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Association:
         """Whoever runs it holds the data, so each site's people are counted."""
@@ -245,22 +207,32 @@ class Associate(Task[AssociateOptions, Association]):
         }
         return found.model_copy(update=known)
 
-    def for_readers(self, result: Association, minimum: int) -> Association:
-        counts = {
-            "sites": shareable_counts(result.sites, minimum),
-            "left_out": unless_few(result.left_out, minimum),
-            "excluded": {kind: unless_few(n, minimum) for kind, n in result.excluded.items()},
-        }
-        return super().for_readers(result, minimum).model_copy(update=counts)
-
-    def for_sites(self, result: Association) -> Association:
-        if sum(each.size for each in result.edges.values()) <= _MOST_SENT:
-            return result
-        warning = "edges.tsv is too large to send to the sites. Ask the lead for it."
-        return with_warnings(result.model_copy(update={"edges": {}}), warning)
-
-    def write(self, folder: Path, result: Association) -> None:
+    def write(self, folder: Path, result: Association, home: Home | None) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.analyses.associate.report import write_association
 
         write_association(folder, result)
+
+    @staticmethod
+    def summary(result: Association, out: Path) -> Iterator[Line]:
+        whom = (
+            f"{counted(result.people, 'person', 'people')} at {counted(len(result.sites), 'site')}"
+        )
+        yield f"{result.study}: {whom}, and {result.left_out:,} left out for a missing value"
+        yield TextTable(
+            ["Term", "Network pairs (corrected p <= 0.05)", "Edges (q <= 0.05)", "Edges (Holm)"],
+            (
+                [
+                    each.term,
+                    *(
+                        "withheld" if each.withheld else f"{n:,}"
+                        for n in (
+                            result.pairs_found(each.term),
+                            each.edges_by_q,
+                            each.edges_by_holm,
+                        )
+                    ),
+                ]
+                for each in result.terms
+            ),
+        )

@@ -4,9 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from feddose.analyses.catalogue import require_known_tables
 from feddose.core.compute import job_count
 from feddose.core.errors import InputError
 from feddose.core.files import require_free, write_atomically
+from feddose.core.options import Overrides
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
 from feddose.study.checks.check import StudyCheck, inspect_study
@@ -37,8 +39,13 @@ def check_study(
             raise InputError(f"{page} is a folder. Name a new file, such as {page / 'check.html'}.")
         require_free(page)
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    overrides = [*outcome_overrides(outcome), *overrides]
-    found = inspect_study(user_path(path), overrides, job_count(jobs), progress)
+    settings: Overrides = [*outcome_overrides(outcome), *overrides]
+    found = inspect_study(user_path(path), settings, job_count(jobs), progress)
+    if found.study:
+        try:
+            require_known_tables(found.study.schema.tasks, found.study.path)
+        except InputError as error:
+            found.check.problems.append(str(error))
     if page is not None:
         from feddose.analyses.check.report import check_page
 

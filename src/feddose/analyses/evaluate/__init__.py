@@ -1,1 +1,1 @@
-"""``evaluate``: cross-validation, by folds or by whole sites."""
+"""Cross-validate one or more methods on a study."""

@@ -24,7 +24,7 @@ from feddose.core.message import Array, Arrays, Message, require
 from feddose.core.progress import Progress, silent
 from feddose.federation.coordinator import Federation
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Done, Quantities, Reply, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Done, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.method import finite
 from feddose.learning.scoring.results import PermutationTest
@@ -44,9 +44,9 @@ class _BatchRequest(Request[Reply], Generic[Reply]):
     def size(self, agreement: Agreement) -> int:
         return min(BATCH, agreement.settings.reporting.permutations - self.batch * BATCH)
 
-    def check_batch(self, terms: Terms) -> None:
+    def check_batch(self, allowed: Allowed) -> None:
         require(self.at.method == SHUFFLED, "method", "method")
-        require(self.size(terms.agreement) > 0, "number of permutations")
+        require(self.size(allowed.agreement) > 0, "number of permutations")
 
     def labellings(self, site: SiteData, splits: Sequence[Split]) -> Array:
         """(1 + permutations x people), drawn by the site's secret.
@@ -72,11 +72,11 @@ class _FoldRequest(_BatchRequest[Reply], Generic[Reply]):
     setup: Setup
     networks: tuple[Annotated[int, Field(ge=0, lt=MOST_NETWORKS)], ...]
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.check_batch(terms)
-        self.setup.check(terms.agreement, terms.sites)
-        require(len(self.networks) == terms.agreement.regions, "networks")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.check_batch(allowed)
+        self.setup.check(allowed.agreement, allowed.sites)
+        require(len(self.networks) == allowed.agreement.regions, "networks")
         require(self.at.split.repeat == 0 and self.at.split.quarters == 4, "split", "split")
 
     def measures(self, site: SiteData, memory: Memory) -> Arrays:
@@ -131,9 +131,9 @@ class ScoreShuffled(_FoldRequest[Done]):
     summed = False
     weights: Array
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        shape = 1 + self.size(terms.agreement), len(pairs_of(self.networks))
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        shape = 1 + self.size(allowed.agreement), len(pairs_of(self.networks))
         require(self.weights.shape == shape, "weights")
 
     def answer(self, site: SiteData, memory: Memory) -> Done:
@@ -159,10 +159,10 @@ class AskConcordance(_BatchRequest[Concordance]):
     tells_of_a_number = "how well the scores follow the true and the permuted outcomes"
     splits: tuple[Split, ...]
 
-    def check(self, terms: Terms) -> None:
-        self.check_batch(terms)
-        require(self.at.split == Split(seed=terms.seed), "split", "split")
-        require(terms.are_all_splits(self.splits), "splits", "split")
+    def check(self, allowed: Allowed) -> None:
+        self.check_batch(allowed)
+        require(self.at.split == Split(seed=allowed.seed), "split", "split")
+        require(allowed.are_all_splits(self.splits), "splits", "split")
 
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"pairs": Quantity(), "right": Quantity((1 + self.size(agreement),))}

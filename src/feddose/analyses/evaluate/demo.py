@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from feddose.analyses.evaluate.call import evaluate
+from feddose.analyses.evaluate.options import evaluate
 from feddose.core.files import require_free
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
@@ -26,4 +26,4 @@ def demo(out: str | Path | None = None, *, progress: Progress = silent) -> Resul
     require_free(out)
     study = simulate(out / "study", progress=progress, **_SCENARIO)
     # The study is so small that a second thread would only wait for the first.
-    return evaluate(study, out / "results", methods=_METHODS, jobs=1, progress=progress)
+    return evaluate(study=study, out=out / "results", methods=_METHODS, jobs=1, progress=progress)

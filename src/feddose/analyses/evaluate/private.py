@@ -17,7 +17,7 @@ from feddose.core.progress import Progress, silent
 from feddose.federation.coordinator import Coordinator, Federation
 from feddose.federation.describe import Description
 from feddose.federation.noise import epsilon_of
-from feddose.federation.request import Terms
+from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.learning.method import registered
 from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
@@ -83,10 +83,10 @@ class AskNoisyTally(PrivateRequest):
     def size(self, agreement: Agreement) -> int:
         return 3 * _BINS
 
-    def check(self, terms: Terms) -> None:
-        require(self.at.split == Split(seed=terms.seed), "split", "split")
-        require(terms.are_all_splits(self.splits), "splits", "split")
-        self.check_noise(terms)
+    def check(self, allowed: Allowed) -> None:
+        require(self.at.split == Split(seed=allowed.seed), "split", "split")
+        require(allowed.are_all_splits(self.splits), "splits", "split")
+        self.check_noise(allowed)
 
     def logits(self, site: SiteData, memory: Memory) -> Array:
         """(2 x fits x people): as held out and as trained on, with NaN where missing."""

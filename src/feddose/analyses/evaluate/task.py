@@ -1,14 +1,13 @@
 """Cross-validation, by folds or by whole sites."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Annotated
-
-from pydantic import Field
+from pathlib import Path
 
 from feddose.analyses.evaluate.chance import BATCH, PERMUTING, SHUFFLED
 from feddose.analyses.evaluate.checkpoints import Checkpoints
+from feddose.analyses.evaluate.options import EvaluateOptions
 from feddose.analyses.evaluate.private import (
     evaluation_share,
     noisy_tally,
@@ -25,17 +24,26 @@ from feddose.analyses.evaluate.run import (
     thinned,
 )
 from feddose.analyses.evaluate.simulated import evaluate_simulation
-from feddose.analyses.scoring import ScoringTask
-from feddose.analyses.task import OTHER_ROUNDS, Requests
+from feddose.analyses.scoring import (
+    needs_of_methods,
+    notices_of_methods,
+    require_federated,
+    require_listed_groups,
+    rounds_of_methods,
+    summary_of_results,
+    write_predictions,
+    write_results,
+)
+from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Needs, Requests, Task
 from feddose.cohort.holding import Cohort
 from feddose.cohort.questions import require_private_forms, with_groups_spelled_out
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.progress import Progress
-from feddose.core.wording import counted
+from feddose.core.wording import Line, counted
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import DESCRIBING, Describe
-from feddose.federation.request import RequestTypes, Terms
+from feddose.federation.request import RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.learning.catalogue import find_method
 from feddose.learning.private.budget import cohort_warnings, fit_rho, private_forms, under_guarantee
@@ -45,30 +53,11 @@ from feddose.learning.scoring.metrics import tallies
 from feddose.learning.scoring.results import Protocol, Results
 from feddose.learning.scoring.tally import SITE_MEAN
 from feddose.learning.setup import AskSpread, AskTrainingCount
-from feddose.study.spec.settings import Table
 
 
-class EvaluateOptions(Table):
-    #: The methods to compare.
-    methods: tuple[str, ...] = ("feddose",)
-    #: ``"kfold"`` or ``"leave-one-site-out"``.
-    protocol: str = "kfold"
-    #: The number of folds, from 2 to 100.
-    folds: int = 5
-    #: Repeats of the cross-validation, each with other folds, up to 100.
-    repeats: int = 1
-    #: A column that groups the sites, which are then held out a group at a time.
-    hold_out_by: Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")] | None = None
-
-
-class Evaluate(ScoringTask[EvaluateOptions]):
+class Evaluate(Task[EvaluateOptions, Results]):
     name = "evaluate"
-    options_type = EvaluateOptions
     resumable = True
-
-    @property
-    def purpose(self) -> str:  # type: ignore[override]
-        return f"measure by cross-validation how well a model {self.settings.aim}"
 
     @cached_property
     def protocol(self) -> Protocol:
@@ -81,30 +70,58 @@ class Evaluate(ScoringTask[EvaluateOptions]):
         return self.protocol.protocol == "kfold"
 
     def check(self) -> None:
-        if self.agreement.guarantee:
+        guarantee = self.agreement.guarantee
+        if guarantee:
             require_private_forms(self.settings, evaluating=True)
-        for name in self.methods():
-            # A method that cannot keep the settings refuses them as it is made.
-            find_method(name)(self.agreement)
-
-    def check_in_consortium(self, others: Sequence[str]) -> None:
-        super().check_in_consortium(others)
-        self.require_listed_groups()
-        if self.agreement.guarantee and self.options.hold_out_by:
+        self.needs()
+        if not self.scope.planned:
+            return
+        require_federated(self._methods())
+        require_listed_groups(self.settings)
+        if guarantee and self.options.hold_out_by:
             raise InputError("hold_out_by has no private form. Use kfold or leave-one-site-out.")
-        if self.agreement.guarantee and not self.by_folds and len(self.scope.sites) < 2:
+        if guarantee and not self.by_folds and len(self.scope.sites) < 2:
             raise InputError("leave-one-site-out needs two sites. Use kfold.")
 
-    def tabled_methods(self) -> tuple[str, ...]:
-        return self.protocol.methods
+    def needs(self) -> Needs:
+        return needs_of_methods(self._methods(), self.agreement)
 
-    def methods(self) -> tuple[str, ...]:
+    def mandate(self) -> Mandate:
+        methods, sites, column = self._methods(), len(self.scope.sites), self.options.hold_out_by
+        how = f"{self.protocol.folds} folds" if self.by_folds else "whole sites are held out"
+        notices, guarantee = notices_of_methods(methods), self.agreement.guarantee
+        if column:
+            notices.append(
+                f"This site's value in the column {column} leaves under the site's name, so that "
+                "the lead can hold out the sites that share one."
+            )
+        return Mandate(
+            purpose=f"measure by cross-validation how well a model {self.settings.aim}",
+            requests=self._requests(),
+            allowed=self.scope.allowing(
+                has_split=self._has_split, are_all_splits=self._are_all_splits, group_column=column
+            ),
+            rounds=self._rounds(),
+            rho=evaluation_share(self.protocol, sites) * fit_rho(guarantee) if guarantee else None,
+            methods=methods,
+            fits=self._fits(),
+            most_held_out=self._most_held_out(),
+            # Each fit has a record, with its losses and the bytes that each site sent.
+            result_numbers=len(methods) * self._fits() * (1000 + 30 * sites),
+            details={"Cross-validation": f"{how}, {counted(self.protocol.repeats, 'repeat')}"},
+            notices=notices,
+        )
+
+    def _most_held_out(self) -> int:
+        return 0 if self.by_folds else len(self.scope.sites) if self.options.hold_out_by else 1
+
+    def _methods(self) -> tuple[str, ...]:
         control = () if self.agreement.guarantee else (CONFOUNDS,)
         return tuple(dict.fromkeys([*self.protocol.methods, *control]))
 
-    def requests(self) -> Requests:
+    def _requests(self) -> Requests:
         found, outcome = dict[str, RequestTypes](), self.agreement.outcome
-        for name in self.methods():
+        for name in self._methods():
             method = find_method(name)(self.agreement)
             tallying = [noisy_tally(outcome)] if self.agreement.guarantee else tallies(outcome)
             found[name] = [*method.requests(), method.scoring, *tallying]
@@ -122,7 +139,7 @@ class Evaluate(ScoringTask[EvaluateOptions]):
         shuffling = {SHUFFLED: PERMUTING} if reporting.permutations else {}
         return {DESCRIBING: [Describe], **found, **shuffling}
 
-    def splits(self) -> list[Split]:
+    def _splits(self) -> list[Split]:
         """There are none to list when sites are held out, since only they know their groups."""
         if not self.by_folds:
             return []
@@ -130,44 +147,18 @@ class Evaluate(ScoringTask[EvaluateOptions]):
         named = private_splits(self.protocol, ()) if private else self.protocol.splits({})
         return [split for _, split in named]
 
-    def fits(self) -> int:
-        return len(self.splits()) or len(self.scope.sites) * self.protocol.repeats
+    def _fits(self) -> int:
+        return len(self._splits()) or len(self.scope.sites) * self.protocol.repeats
 
-    def most_held_out(self) -> int:
-        return 0 if self.by_folds else len(self.scope.sites) if self.options.hold_out_by else 1
-
-    def rounds(self) -> int:
-        reporting, fits = self.settings.reporting, self.fits()
+    def _rounds(self) -> int:
+        reporting, fits = self.settings.reporting, self._fits()
         fit = find_method(leading(self.protocol.methods))(self.agreement).expected_rounds(1)
         if self.agreement.guarantee:
             # A site that is held out only scores. The head count and the tally are the other two.
             return fits * fit - (not self.by_folds) * self.protocol.repeats * (fit - 1) + 2
         curve = reporting.learning_curve * len(QUARTERS) * (fits * (fit + 2) + OTHER_ROUNDS)
-        return super().rounds() + curve + -(-reporting.permutations // BATCH) * (2 * fits + 2)
-
-    def result_numbers(self) -> int:
-        # Each fit has a record, with its losses and the bytes that each site sent.
-        return len(self.methods()) * self.fits() * (1000 + 30 * len(self.scope.sites))
-
-    def rho(self) -> float | None:
-        if self.agreement.guarantee is None:
-            return None
-        fits = evaluation_share(self.protocol, len(self.scope.sites))
-        return fits * fit_rho(self.agreement.guarantee)
-
-    def columns(self) -> list[str]:
-        return [self.options.hold_out_by] if self.options.hold_out_by else []
-
-    def particulars(self) -> dict[str, str]:
-        how = f"{self.protocol.folds} folds" if self.by_folds else "whole sites are held out"
-        return {"Cross-validation": f"{how}, {counted(self.protocol.repeats, 'repeat')}"}
-
-    def notices(self) -> list[str]:
-        return super().notices() + [
-            f"This site's value in the column {column} leaves under the site's name, so that the "
-            "lead can hold out the sites that share one."
-            for column in self.columns()
-        ]
+        fitting = rounds_of_methods(self._methods(), self.agreement, fits)
+        return fitting + curve + -(-reporting.permutations // BATCH) * (2 * fits + 2)
 
     def _whole(self, splits: Sequence[Split]) -> Sequence[Split]:
         """The splits that these are one point of the learning curve on, or themselves."""
@@ -177,32 +168,24 @@ class Evaluate(ScoringTask[EvaluateOptions]):
     def _has_split(self, split: Split) -> bool:
         (split,) = self._whole([split])
         if self.by_folds:
-            return split in self.splits()
+            return split in self._splits()
         # A site is wholly in or out, so which other sites are out cannot divide its people.
         held_out = split.held_out_sites
         return (
             split == Split(seed=self.scope.seed, repeat=split.repeat, held_out_sites=held_out)
             and split.repeat < self.protocol.repeats
-            and 0 < len(held_out) <= self.most_held_out()
+            and 0 < len(held_out) <= self._most_held_out()
             and set(held_out) <= set(self.scope.sites)
         )
 
     def _are_all_splits(self, splits: Sequence[Split]) -> bool:
         splits = self._whole(splits)
         if self.by_folds:
-            return list(splits) == self.splits()
+            return list(splits) == self._splits()
         repeats = [split.repeat for split in splits]
         whole = sorted(repeats) == repeats and set(repeats) == set(range(self.protocol.repeats))
         known = all(self._has_split(split) and split.quarters == 4 for split in splits)
-        return whole and known and len(splits) <= self.fits()
-
-    def terms(self) -> Terms:
-        return replace(
-            super().terms(),
-            has_split=self._has_split,
-            are_all_splits=self._are_all_splits,
-            group_column=self.options.hold_out_by,
-        )
+        return whole and known and len(splits) <= self._fits()
 
     def run(self, federation: Federation, progress: Progress) -> Results:
         private = partial(run_private_evaluation, in_all=self.scope.epsilon_in_all)
@@ -210,21 +193,21 @@ class Evaluate(ScoringTask[EvaluateOptions]):
         study, command = self.scope.study, self.scope.command
         return evaluate(federation, self.protocol, study=study, command=command, progress=progress)
 
-    def try_out(self, federation: Federation, progress: Progress) -> None:
+    def preview(self, federation: Federation, progress: Progress) -> None:
         if self.options.hold_out_by:
             asking = federation.coordinator(DESCRIBING, Split(seed=self.scope.seed))
             asking.collect(Describe(group_column=self.options.hold_out_by))
         two_folds = EvaluateOptions(methods=self.options.methods, folds=2)
         Evaluate(two_folds, self.scope).run(federation, progress)
 
-    def prepare(self, cohort: Cohort) -> Cohort:
+    def prepare(self, cohort: Cohort) -> tuple[EvaluateOptions, Cohort]:
         cohort.require_learnable()
         cohort, people = with_groups_spelled_out(cohort), cohort.people
         require_judgeable(len(people), None if people.outcome.is_number else people.labels.sum())
         if guarantee := self.agreement.guarantee:
             cohort = under_guarantee(cohort, guarantee.epsilon, guarantee.delta)
         cautions = cohort_warnings(cohort, 1 - 1 / self.protocol.folds if self.by_folds else 1)
-        return replace(cohort, warnings=(*cautions, *cohort.warnings))
+        return self.options, replace(cohort, warnings=(*cautions, *cohort.warnings))
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Results:
         """With a guarantee each fit is private, but the results are exact, as none leaves."""
@@ -238,7 +221,15 @@ class Evaluate(ScoringTask[EvaluateOptions]):
             checkpoints=Checkpoints(folder, cohort, self.protocol) if folder else None,
         )
 
-    def named_splits(self, results: Results) -> list[tuple[str, Split]]:
-        if results.epsilon_of_results is not None:
-            return private_splits(self.protocol, self.scope.sites)
-        return self.protocol.splits(results.sites)
+    def write(self, folder: Path, result: Results, home: Home | None) -> None:
+        if home:
+            if result.epsilon_of_results is None:
+                splits = self.protocol.splits(result.sites)
+            else:
+                splits = private_splits(self.protocol, self.scope.sites)
+            write_predictions(folder, result, home, self.protocol.methods, splits)
+        write_results(folder, result)
+
+    @staticmethod
+    def summary(result: Results, out: Path) -> Iterator[Line]:
+        return summary_of_results(result, out)

@@ -1,1 +1,1 @@
-"""``explain``: which connections go with the outcome, and what a model makes of them."""
+"""Find the brain networks that go with the outcome."""

@@ -14,7 +14,7 @@ from feddose.cohort.networks import Pairs
 from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Message, require
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Done, Quantities, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Done, Quantities, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.trained import Model
 from feddose.stats.least_squares import ratio
@@ -39,11 +39,13 @@ class ScoreVariants(Request[Done]):
     #: The signs of the strongest edges' effects among the training people, and zero elsewhere.
     findings: Array
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.model.check(terms, self.at.method)
-        require(self.multipliers.shape == (_VARIANTS, terms.agreement.feature_shape[1]), "variants")
-        require(self.findings.shape == (edge_size(terms.agreement),), "findings")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.model.check(allowed, self.at.method)
+        require(
+            self.multipliers.shape == (_VARIANTS, allowed.agreement.feature_shape[1]), "variants"
+        )
+        require(self.findings.shape == (edge_size(allowed.agreement),), "findings")
 
     def answer(self, site: SiteData, memory: Memory) -> Done:
         held = np.flatnonzero(self.at.split.held_out(site.people))

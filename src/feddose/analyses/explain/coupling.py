@@ -12,7 +12,7 @@ from feddose.cohort.setup import Agreement
 from feddose.connectivity.summary import cosine_basis
 from feddose.core.message import Array, Message
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.tensors import to_array
@@ -66,9 +66,9 @@ class AskClassMaps(Request[ClassMaps]):
             "attention": Quantity((groups, 2, modules)),
         }
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.model.check(terms, self.at.method)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.model.check(allowed, self.at.method)
 
     def answer(self, site: SiteData, memory: Memory) -> ClassMaps | Withheld:
         groups = SiteGroups(site, self.model.setup.outcome)

@@ -13,7 +13,7 @@ from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, Message
-from feddose.federation.request import Reply, Request, Terms
+from feddose.federation.request import Allowed, Reply, Request
 from feddose.federation.state import Memory
 from feddose.stats.connectome import DRIFT, measure_names, pair_measures, seen_edges
 from feddose.study.limits import MOST_NETWORKS
@@ -76,9 +76,9 @@ class PairRequest(Request[Reply], Generic[Reply]):
 
     space: PairSpace
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.space.setup.check(terms.agreement, terms.sites)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.space.setup.check(allowed.agreement, allowed.sites)
 
     def groups(self, site: SiteData) -> SiteGroups:
         return SiteGroups(site, self.space.setup.outcome)

@@ -21,7 +21,7 @@ from feddose.core.message import Array, Message, require
 from feddose.core.wording import listed, quote
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Reply, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Reply, Withheld
 from feddose.federation.state import Memory
 from feddose.stats.robust import corrected
 
@@ -56,9 +56,9 @@ class _BatchRequest(PairRequest[Reply], Generic[Reply]):
     batch: Count
     permutations: Annotated[int, Field(ge=1, le=_LARGEST_BATCH)]
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.batch + self.permutations <= terms.permutations, "number of permutations")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.batch + self.permutations <= allowed.permutations, "number of permutations")
 
     def shape(self, agreement: Agreement) -> tuple[int, int]:
         return rows_for(self.permutations), self.space.size(agreement)
@@ -118,9 +118,9 @@ class AskSiteMaxima(_BatchRequest[SiteMaxima]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"marks": counts(2, self.permutations, len(LADDER))}
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.everyone.shape == self.shape(terms.agreement), "totals")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.everyone.shape == self.shape(allowed.agreement), "totals")
 
     def answer(self, site: SiteData, memory: Memory) -> SiteMaxima | Withheld:
         if (group := self.groups(site).everyone()) is None:

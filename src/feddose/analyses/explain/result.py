@@ -1,14 +1,14 @@
 """The schema of ``explanation.json``."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
 from feddose.core.files import read_json
-from feddose.core.message import Array, Message, added
+from feddose.core.message import Array, Message, Result, added
 from feddose.core.paths import user_path
-from feddose.federation.describe import Description
+from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.method import Account
 from feddose.stats.fit import LEVEL as LEVEL
 from feddose.study.records import Atlas
@@ -99,7 +99,7 @@ class Check(Message):
     passed: bool
 
 
-class Explanation(Message):
+class Explanation(Result):
     format_version: Literal[1] = 1
     study: str
     seed: int
@@ -129,7 +129,6 @@ class Explanation(Message):
     covariates: tuple[str, ...] | None = added(None)
     #: Of the model.
     account: Account | None = added(None)
-    warnings: tuple[str, ...]
     dropped_sites: dict[str, str]
     versions: dict[str, str]
     command: str
@@ -149,6 +148,10 @@ class Explanation(Message):
     @property
     def significant(self) -> list[Finding]:
         return [finding for finding in self.network_pairs if finding.p_value <= LEVEL]
+
+    def shareable(self, minimum_group: int) -> Self:
+        sites = shareable_sites(self.sites, minimum_group)
+        return super().shareable(minimum_group).model_copy(update={"sites": sites})
 
 
 def read_explanation(path: str | Path) -> Explanation:

@@ -21,7 +21,7 @@ from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
 from feddose.core.message import Array, Message, require
 from feddose.federation.fixed_point import counts
-from feddose.federation.request import Quantities, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.trained import Model
 from feddose.stats.connectome import measure_names
@@ -63,10 +63,10 @@ class AskConsistency(PairRequest[Consistency]):
             "bands": counts(len(self.bands), 2, size),
         }
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        shape = rows_for(0), self.space.size(terms.agreement)
-        bands = len(terms.agreement.settings.reporting.band_names())
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        shape = rows_for(0), self.space.size(allowed.agreement)
+        bands = len(allowed.agreement.settings.reporting.band_names())
         require((self.everyone.shape, self.bands.shape) == (shape, (bands, *shape)), "totals")
 
     def answer(self, site: SiteData, memory: Memory) -> Consistency | Withheld:
@@ -130,10 +130,10 @@ class AskSiteFindings(PairRequest[SiteFindings]):
     everyone: Array
     model: Model
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.everyone.shape == (rows_for(0), self.space.size(terms.agreement)), "totals")
-        self.model.check(terms, self.at.method)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.everyone.shape == (rows_for(0), self.space.size(allowed.agreement)), "totals")
+        self.model.check(allowed, self.at.method)
 
     def _rows(self, site: SiteData, group: Group, measures: Array) -> list[SiteRow]:
         own, shape = group_contrast(group, measures), (len(measure_names(site.agreement)), -1)

@@ -1,1 +1,1 @@
-"""``export``: each person's edges and network measures as files."""
+"""Write each person's edges, for R, MATLAB or Python."""

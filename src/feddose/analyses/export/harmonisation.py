@@ -18,7 +18,7 @@ from feddose.core.message import Array, Message, arrays_in, require
 from feddose.core.wire import MalformedMessageError, checked, encode, unpack
 from feddose.core.wording import Caution, counted, quote, some
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.request import Terms
+from feddose.federation.request import Allowed
 from feddose.stats.combat import LEAST_FITTED, CombatModel
 from feddose.stats.connectome import Edges, Measure, NetworkPairs, measure_names
 from feddose.stats.fit import summed_products
@@ -47,9 +47,9 @@ def _eligible(site: SiteData, fit_on: FitOn) -> Array:
 class _OfFitted(Responses):
     fit_on: FitOn
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.fit_on in terms.approved, "people")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.fit_on in allowed.approved, "people")
 
     def eligible(self, site: SiteData) -> Array:
         return _eligible(site, self.fit_on)

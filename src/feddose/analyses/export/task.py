@@ -1,45 +1,39 @@
 """Each person's edges and network measures, written where their scans are."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
 
 from feddose.analyses.export.harmonisation import (
     FILE,
     WHOM,
     ExportedEdges,
     ExportedPairs,
-    FitOn,
     Harmonisation,
     SiteFit,
     fitted_model,
     read_harmonisation,
 )
+from feddose.analyses.export.options import ExportOptions
 from feddose.analyses.export.tables import Tables
-from feddose.analyses.task import OTHER_ROUNDS, Requests, Task, with_warnings
+from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Needs, Resolved, Task
 from feddose.cohort.holding import Cohort, SiteData
-from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
-from feddose.connectivity.cache import Kept
 from feddose.core.compute import versions
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
-from feddose.core.message import Message, require
+from feddose.core.message import Result, require
 from feddose.core.progress import Progress
-from feddose.core.wording import at, counted, quote, some
+from feddose.core.wording import Line, at, counted, quote, some
 from feddose.federation.coordinator import Coordinator, Federation
-from feddose.federation.request import RequestTypes, Terms
-from feddose.federation.simulation import Simulation, Site
-from feddose.federation.state import Address, Memory
+from feddose.federation.request import RequestTypes
+from feddose.federation.simulation import Simulation
+from feddose.federation.state import Memory
 from feddose.report.page import render
 from feddose.stats.combat import LEAST_FITTED, CombatModel
 from feddose.stats.connectome import (
-    Measure,
     kept_for,
     named_networks,
     networks_of,
@@ -49,33 +43,15 @@ from feddose.stats.estimability import check_table, lost_terms, require_estimabl
 from feddose.stats.fit import Regression, centre
 from feddose.stats.formula import Formula, rows_of
 from feddose.stats.requests import AskMeans, AskProducts, about, blocks
-from feddose.stats.syntax import MOST_COLUMNS
 from feddose.study.load import Study
-from feddose.study.spec.schema import Codes
-from feddose.study.spec.settings import Settings, Table, Word
-from feddose.study.tables.participants import beside
+from feddose.study.spec.settings import Settings
 
 #: The columns that are kept by default, each with its attribute of a participant.
 _USUAL = {"diagnosis": "label", "age": "age", "sex": "sex"}
 _KEEPING = "The columns that ComBat keeps (--keep) are its formula"
 
 
-class ExportOptions(Table):
-    #: An edge's value: "correlation" (Fisher's z of Pearson's r) or "logarithm".
-    measure: Measure = "correlation"
-    #: Whether to remove site effects by ComBat.
-    harmonise: Annotated[bool, Field(strict=True)] = False
-    #: The columns whose effects ComBat keeps. By default they are diagnosis, age and sex.
-    keep: Annotated[tuple[Word, ...], Field(max_length=MOST_COLUMNS)] | None = None
-    #: The levels of each kept column that is a factor. A plan must list them.
-    levels: dict[Word, Codes] = {}  # noqa: RUF012
-    #: Whom ComBat is fitted on: "everybody" or "controls". It is applied to everybody.
-    fit_on: FitOn = "everybody"
-    #: An earlier export's harmonisation to apply. A plan holds its digest in place of its path.
-    join: str | None = None
-
-
-class Exported(Message):
+class Exported(Result):
     """What was exported. ``people`` is known only where the files are."""
 
     networks: tuple[int, ...]
@@ -84,22 +60,18 @@ class Exported(Message):
     #: The kept columns' tests whose slopes the saved harmonisation lacks, each with the reason.
     withheld: dict[str, str] = {}  # noqa: RUF012
     people: int | None = None
-    warnings: tuple[str, ...] = ()
 
 
 class Export(Task[ExportOptions, Exported]):
     name = "export"
-    purpose = "write each person's connections into files that stay at this site"
-    options_type = ExportOptions
     needs_diagnosis = False
-    refuses_epsilon = True
 
     @classmethod
-    def proposed(cls, table: dict[str, Any], source: Path) -> dict[str, Any]:
+    def resolve(cls, options: ExportOptions, asked: Settings) -> Resolved[ExportOptions]:
         """A harmonisation that is joined settles all the other options."""
-        if not isinstance(table.get("join"), str):
-            return table
-        saved = read_harmonisation(path := beside(source, table["join"]).resolve())
+        if options.join is None:
+            return Resolved(options)
+        saved = read_harmonisation(path := Path(options.join).resolve())
         formula = saved.design.formula
         fixed = {
             "harmonise": True,
@@ -107,18 +79,13 @@ class Export(Task[ExportOptions, Exported]):
             "fit_on": saved.fit_on,
             "keep": formula.variables,
         }
-        for key, own in fixed.items():
-            if table.get(key, own) != own:
-                raise InputError(f"{path} was fitted with {key} = {own!r}. Leave that option out.")
-        return table | fixed | {"levels": formula.levels, "join": str(path)}
-
-    @classmethod
-    def fixed_agreement(cls, options: ExportOptions, asked: Settings) -> Agreement | None:
-        return read_harmonisation(Path(options.join)).agreement(asked) if options.join else None
-
-    @classmethod
-    def file_digests(cls, options: ExportOptions) -> dict[str, str]:
-        return {"join": read_harmonisation(Path(options.join)).digest} if options.join else {}
+        for key, given in options.model_dump(mode="json", exclude_unset=True).items():
+            if fixed.get(key, given) != given:
+                raise InputError(
+                    f"{path} was fitted with {key} = {fixed[key]!r}. Leave that option out."
+                )
+        options = options.model_copy(update=fixed | {"levels": formula.levels, "join": str(path)})
+        return Resolved(options, saved.agreement(asked), {"join": saved.digest})
 
     @cached_property
     def formula(self) -> Formula:
@@ -132,7 +99,9 @@ class Export(Task[ExportOptions, Exported]):
         return ExportedEdges(measure=self.options.measure, fit_on=self.options.fit_on)
 
     def _pairs(self, networks: tuple[int, ...]) -> ExportedPairs:
-        return ExportedPairs(**dict(self.edges), networks=networks, dynamic=self.reads_windows())
+        return ExportedPairs(
+            **dict(self.edges), networks=networks, dynamic=self.settings.model.dynamic
+        )
 
     @property
     def sums(self) -> bool:
@@ -153,50 +122,36 @@ class Export(Task[ExportOptions, Exported]):
                 "A fit on controls alone leaves the diagnosis's effect as it is, and cannot "
                 "estimate it. Leave diagnosis out of --keep."
             )
-
-    def check_in_consortium(self, others: Sequence[str]) -> None:
-        if self.options.join and others:
+        if options.join and len(self.scope.planned) > 1:
             raise InputError("an export that joins takes its settings from there. Plan it alone.")
 
-    def reads_windows(self) -> bool:
-        return self.settings.model.dynamic
+    def needs(self) -> Needs:
+        dynamic = self.settings.model.dynamic
+        kept = kept_for(self.options.measure, dynamic=dynamic)
+        return Needs(windows=dynamic, kept=kept, columns=self.formula.variables)
 
-    def keeps(self) -> set[Kept]:
-        return kept_for(self.options.measure, dynamic=self.reads_windows())
-
-    def requests(self) -> Requests:
+    def mandate(self) -> Mandate:
+        options, formula, details = self.options, self.formula, {}
         kinds: RequestTypes = [about(AskMeans, ExportedEdges), about(AskProducts, ExportedEdges)]
-        if self.options.harmonise:
+        if options.harmonise:
             kinds += Regression(self._pairs((0,))).requests()
-        return {self.name: kinds if self.sums else []}
-
-    def rounds(self) -> int:
-        return OTHER_ROUNDS + 2 * len(blocks(self.formula, self.edges.size(self.agreement)))
-
-    def terms(self) -> Terms:
-        approved = self.formula, self.options.measure, self.options.fit_on
-        return replace(super().terms(), approved=approved)
-
-    def summed_columns(self) -> list[str]:
-        return self.formula.variables
-
-    def check_at_site(self, site: SiteData) -> None:
-        self.formula.values(rows_of(site.people))
-
-    def particulars(self) -> dict[str, str]:
-        if not self.options.harmonise:
-            return {}
-        how = "as fitted before" if self.options.join else f"fitted on {self.options.fit_on}"
-        return {"Harmonisation": f"ComBat, {how}, keeping {str(self.formula) or 'nothing'}"}
-
-    def notices(self) -> list[str]:
+            how = "as fitted before" if options.join else f"fitted on {options.fit_on}"
+            details["Harmonisation"] = f"ComBat, {how}, keeping {str(formula) or 'nothing'}"
         handed_on = (
             f"The lead may hand {FILE} to later sites. It holds exact totals, with which someone "
             "who has a person's scan can often tell that this person took part."
         )
-        return [handed_on] * (self.sums and self.options.harmonise)
+        return Mandate(
+            purpose="write each person's connections into files that stay at this site",
+            requests={self.name: kinds if self.sums else []},
+            allowed=self.scope.allowing(approved=(formula, options.measure, options.fit_on)),
+            rounds=OTHER_ROUNDS + 2 * len(blocks(formula, self.edges.size(self.agreement))),
+            details=details,
+            notices=[handed_on] * (self.sums and options.harmonise),
+        )
 
-    def site_warnings(self, site: SiteData) -> list[str]:
+    def review(self, site: SiteData) -> list[str]:
+        self.formula.values(rows_of(site.people))
         fit = SiteFit(site, self.options.fit_on, self.formula)
         return fit.warnings() if self.options.harmonise else []
 
@@ -205,10 +160,10 @@ class Export(Task[ExportOptions, Exported]):
             with at(_KEEPING):
                 check_table(self.formula, study)
 
-    def settled(self, cohort: Cohort) -> ExportOptions:
+    def prepare(self, cohort: Cohort) -> tuple[ExportOptions, Cohort]:
         options, formula = self.options, self.formula
         if not options.harmonise:
-            return options
+            return options, cohort
         sites = cohort.sites()
         rows = [own for s in sites for own in rows_of(s.people.take(self.edges.eligible(s)))]
         if not rows:
@@ -225,14 +180,16 @@ class Export(Task[ExportOptions, Exported]):
             elif (formula := formula.settled(rows)).terms:
                 require_estimable(formula, rows)
         settled = {"keep": tuple(formula.variables), "levels": formula.levels}
-        return options.model_copy(update=settled)
+        return options.model_copy(update=settled), cohort
 
     def run(self, federation: Federation, progress: Progress) -> Exported:
         if self.options.join:
-            return _with(self._joined(self.options.join))
+            return _with(self._joined(str(self.options.join)))
         coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
         if self.options.harmonise:
-            with federation.reporting(progress, "Harmonising", self.rounds() - OTHER_ROUNDS):
+            with federation.reporting(
+                progress, "Harmonising", self.mandate().rounds - OTHER_ROUNDS
+            ):
                 return self._harmonised(coordinator)
         networks, names = named_networks(self.agreement) or networks_of(
             coordinator, centre(coordinator, self.formula, self.edges).design, self.edges
@@ -248,7 +205,7 @@ class Export(Task[ExportOptions, Exported]):
             )
         return saved
 
-    def try_out(self, federation: Federation, progress: Progress) -> None:
+    def preview(self, federation: Federation, progress: Progress) -> None:
         if self.sums:
             self.run(federation, progress)
 
@@ -256,7 +213,7 @@ class Export(Task[ExportOptions, Exported]):
         centred, dynamics = centre(coordinator, self.formula, self.edges), []
         networks, names = networks_of(coordinator, centred.design, self.edges)
         edges, estimable = fitted_model(coordinator, centred.design, self.edges)
-        if self.reads_windows():
+        if self.settings.model.dynamic:
             pairs = self._pairs(networks)
             whole, _ = fitted_model(coordinator, centred.design, pairs)
             spans = np.arange(len(whole.deviation)).reshape(-1, len(pairs.pairs))[1:]
@@ -297,33 +254,34 @@ class Export(Task[ExportOptions, Exported]):
 
     def _at_home(self, result: Exported, sites: Sequence[SiteData]) -> Exported:
         result = result.model_copy(update={"people": sum(len(site.people) for site in sites)})
-        return with_warnings(result, *(w for site in sites for w in self.site_warnings(site)))
+        return result.with_warnings(*(each for site in sites for each in self.review(site)))
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Exported:
         sites = [site.data for site in simulation.sites.values()]
         return self._at_home(super().simulate(simulation, progress), sites)
 
-    def at_site(self, folder: Path, sites: Sequence[Site], result: Exported, at: Address) -> None:
+    def _write_people(self, folder: Path, result: Exported, home: Home) -> None:
         options, shared, alone = self.options, result.harmonisation, None
         require(bool(shared) == options.harmonise, "harmonisation")
         if shared:
             sent = shared.design.formula, shared.measure, shared.fit_on
-            require(sent == self.terms().approved, "harmonisation")
+            require(sent == self.mandate().allowed.approved, "harmonisation")
             shared.check(self.agreement)
             alone = shared.sites[0] if len(shared.sites) == 1 and not options.join else None
         measures = self._pairs(result.networks)
-        measures.check(self.terms())
+        measures.check(self.mandate().allowed)
         require(max(result.networks) < len(result.network_names), "networks")
         # After the last round, a site still has the pairs' measures that it summed.
-        after = at.model_copy(update={"round": self.rounds()})
+        after = home.at.model_copy(update={"round": self.mandate().rounds})
         tables = Tables(self.agreement, measures, result.network_names, shared, alone)
-        tables.write(folder, [(site.data, Memory(site.store, after)) for site in sites])
+        tables.write(folder, [(site.data, Memory(site.store, after)) for site in home.sites])
 
-    def deliver(self, folder: Path, site: Site, result: Exported, at: Address) -> None:
-        at_home = self.for_readers(self._at_home(result, [site.data]), site.data.minimum_group)
-        super().deliver(folder, site, at_home, at)
-
-    def write(self, folder: Path, result: Exported) -> None:
+    def write(self, folder: Path, result: Exported, home: Home | None) -> None:
+        if home and self.scope.planned:
+            (site,) = (each.data for each in home.sites)
+            result = self._at_home(result, [site]).shareable(site.minimum_group)
+        if home:
+            self._write_people(folder, result, home)
         if result.harmonisation and self.scope.exact:
             result.harmonisation.without(result.withheld).write(folder)
         text = render(
@@ -334,6 +292,18 @@ class Export(Task[ExportOptions, Exported]):
             version=versions()["feddose"],
         )
         write_atomically(folder / "README.md", text)
+
+    @staticmethod
+    def summary(result: Exported, out: Path) -> Iterator[Line]:
+        regions, networks = len(result.networks), counted(len(result.network_names), "network")
+        people = counted(result.people or 0, "person", "people")
+        yield f"{people}, {counted(regions * (regions - 1) // 2, 'edge')} and {networks}."
+        if shared := result.harmonisation:
+            kept = ", ".join(shared.design.formula.names) or "no covariate"
+            sites = counted(len(shared.sites), "site")
+            yield f"Harmonised by ComBat, fitted on {shared.fit_on} at {sites}, keeping {kept}."
+            yield "Do not cross-validate a predictor on these values: harmonising first leaks."
+        yield f"Files: {out}\nHow to read them: {out / 'README.md'}"
 
 
 def _with(shared: Harmonisation, *warnings: str) -> Exported:

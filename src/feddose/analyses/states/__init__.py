@@ -1,1 +1,1 @@
-"""``states``: recurring states of connectivity, and the time spent in each."""
+"""Find brain states, and test the time spent in each."""

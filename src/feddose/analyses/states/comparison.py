@@ -9,8 +9,9 @@ import numpy as np
 from pydantic import Field
 from scipy.special import stdtrit
 
+from feddose.analyses.states.options import MOST_STATES
 from feddose.analyses.states.requests import STATES
-from feddose.analyses.states.result import MEASURES, MOST_STATES, GroupTime, StateTest, Tests, known
+from feddose.analyses.states.result import MEASURES, GroupTime, StateTest, Tests, known
 from feddose.analyses.states.windows import long_enough
 from feddose.cohort.disclosure import shareable_parts
 from feddose.cohort.holding import SiteData
@@ -20,7 +21,7 @@ from feddose.core.errors import InputError
 from feddose.core.message import Array, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, RequestTypes, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, RequestTypes, Withheld
 from feddose.federation.state import Memory
 from feddose.stats.estimability import require_estimable
 from feddose.stats.fit import LEVEL, Regression, centre
@@ -59,8 +60,8 @@ class StateTimes(Responses):
     states: Annotated[int, Field(ge=2, le=MOST_STATES)]
     seed: int
 
-    def check(self, terms: Terms) -> None:
-        require(self.seed == terms.seed, "seed")
+    def check(self, allowed: Allowed) -> None:
+        require(self.seed == allowed.seed, "seed")
 
     def size(self, agreement: Agreement) -> int:
         return (len(MEASURES) + 1) * self.states
@@ -105,9 +106,9 @@ class AskGroupTimes(ModelRequest[GroupTimes]):
     def groups(self) -> tuple[str, ...]:
         return self.formula.levels[name] if (name := grouping(self.formula)) else ("everyone",)
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.formula in terms.approved, "formula")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.formula in allowed.approved, "formula")
 
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"powers": Quantity((3, len(self.groups), self.responses.size(agreement)))}

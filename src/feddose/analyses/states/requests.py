@@ -17,7 +17,7 @@ from feddose.cohort.splits import families_of
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Reply, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.study.limits import MOST_NETWORKS
 
@@ -45,9 +45,9 @@ class WindowRequest(Request[Reply], Generic[Reply]):
     def pairs(self) -> int:
         return len(pairs_of(self.networks))
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(len(self.networks) == terms.agreement.regions, "networks")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(len(self.networks) == allowed.agreement.regions, "networks")
         require(self.at.round < MOST_ROUNDS, "round")
 
     def fits(self) -> Mapping[str, Array | None]:

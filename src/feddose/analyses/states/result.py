@@ -6,9 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from feddose.analyses.states.options import MOST_STATES
+from feddose.cohort.disclosure import each_unless_few, unless_few
 from feddose.cohort.networks import pairs_of
 from feddose.core.files import read_json
-from feddose.core.message import Array, Message
+from feddose.core.message import Array, Message, Result
 from feddose.stats.fit import LEVEL
 from feddose.study.limits import MOST_NETWORKS
 from feddose.study.records import Atlas
@@ -16,7 +18,6 @@ from feddose.study.spec.settings import Positive, Settings
 
 SAVED = "states.json"
 MEASURES = ("occupancy", "dwell_seconds")
-MOST_STATES = 20
 
 
 def known(value: float) -> float | None:
@@ -159,7 +160,7 @@ class Tests(Message):
         return [row for row in self.rows if (row.p_corrected or 1) <= LEVEL]
 
 
-class BrainStates(Message):
+class BrainStates(Result):
     """States count from 1. Unless they were saved ones, the commonest is first."""
 
     format_version: Literal[2] = 2
@@ -170,7 +171,6 @@ class BrainStates(Message):
     versions: dict[str, str]
     #: Those whose people are in the sums.
     sites: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
     people: int
     #: In a file it is ``None`` where they are few.
     too_short: int | None
@@ -194,3 +194,10 @@ class BrainStates(Message):
     @property
     def regions(self) -> int:
         return len(self.saved.networks)
+
+    def shareable(self, minimum_group: int) -> Self:
+        counts = {
+            "too_short": unless_few(self.too_short, minimum_group),
+            "excluded": each_unless_few(self.excluded, minimum_group),
+        }
+        return super().shareable(minimum_group).model_copy(update=counts)

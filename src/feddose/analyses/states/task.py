@@ -1,15 +1,14 @@
 """Recurring states of connectivity, the time spent in each, and whether that is noise."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 
-from feddose.analyses.formulas import require_listed_levels, with_formula
+from feddose.analyses.formulas import require_listed_levels
 from feddose.analyses.states.comparison import (
     DEFAULT_TERMS,
     TESTING,
@@ -18,6 +17,7 @@ from feddose.analyses.states.comparison import (
     default_terms,
     testing_requests,
 )
+from feddose.analyses.states.options import MOST_STATES, StatesOptions
 from feddose.analyses.states.requests import (
     EVERYONE,
     HALVES,
@@ -33,33 +33,24 @@ from feddose.analyses.states.requests import (
     WindowRequest,
     fit_name,
 )
-from feddose.analyses.states.result import (
-    MEASURES,
-    MOST_STATES,
-    BrainStates,
-    SavedStates,
-    Tests,
-    read_states,
-)
+from feddose.analyses.states.result import MEASURES, BrainStates, SavedStates, Tests, read_states
 from feddose.analyses.states.search import Search, counts_tried
 from feddose.analyses.states.warnings import doubts
 from feddose.analyses.states.windows import LEAST_WINDOWS, too_short
-from feddose.analyses.task import Requests, Task, with_warnings
-from feddose.cohort.disclosure import unless_few
+from feddose.analyses.task import Home, Mandate, Needs, Resolved, Task
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
-from feddose.connectivity.cache import Kept
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.files import format_table, write_atomically
 from feddose.core.message import require
 from feddose.core.progress import Progress
-from feddose.core.wording import at
+from feddose.core.wording import Line, TextTable, at, counted
 from feddose.federation.coordinator import Federation
-from feddose.federation.request import Request, RequestTypes, Terms
-from feddose.federation.simulation import Simulation, Site
-from feddose.federation.state import Address, Memory
+from feddose.federation.request import Request, RequestTypes
+from feddose.federation.simulation import Simulation
+from feddose.federation.state import Memory
 from feddose.stats.connectome import Edges, named_networks, networks_of, require_few_networks
 from feddose.stats.estimability import check_table, require_estimable
 from feddose.stats.fit import Regression, centre, require_resamples
@@ -69,62 +60,49 @@ from feddose.stats.responses import Included
 from feddose.study.checks.screen import require_series
 from feddose.study.load import Study
 from feddose.study.records import Exclusion
-from feddose.study.spec.settings import Settings, Table
-from feddose.study.tables.participants import beside
+from feddose.study.spec.settings import Settings
 
 #: The step that finds networks where the atlas names none, from the people's plain mean.
 NETWORKS = "networks"
 _NO_TERMS, _EDGES = Formula.adding([]), Edges(measure="correlation")
 
 
-class StatesOptions(Table):
-    #: How many states to find, from 2 to 20. By default it is chosen from 2 to 8.
-    states: Annotated[int, Field(ge=2, le=MOST_STATES, strict=True)] | None = None
-    #: What to test, as for associate. By default diagnosis, age, sex and mean_fd. "" tests nothing.
-    formula: Formula | None = None
-    #: Resamples, for the corrected p-values.
-    permutations: Annotated[int, Field(strict=True)] = 1000
-    #: An earlier run's folder or states.json, to measure people against. A plan holds its content.
-    against: SavedStates | None = None
+class StatesToUse(StatesOptions):
+    """With the states that ``against`` names, so that a site approves the states themselves."""
+
+    saved: SavedStates | None = None
 
 
-class States(Task[StatesOptions, BrainStates]):
+class States(Task[StatesToUse, BrainStates]):
     name = STATES
-    purpose = "find recurring patterns of brain connectivity, and how long people stay in each"
-    options_type = StatesOptions
     needs_diagnosis = False
-    refuses_epsilon = True
 
     @classmethod
-    def proposed(cls, table: dict[str, Any], source: Path) -> dict[str, Any]:
-        options = dict(table)
-        if table.get("formula") == "":
-            options["formula"] = _NO_TERMS
-        elif table.keys() & {"formula", "levels"}:
-            options = with_formula({"formula": " + ".join(DEFAULT_TERMS)} | table, cls.name)
-        if "against" in table:
-            options["against"] = read_states(beside(source, str(table["against"])))
-        return options
-
-    @classmethod
-    def fixed_agreement(cls, options: StatesOptions, asked: Settings) -> Agreement | None:
-        if (saved := options.against) is None:
-            return None
+    def resolve(cls, options: StatesOptions, asked: Settings) -> Resolved[StatesToUse]:
+        if options.against is None:
+            return Resolved(StatesToUse(**dict(options)))
+        saved = read_states(Path(options.against))
         windows = asked.connectivity.model_copy(update={"window": saved.window, "step": saved.step})
         settings = asked.model_copy(update={"connectivity": windows})
-        return Agreement(settings=settings, atlas=saved.atlas)
+        return Resolved(
+            StatesToUse(**dict(options) | {"against": None}, saved=saved),
+            Agreement(settings=settings, atlas=saved.atlas),
+        )
 
-    @property
+    @cached_property
     def formula(self) -> Formula:
         """A lead knows no site's table, so a plan that gives none has all the default terms."""
-        return self.options.formula or Formula.adding(DEFAULT_TERMS)
+        text, levels = self.options.formula, self.options.levels
+        if text is None:
+            return Formula.adding(DEFAULT_TERMS, levels)
+        return Formula.parse(text, levels) if text else _NO_TERMS
 
     def _known_networks(self) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
-        saved = self.options.against
+        saved = self.options.saved
         return (saved.networks, saved.network_names) if saved else named_networks(self.agreement)
 
     def check(self) -> None:
-        saved, count = self.options.against, self.options.states
+        saved, count = self.options.saved, self.options.states
         if saved and count not in (None, len(saved.centroids)):
             raise InputError(
                 f"{len(saved.centroids)} states were saved, and {count} are asked for. Leave out "
@@ -132,9 +110,8 @@ class States(Task[StatesOptions, BrainStates]):
             )
         require_resamples(self.options.permutations)
         require_few_networks(self.agreement.atlas)
-
-    def check_in_consortium(self, others: Sequence[str]) -> None:
-        require_listed_levels(self.formula, self.name)
+        if self.scope.planned:
+            require_listed_levels(self.formula, self.name)
 
     def check_table(self, study: Study) -> None:
         require_series(study, "brain states are found in a scan's windows")
@@ -142,59 +119,52 @@ class States(Task[StatesOptions, BrainStates]):
             with at(study.path):
                 check_table(self.formula, study)
 
-    def reads_windows(self) -> bool:
-        return True
+    def needs(self) -> Needs:
+        return Needs(
+            windows=True,
+            kept={"series"} if self._known_networks() else {"series", "correlations"},
+            columns=self.formula.variables,
+            exclusions=self._too_short,
+        )
 
-    def keeps(self) -> set[Kept]:
-        return {"series"} if self._known_networks() else {"series", "correlations"}
+    def mandate(self) -> Mandate:
+        formula, options = self.formula, self.options
+        requests: dict[str, RequestTypes] = {
+            STATES: [AskWindowMoments, AskExcess, AskStateSums, AskStateMatrices, AskTimeInStates],
+            TESTING: testing_requests(formula),
+        }
+        if not self._known_networks():
+            requests[NETWORKS] = [about(AskMeans, Edges), about(AskProducts, Edges)]
+        tests = Regression(StateTimes(states=MOST_STATES, seed=0), options.permutations)
+        testing = tests.rounds(formula, self.agreement) if formula.terms else 0
+        which = options.saved and f"those saved from {options.saved.study}"
+        return Mandate(
+            purpose="find recurring patterns of brain connectivity, and how long people stay "
+            "in each",
+            requests=requests,
+            allowed=self.scope.allowing(
+                permutations=options.permutations, approved=(formula, _NO_TERMS, _EDGES.measure)
+            ),
+            also_check=self._check_request,
+            rounds=MOST_ROUNDS + 3 + testing + len(blocks(_NO_TERMS, _EDGES.size(self.agreement))),
+            details={
+                "Brain states": str(which or options.states or "2 to 8"),
+                "Formula for the states": str(formula) or "none",
+            },
+        )
 
-    def requests(self) -> Requests:
-        windows: RequestTypes = [
-            AskWindowMoments,
-            AskExcess,
-            AskStateSums,
-            AskStateMatrices,
-            AskTimeInStates,
-        ]
-        own = {STATES: windows, TESTING: testing_requests(self.formula)}
-        means: RequestTypes = [about(AskMeans, Edges), about(AskProducts, Edges)]
-        return own if self._known_networks() else own | {NETWORKS: means}
+    def review(self, site: SiteData) -> list[str]:
+        times = StateTimes(states=2, seed=self.scope.seed)
+        return Included.of(site, self.formula, times).warnings()
 
-    def rounds(self) -> int:
-        tests = Regression(StateTimes(states=MOST_STATES, seed=0), self.options.permutations)
-        testing = tests.rounds(self.formula, self.agreement) if self.formula.terms else 0
-        return MOST_ROUNDS + 3 + testing + len(blocks(_NO_TERMS, _EDGES.size(self.agreement)))
-
-    def summed_columns(self) -> list[str]:
-        return self.formula.variables
-
-    def _included(self, site: SiteData) -> Included:
-        return Included.of(site, self.formula, StateTimes(states=2, seed=self.scope.seed))
-
-    def check_at_site(self, site: SiteData) -> None:
-        self._included(site)
-
-    def site_warnings(self, site: SiteData) -> list[str]:
-        return self._included(site).warnings()
-
-    def particulars(self) -> dict[str, str]:
-        saved = self.options.against
-        found = f"those saved from {saved.study}" if saved else self.options.states or "2 to 8"
-        return {"Brain states": str(found), "Formula for the states": str(self.formula) or "none"}
-
-    def terms(self) -> Terms:
-        approved = self.formula, _NO_TERMS, _EDGES.measure
-        return replace(super().terms(), permutations=self.options.permutations, approved=approved)
-
-    def admit(self, request: Request[Any]) -> None:
-        super().admit(request)
+    def _check_request(self, request: Request[Any]) -> None:
         if isinstance(request, ModelRequest):
             holder: Any = request.design if isinstance(request, BlockRequest) else request
             formula = _NO_TERMS if request.at.method == NETWORKS else self.formula
             require(holder.formula == formula, "formula")
         if not isinstance(request, WindowRequest):
             return
-        saved, networks = self.options.against, self._known_networks()
+        saved, networks = self.options.saved, self._known_networks()
         require(networks is None or request.networks == networks[0], "networks")
         counts = [len(saved.centroids)] if saved else counts_tried(self.options.states)
         parts, starts = ([EVERYONE], [0]) if saved else ([EVERYONE, *HALVES], range(STARTS))
@@ -206,7 +176,7 @@ class States(Task[StatesOptions, BrainStates]):
                 require(shaped and centroids.dtype == np.float64, "centroids")
                 require(saved is None or np.array_equal(centroids, saved.centroids), "centroids")
 
-    def with_exclusions(self, cohort: Cohort) -> Cohort:
+    def _too_short(self, cohort: Cohort) -> list[Exclusion]:
         settings, left = self.settings.connectivity, []
         reason = (
             f"brain states need {LEAST_WINDOWS} windows in a run, and {2 * settings.window:g} s of "
@@ -218,17 +188,19 @@ class States(Task[StatesOptions, BrainStates]):
             left += [Exclusion(row.participant_id, row.site, "too short", which + reason)] * sum(
                 short
             )
-        return replace(cohort, excluded=(*cohort.excluded, *left))
+        return left
 
-    def settled(self, cohort: Cohort) -> StatesOptions:
-        rows = rows_of(cohort.people)
-        formula = (self.options.formula or Formula.adding(default_terms(rows))).settled(rows)
-        if formula.terms:
+    def prepare(self, cohort: Cohort) -> tuple[StatesToUse, Cohort]:
+        rows, text, formula = rows_of(cohort.people), self.options.formula, self.formula
+        if text is None and not self.options.levels:
+            formula = Formula.adding(default_terms(rows))
+        if (formula := formula.settled(rows)).terms:
             require_estimable(formula, rows)
-        return self.options.model_copy(update={"formula": formula})
+        stated = {"formula": text or str(formula), "levels": formula.levels}
+        return self.options.model_copy(update=stated), cohort
 
     def run(self, federation: Federation, progress: Progress) -> BrainStates:
-        split, against = Split(seed=self.scope.seed), self.options.against
+        split, against = Split(seed=self.scope.seed), self.options.saved
         if not (known := self._known_networks()):
             finding = federation.coordinator(NETWORKS, split)
             known = networks_of(finding, centre(finding, _NO_TERMS, _EDGES).design, _EDGES)
@@ -274,25 +246,16 @@ class States(Task[StatesOptions, BrainStates]):
             tests=tests,
             matrices=matrices,
         )
-        return with_warnings(result, *doubts(result, found.fit, federation))
+        return result.with_warnings(*doubts(result, found.fit, federation))
 
     def simulate(self, simulation: Simulation, progress: Progress) -> BrainStates:
         excluded = simulation.cohort.excluded_kinds()
         return super().simulate(simulation, progress).model_copy(update={"excluded": excluded})
 
-    def for_readers(self, result: BrainStates, minimum: int) -> BrainStates:
-        counts = {
-            "too_short": unless_few(result.too_short, minimum),
-            "excluded": {kind: unless_few(n, minimum) for kind, n in result.excluded.items()},
-        }
-        return super().for_readers(result, minimum).model_copy(update=counts)
-
-    def at_site(
-        self, folder: Path, sites: Sequence[Site], result: BrainStates, at: Address
-    ) -> None:
+    def _write_people(self, folder: Path, home: Home) -> None:
         rows, count = [], 0
-        for site in sites:
-            kept = Memory(site.store, at).final(at.split)
+        for site in home.sites:
+            kept = Memory(site.store, home.at).final(home.at.split)
             if "stays" not in kept:
                 continue
             count = kept["stays"].shape[1]
@@ -305,8 +268,43 @@ class States(Task[StatesOptions, BrainStates]):
         header = ["participant_id", "site", "state", *MEASURES, "stays", *moves]
         write_atomically(folder / "people.tsv", format_table(header, rows), private=True)
 
-    def write(self, folder: Path, result: BrainStates) -> None:
+    def write(self, folder: Path, result: BrainStates, home: Home | None) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.analyses.states.report import write_states
 
+        if home:
+            self._write_people(folder, home)
         write_states(folder, result)
+
+    @staticmethod
+    def summary(result: BrainStates, out: Path) -> Iterator[Line]:
+        from feddose.report.page import number, p_value
+
+        whom = (
+            f"{counted(result.people, 'person', 'people')} at {counted(len(result.sites), 'site')}"
+        )
+        count, short = len(result.states), result.too_short
+        yield f"{result.study}: {count} states in {whom}, and {short:,} too short"
+        if noise := result.surrogates:
+            yield f"{noise.verdict}: {noise.excess}, and without spikes {noise.without_spikes}."
+            if noise.excess.found:
+                yield (
+                    "An excess does not show that the brain changes state. Head motion gives "
+                    "one too."
+                )
+        yield TextTable(
+            [
+                "State",
+                "Occupancy",
+                "Like the saved state (r)" if result.against else "Between halves (r)",
+            ],
+            (
+                [str(at), f"{own.occupancy:.1%}", number(own.repeatability, ".2f")]
+                for at, own in enumerate(result.states, 1)
+            ),
+        )
+        for row in result.tests.significant:
+            estimate = f"{number(row.estimate, '+.3g')}, corrected p = {p_value(row.p_corrected)}"
+            yield f"{row.term}: {row.measure} of state {row.state}, {estimate}"
+        if result.tests.rows and not result.tests.significant:
+            yield f"No occupancy or dwell time goes significantly with {result.tests.formula}."

@@ -1,1 +1,1 @@
-"""``train``: one model, trained on everybody."""
+"""Train one model on all of a study, and save it."""

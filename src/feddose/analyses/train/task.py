@@ -1,17 +1,26 @@
 """One model, trained on everybody."""
 
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 
-from feddose.analyses.task import UNCITED, Requests, Task, with_warnings
+from feddose.analyses.scoring import (
+    needs_of_methods,
+    notices_of_methods,
+    require_federated,
+    rounds_of_methods,
+)
+from feddose.analyses.task import UNCITED, Home, Mandate, Needs, Task
+from feddose.analyses.train.options import TrainOptions
 from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import Cohort
 from feddose.cohort.questions import require_private_forms
+from feddose.cohort.setup import Guarantee
 from feddose.core.errors import InputError, warn
 from feddose.core.files import format_table, write_atomically
-from feddose.core.message import Message
+from feddose.core.message import Result
 from feddose.core.progress import Progress
-from feddose.core.wording import at, some
+from feddose.core.wording import Line, at, some
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import (
     DESCRIBING,
@@ -32,31 +41,19 @@ from feddose.learning.private.budget import (
 )
 from feddose.learning.scoring.results import Results, read_results
 from feddose.learning.trained import Model, SavedModel, convergence_warnings, write_model
-from feddose.study.spec.settings import Table
 
 
-class TrainOptions(Table):
-    #: The method to train.
-    method: str = "feddose"
-
-
-class Trained(Message):
+class Trained(Result):
     model: Model
     card: str
-    warnings: tuple[str, ...]
+    guarantee: Guarantee | None
 
 
 class Train(Task[TrainOptions, Trained]):
     """Its cards are imported late: they bring Matplotlib, which a site needs only at the end."""
 
     name = "train"
-    options_type = TrainOptions
     is_handed_on = True
-    _cited: tuple[Path, Results] | None = None
-
-    @property
-    def purpose(self) -> str:  # type: ignore[override]
-        return f"train a model that {self.settings.aim}"
 
     @property
     def method(self) -> str:
@@ -66,38 +63,54 @@ class Train(Task[TrainOptions, Trained]):
         require_trainable(self.options.method)
         if self.agreement.guarantee:
             require_private_forms(self.settings, evaluating=False)
-        # A method that cannot keep the settings refuses them as it is made.
-        find_method(self.method)(self.agreement)
+        self.needs()
+        if self.scope.planned:
+            require_federated([self.method])
+        self._check_cited()
 
-    def methods(self) -> tuple[str, ...]:
-        return (self.method,)
+    @cached_property
+    def _cited(self) -> Results | None:
+        path = self.scope.cited_results
+        return None if path is None else read_results(path)
 
-    def requests(self) -> Requests:
-        fit = {self.method: find_method(self.method)(self.agreement).requests()}
-        return fit if self.agreement.guarantee else {DESCRIBING: [Describe]} | fit
+    def _check_cited(self, described: Mapping[str, Description] | None = None) -> None:
+        """Refuse results that are known not to fit the card, before the sites are asked anything.
 
-    def rounds(self) -> int:
-        if self.agreement.guarantee:
-            # Less the round in which held-out people would be scored.
-            return find_method(self.method)(self.agreement).expected_rounds(1) - 1
-        return super().rounds()
-
-    def rho(self) -> float | None:
-        return fit_rho(self.agreement.guarantee) if self.agreement.guarantee else None
-
-    def citing(self, results: Path) -> None:
-        """Refuse all that is known to be wrong with them before the sites are asked anything."""
+        On one machine the sites are known only once the scans are read.
+        """
+        if (cited := self._cited) is None or not self.scope.sites:
+            return
         from feddose.report.card import require_matching
 
-        found = read_results(results)
-        with at(results):
-            require_matching(found, self.method, self.agreement, found.sites)
-            if {*found.sites, *found.dropped_sites} != set(self.scope.sites):
+        with at(str(self.scope.cited_results)):
+            require_matching(cited, self.method, self.agreement, cited.sites)
+            if {*cited.sites, *cited.dropped_sites} != set(self.scope.sites):
                 raise InputError(
-                    f"it was measured on other sites, {some(found.sites, 20)}, which are not the "
+                    f"it was measured on other sites, {some(cited.sites, 20)}, which are not the "
                     "plan's sites or the study's. Evaluate this study."
                 )
-        self._cited = results, found
+            if described:
+                require_matching(cited, self.method, self.agreement, described)
+
+    def needs(self) -> Needs:
+        return needs_of_methods([self.method], self.agreement)
+
+    def mandate(self) -> Mandate:
+        method, guarantee = find_method(self.method)(self.agreement), self.agreement.guarantee
+        fit = {self.method: method.requests()}
+        # A private fit is counted exactly, and lacks the round that scores held-out people.
+        private_rounds = method.expected_rounds(1) - 1
+        return Mandate(
+            purpose=f"train a model that {self.settings.aim}",
+            requests=fit if guarantee else {DESCRIBING: [Describe]} | fit,
+            allowed=self.scope.allowing(),
+            rounds=private_rounds
+            if guarantee
+            else rounds_of_methods([self.method], self.agreement, 1),
+            rho=fit_rho(guarantee) if guarantee else None,
+            methods=(self.method,),
+            notices=notices_of_methods([self.method]),
+        )
 
     def _described(self, federation: Federation) -> dict[str, Description]:
         if self.agreement.guarantee:
@@ -112,7 +125,7 @@ class Train(Task[TrainOptions, Trained]):
         if not (guarantee or self.agreement.outcome.is_number):
             people, share = model.setup.people, model.setup.case_share
             require_both_classes(people, round(share * people), federation.minimum_group)
-        if not (guarantee or self.reads_windows()):
+        if not (guarantee or self.needs().windows):
             # The model is then the same whether its sites hold series or matrices.
             model = model.model_copy(update={"setup": model.setup.of_whole_scan()})
         found = convergence_warnings(model.method, model.facts)
@@ -120,7 +133,7 @@ class Train(Task[TrainOptions, Trained]):
             found = budget_warnings(
                 guarantee, self.settings, model.setup.people, self.scope.epsilon_in_all
             )
-        saved, results = SavedModel(self.agreement, model), self._cited and self._cited[1]
+        saved, results = SavedModel(self.agreement, model), self._cited
         card_with = partial(
             model_card,
             saved,
@@ -134,9 +147,9 @@ class Train(Task[TrainOptions, Trained]):
             # Results that prove unfit are left off, rather than lose the training.
             card = card_with()
             found.append(f"{UNCITED}: {error}")
-        return Trained(model=model, card=card, warnings=tuple(found))
+        return Trained(model=model, card=card, guarantee=guarantee, warnings=tuple(found))
 
-    def prepare(self, cohort: Cohort) -> Cohort:
+    def prepare(self, cohort: Cohort) -> tuple[TrainOptions, Cohort]:
         if self.agreement.guarantee or self.agreement.outcome.is_number:
             cohort.require_learnable()
         if guarantee := self.agreement.guarantee:
@@ -146,30 +159,23 @@ class Train(Task[TrainOptions, Trained]):
             people = cohort.people
             require_both_classes(len(people), int(people.labels.sum()), cohort.minimum_group)
         warn(cohort_warnings(cohort))
-        return cohort
+        return self.options, cohort
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Trained:
-        from feddose.report.card import require_matching
-
         if self._cited:
-            path, results = self._cited
-            sites = self._described(simulation.federation)
-            with at(path):
-                require_matching(results, self.method, self.agreement, sites)
+            self._check_cited(self._described(simulation.federation))
         trained = self.run(simulation.federation, progress)
         if self.agreement.guarantee:
             # Those on the budget came before it was spent.
             trained = trained.model_copy(update={"warnings": ()})
-        return with_warnings(trained, *simulation.cohort.warnings)
+        return trained.with_warnings(*simulation.cohort.warnings)
 
-    def deliver(self, folder: Path, site: Site, result: Trained, at: Address) -> None:
-        """The global model, the site's own, and what each makes of the site's people."""
+    def _write_own_model(self, folder: Path, site: Site, model: Model, at: Address) -> None:
+        """A site's own model, and what it and the global one make of the site's people."""
         from feddose.report.card import write_site_card
 
-        (model := result.model).check(self.terms(), self.method)
         data, method = site.data, find_method(self.method)(self.agreement)
-        people, state = data.people, Memory(site.store, at).final(at.split)
-        self.write(folder / "model", result)
+        people, state = data.people, Memory(site.store, at).final(at.split, self.method)
         own = method.own_model(model, people, state, data.device)
         # The site's own is fitted to its people without noise, so it must claim no guarantee.
         exact = self.agreement.model_copy(update={"guarantee": None})
@@ -196,8 +202,22 @@ class Train(Task[TrainOptions, Trained]):
         header = ["participant_id", true, outcome.heading, f"site_{outcome.heading}"]
         write_atomically(folder / "predictions.tsv", format_table(header, rows))
 
-    def write(self, folder: Path, result: Trained) -> None:
+    def write(self, folder: Path, result: Trained, home: Home | None) -> None:
         from feddose.report.card import write_card
 
-        write_model(folder, SavedModel(self.agreement, result.model))
-        write_card(folder, result.model, result.card)
+        if home:
+            (site,) = home.sites
+            result.model.check(self.scope.allowing(), self.method)
+            self.write(folder / "model", result, None)
+            self._write_own_model(folder, site, result.model, home.at)
+        else:
+            write_model(folder, SavedModel(self.agreement, result.model))
+            write_card(folder, result.model, result.card)
+
+    @staticmethod
+    def summary(result: Trained, out: Path) -> Iterator[Line]:
+        from feddose.report.card import CARD
+        from feddose.report.leak import sharing_in_words
+
+        yield sharing_in_words(result.guarantee)
+        yield f"Model: {out}\nModel card: {out / CARD}"

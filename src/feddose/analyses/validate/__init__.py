@@ -1,1 +1,1 @@
-"""``validate``: a finished model, scored unchanged on other people."""
+"""Score a saved model, unchanged, on another study."""

@@ -2,14 +2,21 @@
 its digest."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from feddose.analyses.evaluate.run import CONFOUNDS, method_warnings, site_warnings
-from feddose.analyses.scoring import ScoringTask
-from feddose.analyses.task import Requests, with_warnings
+from feddose.analyses.scoring import (
+    require_listed_groups,
+    rounds_of_methods,
+    summary_of_results,
+    write_predictions,
+    write_results,
+)
+from feddose.analyses.task import Home, Mandate, Needs, Resolved, Task
+from feddose.analyses.validate.options import ValidateOptions
 from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.outcome import Scale
@@ -20,10 +27,10 @@ from feddose.core.compute import versions
 from feddose.core.errors import InputError
 from feddose.core.message import arrays_in, require
 from feddose.core.progress import Progress
-from feddose.core.wording import Caution
+from feddose.core.wording import Caution, Line
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import DESCRIBING, Describe, describe_sites
-from feddose.federation.request import Done, Request, RequestTypes, Terms
+from feddose.federation.request import Allowed, Done, Request, RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method, scorer_of
@@ -44,10 +51,9 @@ from feddose.learning.scoring.results import (
     Validation,
     flow_of,
 )
-from feddose.learning.trained import FOLLOWING, Model, read_model
+from feddose.learning.trained import FOLLOWING, Model, frozen_agreement, read_model
 from feddose.study.cells import column_key
-from feddose.study.spec.settings import Settings, Table
-from feddose.study.tables.participants import beside
+from feddose.study.spec.settings import Settings
 
 #: In place of a fold's name, in the table of predictions.
 FOLD = "all"
@@ -77,23 +83,6 @@ def model_digest(model: Model) -> str:
     return digest.hexdigest()
 
 
-def frozen_agreement(trained: Agreement, asked: Settings) -> Agreement:
-    """The model's atlas and settings, with the new study's selection and groups, and its name for
-    the model's number.
-
-    A privacy guarantee is of the training people, and says nothing of those scored here.
-    """
-    own = trained.settings
-    analysis = own.analysis.model_copy(update={"only": asked.analysis.only, "adjust_for": ()})
-    reporting = asked.reporting.model_copy(update={"permutations": 0, "learning_curve": False})
-    outcome = own.outcome
-    if outcome.column and asked.outcome.column:
-        outcome = outcome.model_copy(update={"column": asked.outcome.column})
-    changes = {"analysis": analysis, "reporting": reporting, "outcome": outcome}
-    settings = own.model_copy(update=changes)
-    return Agreement(settings=settings, atlas=trained.atlas)
-
-
 def everybody(seed: int, sites: tuple[str, ...]) -> Split:
     return Split(seed=seed, held_out_sites=tuple(sorted(sites)))
 
@@ -106,9 +95,9 @@ class ScoreFrozen(Request[Done]):
     summed = False
     model: Model
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.model.check(replace(terms, sites=self.model.setup.sites), self.at.method)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.model.check(replace(allowed, sites=self.model.setup.sites), self.at.method)
 
     def answer(self, site: SiteData, memory: Memory) -> Done:
         method = scorer_of(self.at.method, site.agreement)
@@ -235,68 +224,52 @@ def run_validation(
     )
 
 
-class ValidateOptions(Table):
-    #: The model's folder, on the lead's machine. The plan holds its digest instead.
-    model: str
+class ModelToValidate(ValidateOptions):
+    """With what a site must know of the model, which it gets only when it is asked to score."""
+
     method: str
     digest: str
 
-    @classmethod
-    def of(cls, folder: Path) -> "ValidateOptions":
-        model = read_model(folder).model
-        return cls(model=str(folder.resolve()), method=model.method, digest=model_digest(model))
 
-
-class Validate(ScoringTask[ValidateOptions]):
+class Validate(Task[ModelToValidate, Results]):
     name = "validate"
-    purpose = "measure how well a finished model scores these people"
-    options_type = ValidateOptions
 
     @classmethod
-    def proposed(cls, table: dict[str, Any], source: Path) -> dict[str, Any]:
-        if list(table) != ["model"] or not isinstance(table["model"], str):
-            raise InputError('[tasks.validate] has one key. Write model = "FOLDER".')
-        return dict(ValidateOptions.of(beside(source, table["model"])))
+    def resolve(cls, options: ValidateOptions, asked: Settings) -> Resolved[ModelToValidate]:
+        saved = read_model(folder := Path(options.model).resolve())
+        digest = model_digest(saved.model)
+        resolved = ModelToValidate(model=folder, method=saved.model.method, digest=digest)
+        return Resolved(resolved, frozen_agreement(saved.agreement, asked), {"model": digest})
 
-    @classmethod
-    def fixed_agreement(cls, options: ValidateOptions, asked: Settings) -> Agreement:
-        return frozen_agreement(read_model(Path(options.model)).agreement, asked)
-
-    @classmethod
-    def file_digests(cls, options: ValidateOptions) -> dict[str, str]:
-        return {"model": options.digest}
-
-    def check_in_consortium(self, others: Sequence[str]) -> None:
-        """Nothing is trained, so a pooled control's model will do."""
-        find_method(self.options.method)
-        if others:
+    def check(self) -> None:
+        """Nothing is trained, so a pooled control's model will do in a consortium too."""
+        if self.scope.planned:
+            find_method(self.options.method)
+            require_listed_groups(self.settings)
+        if len(self.scope.planned) > 1:
             raise InputError("validate takes its settings from its model. Give it its own plan.")
-        self.require_listed_groups()
 
-    def methods(self) -> tuple[str, ...]:
-        return (self.options.method,)
+    def needs(self) -> Needs:
+        return Needs(windows=scorer_of(self.options.method, self.agreement).reads_windows)
 
-    def reads_windows(self) -> bool:
-        return scorer_of(self.options.method, self.agreement).reads_windows
+    @property
+    def _split(self) -> Split:
+        return everybody(self.scope.seed, self.scope.sites)
 
-    def requests(self) -> Requests:
+    def mandate(self) -> Mandate:
+        method, splits = self.options.method, [self._split]
         scoring: RequestTypes = [ScoreFrozen, *tallies(self.agreement.outcome), AskCharacteristics]
-        return {DESCRIBING: [Describe], self.options.method: scoring}
+        return Mandate(
+            purpose="measure how well a finished model scores these people",
+            requests={DESCRIBING: [Describe], method: scoring},
+            allowed=self.scope.allowing(splits, are_all_splits=lambda asked: list(asked) == splits),
+            also_check=self._require_approved_model,
+            rounds=rounds_of_methods([method], self.agreement, 1),
+            methods=(method,),
+            details={"Model to validate": self.options.digest},
+        )
 
-    def splits(self) -> list[Split]:
-        return [everybody(self.scope.seed, self.scope.sites)]
-
-    def particulars(self) -> dict[str, str]:
-        return {"Model to validate": self.options.digest}
-
-    def notices(self) -> list[str]:
-        return []
-
-    def terms(self) -> Terms:
-        return replace(super().terms(), are_all_splits=lambda asked: list(asked) == self.splits())
-
-    def admit(self, request: Request[Any]) -> None:
-        super().admit(request)
+    def _require_approved_model(self, request: Request[Any]) -> None:
         if isinstance(request, ScoreFrozen):
             require(model_digest(request.model) == self.options.digest, "model", "method")
 
@@ -310,19 +283,19 @@ class Validate(ScoringTask[ValidateOptions]):
         return model
 
     def run(self, federation: Federation, progress: Progress) -> Results:
-        (split,), study, command = self.splits(), self.scope.study, self.scope.command
+        split, study, command = self._split, self.scope.study, self.scope.command
         return run_validation(federation, self._model(), split, study=study, command=command)
 
-    def try_out(self, federation: Federation, progress: Progress) -> None:
+    def preview(self, federation: Federation, progress: Progress) -> None:
         """The replies have the same form whichever model scored, and a site has none yet."""
         fit = federation.coordinator(CONFOUNDS, Split(seed=self.scope.seed))
         model = find_method(CONFOUNDS)(self.agreement).fit(fit)
-        run_validation(federation, model, *self.splits(), study=self.scope.study)
+        run_validation(federation, model, self._split, study=self.scope.study)
 
-    def prepare(self, cohort: Cohort) -> Cohort:
+    def prepare(self, cohort: Cohort) -> tuple[ModelToValidate, Cohort]:
         if cohort.agreement.outcome.is_number:
             cohort.require_learnable()
-        return with_groups_spelled_out(cohort)
+        return self.options, with_groups_spelled_out(cohort)
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Results:
         results = self.run(simulation.federation, progress)
@@ -337,7 +310,13 @@ class Validate(ScoringTask[ValidateOptions]):
             "Some scans are unlike the training scans. The note of feddose predict says which."
         )
         found = (Caution(each, general) for each in unlike_warnings(unlike, "feddose predict's"))
-        return with_warnings(results, *found, *simulation.cohort.warnings)
+        return results.with_warnings(*found, *simulation.cohort.warnings)
 
-    def named_splits(self, results: Results) -> list[tuple[str, Split]]:
-        return [(FOLD, split) for split in self.splits()]
+    def write(self, folder: Path, result: Results, home: Home | None) -> None:
+        if home:
+            write_predictions(folder, result, home, [self.options.method], [(FOLD, self._split)])
+        write_results(folder, result)
+
+    @staticmethod
+    def summary(result: Results, out: Path) -> Iterator[Line]:
+        return summary_of_results(result, out)

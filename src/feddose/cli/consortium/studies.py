@@ -48,7 +48,8 @@ def print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
         # On one line, so that the lead's words cannot pass for another line of ours.
         say(f"{title}: {' '.join(str(stated or 'not stated').split())}")
     for task in plan.all_tasks():
-        fits = f"{', '.join(task.methods())}; fits of each: {task.fits()}; " * bool(task.methods())
+        methods, count = task.mandate().methods, task.mandate().fits
+        fits = f"{', '.join(methods)}; fits of each: {count}; " * bool(methods)
         say(f"Task {task.name}: {fits}{protection_of(plan, task.name)}")
     if plan.exact_tasks():
         say(f"This plan is exact. {EXACT_RISK}")

@@ -99,7 +99,10 @@ def run(
     if task not in agreed.tasks.names():
         raise InputError(f"{plan} has no task {quote(task)}. It has {some(agreed.tasks.names())}.")
     if results is not None:
-        agreed.task(task).citing(Path(results))
+        citing = agreed.task(task, cited_results=Path(results))
+        if not citing.is_handed_on:
+            raise InputError(f"--results is for the card of a model, and {task} makes none.")
+        citing.check()
     # A job goes on without its command, if that was killed.
     for other in _statuses(lead)[0].values():
         if other.state == "running" and Path(other.out).resolve() == Path(out).resolve():

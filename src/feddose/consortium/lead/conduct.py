@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -137,13 +138,17 @@ class _Attempt:
             }
             coordinator.collect_each({k: Introduce(consents=own) for k, own in proofs.items()})
 
-    def cite(self, task: Task[Any, Any]) -> list[str]:
+    def checked_task(self) -> tuple[Task[Any, Any], str | None]:
+        """The run's task, and why it cites no results, if those that were given prove unfit."""
+        scope = {"files": self.run.lead.files(), "epsilon_in_all": self.plan.total_epsilon()}
+        make = partial(self.plan.task, self.status.task, **scope)
+        if not self.status.figures:
+            return make(), None
         try:
-            if self.status.figures:
-                task.citing(self.run.figures)
+            (task := make(cited_results=self.run.figures)).check()
         except InputError as error:
-            return [f"{UNCITED}: {str(error).replace(str(self.run.figures), 'their file')}"]
-        return []
+            return make(), f"{UNCITED}: {str(error).replace(str(self.run.figures), 'their file')}"
+        return task, None
 
     def carry_out(self) -> None:
         # A job that was killed while it wrote its results may have left some.
@@ -151,16 +156,15 @@ class _Attempt:
             shutil.rmtree(leftover, ignore_errors=True)
         with one_thread_each(), new_folder(self.run.result, private=True) as staging:
             self.federation.among_same_sites(self.greet)
-            scope = {"files": self.run.lead.files(), "epsilon_in_all": self.plan.total_epsilon()}
-            task, federation = self.plan.task(self.status.task, **scope), self.federation
-            found = [why_unsealed(self.plan), *self.cite(task)]
+            (task, uncited), federation = self.checked_task(), self.federation
+            found = [why_unsealed(self.plan), uncited]
             result = federation.among_same_sites(lambda: task.run(federation, self.on_progress))
-            result = task.for_readers(result, federation.minimum_group)
+            result = result.shareable(federation.minimum_group)
             # A site that leaves now was in every sum, so the results stand.
             with suppress(SiteDroppedError):
-                closing = Close.enclosing(task.for_sites(result), task.last_address(federation))
-                federation.coordinator(closing.at.method, closing.at.split).collect(closing)
-            task.write(staging, result)
+                end = federation.coordinator(task.name, task.scope.everybody)
+                end.collect(Close.enclosing(result.for_sites(), end.address))
+            task.write(staging, result, None)
             self.run.update(warnings=tuple(filter(None, [*found, *result.warnings])))
             self.plan.write(staging / "plan.json")
 

@@ -8,7 +8,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from feddose.analyses.catalogue import DEFAULT_TASK, find_task
+from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
+from feddose.analyses.running import table_of
+from feddose.analyses.task import Resolved
 from feddose.cohort.setup import Agreement
 from feddose.consortium.lead.access import sealed
 from feddose.consortium.shared.folders import LeadFolder
@@ -16,11 +18,12 @@ from feddose.consortium.shared.plan import VERSIONS, Plan, Tasks
 from feddose.consortium.shared.records import Record, read_record, read_tables, validated
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
+from feddose.core.options import Table
 from feddose.core.wording import at, listed, quote, some, suggestion
 from feddose.study.limits import REGIONS
 from feddose.study.load import parse_settings, read_atlas
 from feddose.study.records import Atlas
-from feddose.study.spec.settings import Settings, Table
+from feddose.study.spec.settings import Settings
 from feddose.study.tables.participants import beside
 from feddose.study.tables.selection import names_somebody
 
@@ -84,16 +87,24 @@ def _atlas(path: Path, tables: dict[str, object]) -> Atlas:
     )
 
 
-def _tasks(path: Path, tables: object) -> Tasks:
+def _resolved(path: Path, tables: object, asked: Settings) -> dict[str, Resolved[Table]]:
     if not (isinstance(tables, dict) and all(isinstance(own, dict) for own in tables.values())):
-        raise InputError(f"{path}: give each task a table, such as [tasks.{DEFAULT_TASK.name}].")
+        raise InputError(f"{path}: give each task a table, such as [tasks.{DEFAULT_TASK}].")
+    resolved = {}
     with at(path):
-        return Tasks({name: find_task(name).proposed(own, path) for name, own in tables.items()})
+        for name, typed in tables.items():
+            analysis = find_analysis(name)
+            table = table_of(analysis, typed, path)
+            options = validated(analysis.table_type, table, within=("tasks", name))
+            resolved[name] = analysis.task().resolve(options, asked)
+    return resolved
 
 
-def _agreement(path: Path, tables: dict[str, object], tasks: Tasks, asked: Settings) -> Agreement:
-    for name, options in tasks.root.items():
-        if fixed := find_task(name).fixed_agreement(options, asked):
+def _agreement(
+    path: Path, tables: dict[str, object], tasks: Mapping[str, Resolved[Table]], asked: Settings
+) -> Agreement:
+    for name, task in tasks.items():
+        if fixed := task.agreement:
             given = {"regions", *asked.model_fields_set} & tables.keys()
             if keys := ", ".join(sorted(given - {"reporting", "analysis"})):
                 raise InputError(f"{path}: the model to {name} fixes {keys}. Remove that.")
@@ -134,7 +145,8 @@ def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -
         raise InputError(f"{path}: a lead's study file has no key {quote(key)}.{advice}")
     shared = {key: table for key, table in tables.items() if key in Settings.model_fields}
     settings = parse_settings(shared, source=str(path))
-    tables["tasks"] = tasks = _tasks(path, tables.get("tasks", {DEFAULT_TASK.name: {}}))
+    tasks = _resolved(path, tables.get("tasks", {DEFAULT_TASK: {}}), settings)
+    tables["tasks"] = Tasks({name: task.options for name, task in tasks.items()})
     agreement = _agreement(path, tables, tasks, settings)
     if not members:
         raise InputError("The consortium has no site yet. Run feddose consortium admit first.")
@@ -162,7 +174,7 @@ def without_paths(plan: Plan, lead: LeadFolder) -> Plan:
     """With a digest in place of each of the lead's paths, which its folder notes."""
     tables = {}
     for name, options in plan.tasks.root.items():
-        digests = find_task(name).file_digests(options)
+        digests = find_analysis(name).task().resolve(options, plan.agreement.settings).digests
         for key, digest in digests.items():
             write_atomically(lead.file_paths / digest, os.fsencode(getattr(options, key)))
         tables[name] = options.model_copy(update=digests)

@@ -13,7 +13,7 @@ from pydantic import Field
 from feddose.consortium.shared.records import Record, read_record
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.message import added
-from feddose.study.spec.settings import Table
+from feddose.core.options import Table
 
 MOST_SITES = 100
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from feddose.analyses.explain.groups import FOLDS
 from feddose.analyses.task import Close as Close
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.plan import Plan
@@ -143,9 +142,9 @@ def largest_message(plan: Plan) -> int:
     """In bytes: room for the heads or effects, a baseline's weights, or a task's result."""
     settings, (channels, edges) = plan.agreement.settings, plan.agreement.feature_shape
     groups = settings.training.inner_folds + len(settings.reporting.age_bands)
-    rows = 8 * (groups + 1) + 2 * FOLDS
+    rows = 8 * (groups + 1)
     numbers = edges * (channels * rows + 2 * settings.baselines.width)
-    numbers += max(task.result_numbers() for task in plan.all_tasks())
+    numbers += max(each.result_numbers for each in plan.mandates())
     return min(16 * MEGABYTE + 8 * numbers, _LARGEST_MESSAGE)
 
 

@@ -13,48 +13,38 @@ from pydantic import (
     RootModel,
     StringConstraints,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
-from feddose.analyses.catalogue import ALWAYS_NAMED, DEFAULT_TASK, find_task
-from feddose.analyses.task import Scope, Task
+import feddose.learning.methods  # noqa: F401  # A site needs PyTorch before one_thread_each.
+from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
+from feddose.analyses.task import Mandate, Scope, Task, options_type
 from feddose.cohort.setup import Agreement, Guarantee
 from feddose.consortium.shared.folders import MOST_SITES, Name
 from feddose.consortium.shared.records import Record, read_record, validated
 from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing, in_fours
 from feddose.core.errors import InputError
 from feddose.core.message import added
+from feddose.core.options import Table
 from feddose.core.wire import PROTOCOL_VERSION
 from feddose.core.wording import at
 from feddose.federation.noise import epsilon_of
 from feddose.federation.request import Request
 from feddose.learning.private.budget import fit_rho, guarantee_of
 from feddose.study.limits import REGIONS
-from feddose.study.spec.settings import Table
 
 
 class Tasks(RootModel[dict[str, Any]]):
-    """Each task's options, by its name, which is also an attribute."""
+    """Each task's options, by its name."""
 
     @field_validator("root")
     @classmethod
     def _typed(cls, tables: dict[str, Any]) -> dict[str, Table]:
-        names = dict.fromkeys([*ALWAYS_NAMED, *sorted(tables)])
-        given = {name: tables[name] for name in names if tables.get(name) is not None}
         return {
-            name: validated(find_task(name).options_type, table, within=("tasks", name))
-            for name, table in given.items()
+            name: validated(options_type(find_analysis(name).task()), table, within=("tasks", name))
+            for name, table in sorted(tables.items())
+            if table is not None
         }
-
-    @model_serializer
-    def _as_released(self) -> dict[str, Any]:
-        return dict.fromkeys(ALWAYS_NAMED) | self.root
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self.root.get(name.removesuffix("_"))
 
     def names(self) -> list[str]:
         return list(self.root)
@@ -136,25 +126,29 @@ class Plan(Record):
         command = f"feddose consortium run FOLDER plan.json {name} --out DIR"
         sealed = bool(self.sealing)
         own = Scope(self.name, self.agreement, self.sites, self.seed, sealed, command, self.exact)
-        return find_task(name)(self.tasks.root[name], replace(own, **scope))
+        own = replace(own, planned=tuple(self.tasks.names()), **scope)
+        return find_analysis(name).task()(self.tasks.root[name], own)
 
     def all_tasks(self) -> list[Task[Any, Any]]:
         return [self.task(name) for name in self.tasks.names()]
 
+    def mandates(self) -> list[Mandate]:
+        return [task.mandate() for task in self.all_tasks()]
+
     def is_private(self, task: str) -> bool:
         """Whether the guarantee covers all that the lead receives in this task."""
-        return self.task(task).rho() is not None
+        return self.task(task).mandate().rho is not None
 
     def private_tasks(self) -> list[str]:
         return [task for task in self.tasks.names() if self.is_private(task)]
 
     def exact_tasks(self) -> list[str]:
         """Those that need a site's consent. A task that sends nothing is neither kind."""
-        return [task.name for task in self.all_tasks() if task.is_exact()]
+        return [task.name for task in self.all_tasks() if task.mandate().is_exact]
 
     def rho(self, task: str) -> float:
         """What one run of a task costs a person. A task without a guarantee has no such bound."""
-        return self.task(task).rho() or 0
+        return self.task(task).mandate().rho or 0
 
     def total_rho(self) -> float:
         return sum(map(self.rho, self.tasks.names()))
@@ -177,11 +171,11 @@ class Plan(Record):
         return plan
 
     def all_methods(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for task in self.all_tasks() for name in task.methods()))
+        return tuple(dict.fromkeys(name for each in self.mandates() for name in each.methods))
 
     def requests(self) -> dict[str, type[Request[Any]]]:
         """Of all its tasks, by name."""
-        return {kind.wire_name: kind for task in self.all_tasks() for kind in task.request_types()}
+        return {kind.wire_name: kind for each in self.mandates() for kind in each.request_types}
 
     def apart(self) -> tuple[str, ...]:
         """The requests whose replies the lead gets site by site, by name."""
@@ -189,12 +183,12 @@ class Plan(Record):
 
     def columns(self) -> list[str]:
         """Those of the participants table that weight or divide a sum."""
-        own = [column for task in self.all_tasks() for column in task.columns()]
-        return list(dict.fromkeys([*self.agreement.settings.named_columns(), *own]))
+        grouping = filter(None, (each.allowed.group_column for each in self.mandates()))
+        return list(dict.fromkeys([*self.summed_columns(), *grouping]))
 
     def summed_columns(self) -> list[str]:
         """Those of them whose cells a site's approval is bound to."""
-        own = [column for task in self.all_tasks() for column in task.summed_columns()]
+        own = [column for task in self.all_tasks() for column in task.needs().columns]
         return [*self.agreement.settings.named_columns(), *own]
 
     def exposed_by(self, earlier: Collection[str]) -> list[str]:
@@ -206,7 +200,7 @@ class Plan(Record):
 
     def rounds(self, task: str) -> int:
         """Of one run, with the greeting, any introduction, and the close."""
-        return self.task(task).rounds() + 2 + bool(self.sealing)
+        return self.task(task).mandate().rounds + 2 + bool(self.sealing)
 
     def expected_rounds(self) -> int:
         """About how many requests a site answers when each task runs once."""
@@ -221,7 +215,7 @@ class Plan(Record):
         if not self.private_tasks():
             raise InputError(
                 f"{' and '.join(self.tasks.names())} has no private form. Add "
-                f"[tasks.{DEFAULT_TASK.name}], or write exact = true in place of epsilon."
+                f"[tasks.{DEFAULT_TASK}], or write exact = true in place of epsilon."
             )
         if self.faults.quorum:
             raise InputError(
@@ -238,7 +232,7 @@ class Plan(Record):
                 f"{PROTOCOL_VERSION}. Install the same release of FedDOSE everywhere."
             )
         if not self.tasks.names():
-            raise InputError(f"it has no task. Add one, such as [tasks.{DEFAULT_TASK.name}].")
+            raise InputError(f"it has no task. Add one, such as [tasks.{DEFAULT_TASK}].")
         if not 2 <= self.agreement.regions <= REGIONS:
             raise InputError(f"an atlas has from 2 to {REGIONS:,} regions.")
         if len(set(self.sites)) < len(self.sites):
@@ -249,7 +243,6 @@ class Plan(Record):
             raise InputError(f"faults.quorum is more than its {len(self.sites)} sites. Lower it.")
         for task in self.all_tasks():
             task.check()
-            task.check_in_consortium([name for name in self.tasks.names() if name != task.name])
         if self.agreement.guarantee:
             self._check_guarantee(self.agreement.guarantee)
 

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ValidationError
 
 from feddose.core.errors import InputError
 from feddose.core.files import verified, write_atomically, write_json
+from feddose.core.options import Table
 from feddose.core.wording import at, quote, refuse
 from feddose.study.files import decode, read_bytes
 from feddose.study.limits import SETTINGS_BYTES
-from feddose.study.spec.settings import Table
 from feddose.study.spec.study_file import parse_toml
 
 Schema = TypeVar("Schema", bound=BaseModel)

@@ -10,7 +10,7 @@ from pydantic import Field
 from feddose.consortium.shared.folders import MOST_SITES, Name
 from feddose.consortium.shared.records import Record
 from feddose.core.errors import InputError
-from feddose.study.spec.settings import Table
+from feddose.core.options import Table
 
 #: The sites in a masked sum. With two, each could take its own share from the total.
 LEAST_SEALED = 3

@@ -19,8 +19,8 @@ from feddose.consortium.shared.records import Record, read_record
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import writing
 from feddose.core.message import added
+from feddose.core.options import Table
 from feddose.core.wording import in_a_command
-from feddose.study.spec.settings import Table
 
 ANSWERED = "answered"
 _LONGEST_LINE = 100_000

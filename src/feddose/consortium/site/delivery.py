@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from feddose.analyses.task import Home, result_type
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.connectivity.resemblance import unlike_consortium
 from feddose.consortium.shared.folders import SiteFolder
@@ -79,11 +80,11 @@ def deliver(folder: SiteFolder, name: RunName, plan: Plan, cohort: Cohort, data:
                 write_atomically(staging / WARNINGS, "".join(f"{each}\n" for each in found))
             task = plan.task(name.task)
             write_atomically(
-                staging / "excluded.tsv", task.with_exclusions(cohort).excluded_table()
+                staging / "excluded.tsv", task.needs().excluding(cohort).excluded_table()
             )
             request = decode_stored(read_checked(state / _REQUEST), [Close])
-            result = request.result(task.result_type())
-            task.deliver(staging, Site(data, RunStore(state)), result, request.at)
+            result = request.result(result_type(type(task)))
+            task.write(staging, result, Home([Site(data, RunStore(state))], request.at))
     except UnwritableError:
         note_error(folder)
         return

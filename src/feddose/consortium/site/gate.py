@@ -169,12 +169,12 @@ class Gate:
             self._seals[name.study] = Seal(self._folder, plan)
         seal, cohort = self._seals[name.study], self._cohort(name.study, plan, policy)
         data = self._site(plan, cohort)
-        if begins and task.is_exact():
+        if begins and task.mandate().is_exact:
             require_answerable(plan, cohort, data)
         run = RunState(state, opening=isinstance(request, Greet))
         match request:
             case Greet():
-                adds = task.is_exact() and data.is_large_enough
+                adds = task.mandate().is_exact and data.is_large_enough
                 return seal.greeting(run.nonce, data.minimum_group if adds else 1)
             case Introduce():
                 seal.meet(request)
@@ -182,7 +182,7 @@ class Gate:
             case Close():
                 set_aside(self._folder, name, state, request)
                 delivery = partial(deliver, self._folder, name, plan, cohort, data)
-                if task.is_exact():
+                if task.mandate().is_exact:
                     delivery()
                 else:
                     # How long the results take depends on the people, so no reply waits for them.

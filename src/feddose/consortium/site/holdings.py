@@ -85,7 +85,7 @@ def _require_same_atlas(study: Study, plan: Plan) -> None:
 
 
 def _reads_windows(plan: Plan) -> bool:
-    return any(task.reads_windows() for task in plan.all_tasks())
+    return any(task.needs().windows for task in plan.all_tasks())
 
 
 def read_own_cohort(membership: Membership, plan: Plan, progress: Progress = silent) -> Cohort:
@@ -123,7 +123,7 @@ def read_own_cohort(membership: Membership, plan: Plan, progress: Progress = sil
                 atlas=plan.agreement.atlas,
                 windows=_reads_windows(plan),
                 may_be_empty=private,
-                kept={kind for task in plan.all_tasks() for kind in task.keeps()},
+                kept={kind for task in plan.all_tasks() for kind in task.needs().kept},
             )
     except InputError as error:
         raise RefusedError("data", str(error)) from None
@@ -144,7 +144,7 @@ def require_answerable(plan: Plan, cohort: Cohort, data: SiteData) -> None:
     try:
         require_answerable_at_site(cohort)
         for task in plan.all_tasks():
-            task.check_at_site(data)
+            task.review(data)
     except InputError as error:
         raise RefusedError("selection", str(error)) from None
 

@@ -21,7 +21,7 @@ from feddose.federation.request import Request
 def require_consent(plan: Plan, task: str, policy: Policy, *, exact: bool) -> None:
     """``exact`` is the officer's consent to this plan. What the plan calls itself does not count:
     a task is exact if it asks anything that no guarantee covers."""
-    if plan.task(task).is_exact():
+    if plan.task(task).mandate().is_exact:
         if policy.require_guarantee:
             raise RefusedError(
                 "guarantee", f"The policy has require_guarantee, and the task {task} has none."
@@ -84,7 +84,7 @@ def terms_warnings(plan: Plan, policy: Policy) -> list[str]:
 
 def typed(name: str, fields: object, task: Task[Any, Any]) -> Request[Any]:
     """Only a type that the task lists is so much as built."""
-    listed = {kind.wire_name: kind for kind in (*task.request_types(), *FORMALITIES)}
+    listed = {kind.wire_name: kind for kind in (*task.mandate().request_types, *FORMALITIES)}
     if name not in listed:
         raise RefusedError("type", f"The task {task.name} does not ask {quote(name)}.")
     return checked(listed[name], fields)
@@ -92,16 +92,17 @@ def typed(name: str, fields: object, task: Task[Any, Any]) -> Request[Any]:
 
 def inspect(request: Request[Any], task: Task[Any, Any], plan: Plan, approval: Approval) -> None:
     """Raise ``RefusedError`` unless this task of the plan may ask this."""
+    mandate = task.mandate()
     try:
-        require(set(task.methods()) <= set(approval.methods), "task's methods", "method")
+        require(set(mandate.methods) <= set(approval.methods), "task's methods", "method")
         if type(request) in FORMALITIES:
-            request.check(task.terms())
+            request.check(mandate.allowed)
         else:
-            task.admit(request)
+            mandate.admit(request)
     except UnfitError as error:
         raise RefusedError(error.reason, str(error)) from None
     # The whole list, so that a run which would be refused halfway does not begin.
-    for kind in task.request_types():
+    for kind in mandate.request_types:
         if not (kind.optional or approval.lists(kind.wire_name)):
             raise RefusedError(
                 "type",

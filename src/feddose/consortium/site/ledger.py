@@ -14,10 +14,10 @@ from feddose.consortium.site.watermarks import note_watermarks, read_watermarks
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import read_checked, write_checked
 from feddose.core.message import Message
+from feddose.core.options import Table
 from feddose.core.wording import in_a_command
 from feddose.federation.summing import Summand
 from feddose.learning.private.requests import PrivateRequest
-from feddose.study.spec.settings import Table
 
 #: Ends the audit log's line on approving a private plan, which shows that a ledger must exist.
 OPENED = "with a ledger"

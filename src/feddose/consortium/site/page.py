@@ -58,7 +58,7 @@ def _columns(plan: Plan, cohort: Cohort) -> list[str]:
         settings = plan.agreement.settings
         motion = [COLUMN_WORDS["mean_fd"]] * bool(settings.analysis.adjust_for)
         return [settings.outcome.column or "diagnosis", *motion]
-    if not any(task.methods() or Describe in task.request_types() for task in plan.all_tasks()):
+    if not any(each.methods or Describe in each.request_types for each in plan.mandates()):
         return named
     diagnosis = ["diagnosis"] * bool(np.isfinite(cohort.people.labels).any())
     return list(dict.fromkeys([*diagnosis, *own, *named]))
@@ -69,7 +69,7 @@ def request_rows(plan: Plan) -> list[tuple[str, str, str]]:
     alone = {
         kind
         for task in plan.all_tasks()
-        for name in task.methods()
+        for name in task.mandate().methods
         if find_method(name).alone
         for kind in find_method(name)(plan.agreement).requests()
     }
@@ -100,7 +100,7 @@ def _content(folder: SiteFolder, cohort: Cohort, found: Preview, day: date) -> b
         classes=class_sizes(cohort.people.labels).tolist(),
         left_out=len(cohort.excluded),
         columns=_columns(plan, cohort),
-        series_only=any(task.reads_windows() for task in plan.all_tasks()),
+        series_only=any(task.needs().windows for task in plan.all_tasks()),
         cuts=cuts_of(plan),
         requests=request_rows(plan),
         has_own_results=any(kind.optional for kind in plan.requests().values()),

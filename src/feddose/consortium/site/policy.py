@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from feddose.cohort.setup import DEFAULT_DELTA, MEANINGFUL_EPSILON
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.records import Record, read_record
-from feddose.study.spec.settings import Table
+from feddose.core.options import Table
 
 #: All that existed before approvals listed their requests. An approval without a list gains none.
 RELEASED_UNLISTED = (

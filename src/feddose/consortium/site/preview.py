@@ -74,7 +74,7 @@ class _Recorder(LocalChannel):
         except InputError as error:
             self.errors.append(error)
             raise
-        if type(request) in self.task.request_types():
+        if type(request) in self.task.mandate().request_types:
             self._note(request, reply)
         # One site may hold a single class, which would stop a whole study.
         return reply.model_copy(update={"cases": None}) if type(reply) is Description else reply
@@ -86,7 +86,7 @@ class _Recorder(LocalChannel):
             whole = request.model_copy(update={"among": Among(sites=scope.sites)})
             leaving = summand_of(whole, reply, request.quantities(scope.agreement))
         step, kind = request.at.method, reply.wire_name
-        method = find_method(step)(scope.agreement) if step in self.task.methods() else None
+        method = find_method(step)(scope.agreement) if step in self.task.mandate().methods else None
         fitting = method is not None and type(request) in method.requests()
         sealed = scope.sealed and request.summed and not (method and fitting and method.alone)
         step = step if fitting else self.task.name
@@ -102,7 +102,7 @@ def dry_run(data: SiteData, plan: Plan, progress: Progress) -> list[Leaving]:
         for task in plan.all_tasks():
             recorder = _Recorder({data.name: Site(data)}, executor, task, seen)
             try:
-                task.try_out(
+                task.preview(
                     Federation(recorder, plan.agreement, "preview", minimum_group=1), progress
                 )
             except InputError as error:

@@ -18,7 +18,7 @@ from feddose.cohort.setup import Agreement, Setup
 from feddose.core.message import Array, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, Reply, Terms
+from feddose.federation.request import Allowed, Quantities, Reply
 from feddose.federation.state import Memory
 from feddose.learning.head.linear import LinearFit, Views, fit_heads, recalled_means
 from feddose.learning.model.layout import Layout
@@ -45,8 +45,8 @@ class _SiteMeansRequest(SetupRequest[Reply], Generic[Reply]):
 
     mixing: Array
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require(self.mixing.ndim == 1 and 0 < len(self.mixing) <= len(self.setup.mean), "mixing")
 
     def site_sums(self, people: People, memory: Memory) -> Iterator[tuple[People, Array]]:
@@ -80,9 +80,9 @@ class AskSiteSpread(_SiteMeansRequest[SiteSpread]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"squares": Quantity()}
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        require(self.edge_filter.shape == terms.agreement.feature_shape[1:], "filter")
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require(self.edge_filter.shape == allowed.agreement.feature_shape[1:], "filter")
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> SiteSpread:
         squares = [

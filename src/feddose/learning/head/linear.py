@@ -20,7 +20,7 @@ from feddose.cohort.splits import Split
 from feddose.core.message import Array, Message, added, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, Reply, Terms, TrainingRequest
+from feddose.federation.request import Allowed, Quantities, Reply, TrainingRequest
 from feddose.federation.state import Address, Memory
 from feddose.learning.head.confounds import Combat, adjusted_gram, adjustment, kept_covariates
 from feddose.learning.head.lbfgs import minimise
@@ -62,19 +62,19 @@ class Heads(Message):
     within_site: bool
     combat: Combat | None = added(None)
 
-    def check(self, terms: Terms) -> None:
-        self.setup.check(terms.agreement, terms.sites)
-        channels, edges = terms.agreement.feature_shape
-        views, folds = len(self.components), terms.agreement.settings.training.inner_folds
+    def check(self, allowed: Allowed) -> None:
+        self.setup.check(allowed.agreement, allowed.sites)
+        channels, edges = allowed.agreement.feature_shape
+        views, folds = len(self.components), allowed.agreement.settings.training.inner_folds
         # The number of heads sets the inner folds, so another number is another partition.
         require(self.filters.shape == (views, folds + 1, edges), "inner folds", "split")
         require(self.intercepts.shape == (views, folds + 1), "intercepts")
-        of_disease = views - len(terms.agreement.settings.analysis.adjust_for)
+        of_disease = views - len(allowed.agreement.settings.analysis.adjust_for)
         # A number's validation has one more view, the trend between sites.
-        most = max(channels + 1, _MOST_VIEWS_OF_ONE_CHANNEL) + terms.agreement.outcome.is_number
+        most = max(channels + 1, _MOST_VIEWS_OF_ONE_CHANNEL) + allowed.agreement.outcome.is_number
         require(0 < of_disease <= most, "views")
         if self.combat:
-            self.combat.check(terms.agreement)
+            self.combat.check(allowed.agreement)
             require(self.mixing.shape == (1, 1) and not self.within_site, "harmonisation")
         require(self.mixing.ndim == 2 and max(self.mixing.shape) <= channels, "mixing")
         require(set(self.components) <= set(range(len(self.mixing))), "components")
@@ -137,9 +137,9 @@ def _ranks(people: People, site: SiteData) -> Array:
 class _HeadsRequest(TrainingRequest[Reply], Generic[Reply]):
     heads: Heads
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.heads.check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.heads.check(allowed)
 
 
 class Gradients(Message):

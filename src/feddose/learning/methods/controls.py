@@ -14,7 +14,7 @@ from feddose.core.message import Array, Message, require
 from feddose.core.wording import listed
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, RequestTypes, Terms
+from feddose.federation.request import Allowed, Quantities, RequestTypes
 from feddose.federation.state import Memory
 from feddose.learning.method import Account, Inputs, Method, ScoreHeldOut, register_method
 from feddose.learning.methods.feddose import FedDOSE
@@ -86,8 +86,8 @@ class AskNewtonTerms(SetupRequest[NewtonTerms]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"gradient": Quantity((_SHARED,)), "hessian": Quantity((_SHARED, _SHARED))}
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require(self.coefficients.shape == (_SHARED,), "coefficients")
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> NewtonTerms:

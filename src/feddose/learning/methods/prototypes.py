@@ -23,7 +23,7 @@ from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, RequestTypes, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, RequestTypes, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.method import register_method
 from feddose.learning.methods.fedavg import FedAvg, FedAvgLearner
@@ -239,8 +239,8 @@ class AskWeightedUpdate(SetupRequest[WeightedUpdate]):
             "means.soft": Quantity((2, 2)),
         }
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require(self.at.method == FedGMKD.name, "method")
         require(self.overall is None or self.overall.shape == (2, 2), "soft predictions")
 

@@ -15,10 +15,10 @@ from feddose.cohort.setup import DEFAULT_DELTA, Guarantee, guarantee_is_weak
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.message import Array
+from feddose.core.options import Overrides
 from feddose.core.wording import Caution, counted, some
 from feddose.federation.noise import rho_of
 from feddose.study.spec.settings import Settings
-from feddose.study.spec.study_file import Overrides
 
 STEPS = 24
 MOMENTUM = 0.8

@@ -13,7 +13,7 @@ from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import CONTINUOUS, Scale
 from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Arrays, Message, require
-from feddose.federation.request import Terms
+from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.learning.private import requests as cores
 from feddose.learning.private.budget import (
@@ -103,8 +103,8 @@ class AskMotionDescent(PrivateRequest):
     def size(self, agreement: Agreement) -> int:
         return self.weights.size
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require_floats(self.weights, self.weights.size)
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
@@ -127,8 +127,8 @@ class AskMotionOverlap(PrivateRequest):
     def size(self, agreement: Agreement) -> int:
         return 2
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require_floats(self.heads, 2, self.heads.size // 2)
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:

@@ -23,7 +23,7 @@ from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, Arrays, Message, added, require
 from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.noise import UNIT, Integers, SharedNoise, bounded_sum
-from feddose.federation.request import Done, Quantities, Request, Terms
+from feddose.federation.request import Allowed, Done, Quantities, Request
 from feddose.federation.state import Memory
 from feddose.learning.method import ScoreHeldOut
 from feddose.learning.private.budget import (
@@ -175,9 +175,9 @@ class AskHeadCount(Request[HeadCount]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"people": counts()}
 
-    def check(self, terms: Terms) -> None:
+    def check(self, allowed: Allowed) -> None:
         """It is the same on every split, and only a private study makes it public."""
-        guarantee_in(terms.agreement)
+        guarantee_in(allowed.agreement)
 
     def answer(self, site: SiteData, memory: Memory) -> HeadCount:
         return HeadCount(people=site.head_count)
@@ -211,14 +211,14 @@ class PrivateRequest(Request[NoisySum]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"total": Quantity((self.size(agreement),), _BOUND)}
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.check_noise(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.check_noise(allowed)
 
-    def check_noise(self, terms: Terms) -> None:
+    def check_noise(self, allowed: Allowed) -> None:
         require(self.at.method == PRIVATE, "method", "method")
         # Fewer sites would leave too little noise, and folds made by class would couple people.
-        summed = guarantee_in(terms.agreement).summed(self.at.split)
+        summed = guarantee_in(allowed.agreement).summed(self.at.split)
         require(sorted(self.among.sites) == summed, "sites")
         require(self.at.split.blind or not self.at.split.folds, "split", "split")
 
@@ -312,9 +312,9 @@ class AskCentre(PrivateRequest):
     def size(self, agreement: Agreement) -> int:
         return self.view.centre.size + MEASURES
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
-        self.view.check(terms.agreement)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        self.view.check(allowed.agreement)
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
         bounds, reach = bounds_in(site.agreement), spread_reach(site.agreement)
@@ -341,11 +341,11 @@ class AskDescent(PrivateRequest):
     def size(self, agreement: Agreement) -> int:
         return self.weights.size
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require_floats(self.weights, self.view.centre.size + 1 if self.view else self.weights.size)
         if self.view:
-            self.view.check(terms.agreement)
+            self.view.check(allowed.agreement)
 
     def kept(self, site: SiteData, values: Array) -> Arrays:
         """From the training people's cores."""
@@ -366,8 +366,8 @@ class AskDescent(PrivateRequest):
 class KeepScores(ScoreHeldOut):
     """As ``ScoreHeldOut``, but no logit depends on another person, and none can make it fail."""
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require(self.at.method == PRIVATE, "method", "method")
         linear, setup = self.model.weights.edge_filter, self.model.setup
         require(linear is not None and len(linear) == 1, "filter")

@@ -9,7 +9,7 @@ from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Message
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Quantities, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.scoring.results import Characteristic
 
@@ -60,7 +60,7 @@ class AskCharacteristics(Request[Moments]):
     reply_type = Moments
     tells = "sums of the age, sex, head motion and repetition time of cases and of controls"
 
-    def check(self, terms: Terms) -> None:
+    def check(self, allowed: Allowed) -> None:
         """It is about all of a site's people, whatever the split."""
 
     def quantities(self, agreement: Agreement) -> Quantities:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, ValidationError
@@ -15,7 +15,7 @@ from feddose.cohort.setup import Guarantee
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.files import read_json
-from feddose.core.message import Array, Message, added
+from feddose.core.message import Array, Message, Result, added
 from feddose.core.paths import user_path
 from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.catalogue import find_method
@@ -281,7 +281,7 @@ class Comparison(Message):
     p_value: float
 
 
-class Results(Message):
+class Results(Result):
     format_version: Literal[1] = 1
     study: str
     protocol: Protocol
@@ -294,7 +294,6 @@ class Results(Message):
     #: For a number in k folds: each person is given the mean of their site's training people.
     site_mean: MethodResult | None = added(None)
     comparisons: tuple[Comparison, ...]
-    warnings: tuple[str, ...]
     #: Sites that were dropped after a fault, with the reason.
     dropped_sites: dict[str, str]
     versions: dict[str, str]
@@ -320,6 +319,16 @@ class Results(Message):
     @property
     def outcome(self) -> Outcome:
         return outcome_of(self.settings)
+
+    def shareable(self, minimum_group: int) -> Self:
+        described = sum(site.people or 0 for site in self.sites.values())
+        rounded: Self = _with_rounded_means(super().shareable(minimum_group))
+        changes = {
+            "sites": shareable_sites(self.sites, minimum_group),
+            "flow": self.flow and _shareable_flow(self.flow, described, minimum_group),
+            "minimum_group": minimum_group,
+        }
+        return rounded.model_copy(update=changes)
 
 
 def read_results(path: str | Path) -> Results:
@@ -352,17 +361,6 @@ def _shareable_flow(flow: Flow, described: int, minimum: int) -> Flow:
     left_out = {kind: unless_few(count, minimum) for kind, count in left_out.items()}
     scans = None if None in left_out.values() else unless_few(flow.scans_left_out, minimum)
     return Flow(usable=usable, left_out=left_out, scans_left_out=scans)
-
-
-def shareable_results(results: Results, minimum: int) -> Results:
-    described = sum(site.people or 0 for site in results.sites.values())
-    rounded: Results = _with_rounded_means(results)
-    changes = {
-        "sites": shareable_sites(results.sites, minimum),
-        "flow": results.flow and _shareable_flow(results.flow, described, minimum),
-        "minimum_group": minimum,
-    }
-    return rounded.model_copy(update=changes)
 
 
 def flow_of(cohort: Cohort) -> Flow:

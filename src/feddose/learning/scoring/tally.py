@@ -17,7 +17,7 @@ from feddose.cohort.splits import Count, Split, resampled_counts
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Reply, Request, Terms, Withheld
+from feddose.federation.request import Allowed, Quantities, Reply, Request, Withheld
 from feddose.federation.simulation import Site
 from feddose.federation.state import Address, Memory
 from feddose.learning.scoring import histograms, moments
@@ -147,10 +147,10 @@ class TallyRequest(Request[Reply], Generic[Reply]):
 
     splits: tuple[Split, ...]
 
-    def check(self, terms: Terms) -> None:
-        require(self.at.split == Split(seed=terms.seed), "split", "split")
+    def check(self, allowed: Allowed) -> None:
+        require(self.at.split == Split(seed=allowed.seed), "split", "split")
         # All of them, or a tally could be of one fold's few people.
-        require(terms.are_all_splits(self.splits), "splits", "split")
+        require(allowed.are_all_splits(self.splits), "splits", "split")
 
     def answer(self, site: SiteData, memory: Memory) -> Reply | Withheld:
         scored = Scored.of(site, memory, self.splits, self.at.method)
@@ -212,8 +212,8 @@ class AskResamples(TallyRequest[Resamples]):
         sums = {"site_accuracy": series, "within_site_auc": series, "null_variance": Quantity()}
         return {"histograms": resampled} | sums
 
-    def check(self, terms: Terms) -> None:
-        super().check(terms)
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
         require(self.merged.shape == (2, BINS) and self.merged.dtype.kind == "i", "bins")
         require(self.merged.min() >= 0 and self.merged.max() < RESAMPLED_BINS, "bins")
 

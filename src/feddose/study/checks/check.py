@@ -11,13 +11,13 @@ from typing import NamedTuple
 from threadpoolctl import threadpool_limits
 
 from feddose.core.errors import InputError
+from feddose.core.options import Overrides
 from feddose.core.progress import Progress
 from feddose.study.checks.design import Confound, people
 from feddose.study.checks.screen import Survey, survey
 from feddose.study.load import Study, load_with_problems, require_learnable, with_outcome
 from feddose.study.records import Exclusion, Participant, Scan, UsableScan
 from feddose.study.spec.settings import Groups
-from feddose.study.spec.study_file import Overrides
 from feddose.study.tables.columns import Column
 from feddose.study.tables.meanings import LIKELY_CODES
 from feddose.study.tables.selection import Selection

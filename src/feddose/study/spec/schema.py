@@ -12,9 +12,10 @@ from pydantic import (
     model_validator,
 )
 
+from feddose.core.options import Codes, Table
 from feddose.study.cells import UNITS, code, unit_named
 from feddose.study.limits import VOLUMES
-from feddose.study.spec.settings import Positive, Table
+from feddose.study.spec.settings import Positive
 
 FORMAT_VERSION = 1
 
@@ -25,12 +26,6 @@ ColumnKind: TypeAlias = Literal["number", "factor"]
 Kind: TypeAlias = Literal["series", "correlation", "fisher-z"]
 
 
-def _as_texts(codes: object) -> object:
-    listed = codes if isinstance(codes, list | tuple) else [codes]
-    return [str(item) if isinstance(item, int | float) else item for item in listed]
-
-
-Codes = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
 
 

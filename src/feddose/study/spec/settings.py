@@ -10,12 +10,12 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    StringConstraints,
     field_validator,
     model_validator,
 )
 
 from feddose.core.message import added
+from feddose.core.options import Table, Word
 from feddose.core.wording import counted
 from feddose.study.cells import is_missing, number, tidy
 
@@ -68,7 +68,6 @@ class Groups(NamedTuple):
 
 
 MOST_GROUPS = 20
-Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
 #: Each operator, as it is typed in R, Python, SQL, MATLAB, SAS and prose.
@@ -166,12 +165,6 @@ _FIRST_DEFAULTS: dict[str, dict[str, object]] = {
     "paper": {"rank": 8, "rounds": 20},
     "baselines": {"rounds": 12},
 }
-
-
-class Table(BaseModel):
-    """A table of the study file: no unknown key, no infinite number."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class ConnectivitySettings(Table):

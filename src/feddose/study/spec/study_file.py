@@ -1,16 +1,16 @@
 """From TOML and ``--set`` strings to the two schemas, with errors that name the key."""
 
 import copy
-import json
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from feddose.core.errors import InputError
+from feddose.core.options import Overrides, Setting
 from feddose.core.wording import at, quote, refuse, suggestion
 from feddose.study import limits
 from feddose.study.cells import column_key
@@ -27,21 +27,6 @@ _WORDED_MISTAKES = 100
 
 class _WholeFile(SiteSchema, Settings):
     """Both schemas at once, so that a stray key is compared with the keys of both."""
-
-
-class Setting(NamedTuple):
-    """A value for one key of the study file, such as ``analysis.only``, that overrules the file."""
-
-    key: str
-    value: object
-
-    def __str__(self) -> str:
-        """As ``--set`` takes it."""
-        return f"{self.key}={json.dumps(self.value, ensure_ascii=False)}"
-
-
-#: Text is ``KEY=VALUE``, as typed after ``--set``. A later one overrules an earlier.
-Overrides = Sequence[str | Setting]
 
 
 def parse_toml(text: str) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """A user's own analysis, whole: how many people are older than a given age."""
 
-from feddose.analyses.task import Task
-from feddose.cohort.splits import Split
-from feddose.core.files import write_json
-from feddose.core.message import Message, require
+from typing import Annotated
+
+from feddose.analyses.calls import Analysis, ExactCall
+from feddose.analyses.task import Mandate, Task
+from feddose.core.flags import Option
+from feddose.core.message import Message, Result, require
+from feddose.core.options import Table
 from feddose.federation.fixed_point import counts
 from feddose.federation.request import Request
-from feddose.study.spec.settings import Table
 
 
 class Older(Message):
@@ -26,29 +28,32 @@ class AskOlder(Request[Older]):
 
 
 class Options(Table):
-    age: float = 18
+    age: Annotated[float, Option("The age to count from.", "YEARS")] = 18
 
 
-class Counted(Message):
+class OlderCall(Options, ExactCall):
+    """Count the people over an age."""
+
+
+class Counted(Result):
     people: int
-    warnings: tuple[str, ...] = ()
 
 
 class CountOlder(Task[Options, Counted]):
     name = "older"
-    purpose = "count the people over an age"
-    options_type = Options
 
-    def requests(self):
-        return {self.name: [AskOlder]}
-
-    def admit(self, request):
-        super().admit(request)
-        require(request.age == self.options.age, "age")
+    def mandate(self):
+        return Mandate(
+            purpose="count the people over an age",
+            requests={self.name: [AskOlder]},
+            allowed=self.scope.allowing(),
+            also_check=lambda request: require(request.age == self.options.age, "age"),
+        )
 
     def run(self, federation, progress):
-        coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
+        coordinator = federation.coordinator(self.name, self.scope.everybody)
         return Counted(people=coordinator.sum(AskOlder(age=self.options.age)).people)
 
-    def write(self, folder, result):
-        write_json(folder / "older.json", result)
+
+OLDER = Analysis("older", OlderCall, lambda: CountOlder)
+older = OLDER.python_call()

@@ -1,0 +1,37 @@
+"""The options of ``associate``."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from feddose.analyses.calls import Analysis, ExactCall, Levels, MeasureOption, Permutations
+from feddose.core.flags import Option
+from feddose.core.options import Table
+
+if TYPE_CHECKING:
+    from feddose.analyses.associate.task import Associate
+
+
+class AssociateOptions(Table):
+    formula: Annotated[
+        str | None, Option('The terms, such as "diagnosis*sex + age + mean_fd".', "TERMS")
+    ] = None
+    levels: Levels = {}  # noqa: RUF012
+    measure: MeasureOption = "correlation"
+    permutations: Permutations = 1000
+    site_rows: Annotated[
+        bool,
+        Option("Whether each site is asked for its own estimates, for the forest plots.", flags=()),
+    ] = True
+
+
+class AssociateCall(AssociateOptions, ExactCall):
+    """Fit a linear model to every edge and network pair, with an intercept for each site."""
+
+
+def _task() -> "type[Associate]":
+    from feddose.analyses.associate.task import Associate
+
+    return Associate
+
+
+ASSOCIATE = Analysis("associate", AssociateCall, _task)
+associate = ASSOCIATE.python_call()
