@@ -31,7 +31,7 @@ def test_no_control_is_obeyed_and_no_letter_crashes(monkeypatch, show, encoding)
     stream = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
     monkeypatch.setattr(sys, "stdout", stream)
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(cli, "app", lambda prog_name: (show(NAME), sys.exit()))
+    monkeypatch.setattr(cli, "make_app", lambda asked: lambda prog_name: (show(NAME), sys.exit()))
     with pytest.raises(SystemExit):
         cli.main()
     shown = stream.buffer.getvalue().decode(encoding)

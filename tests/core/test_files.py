@@ -81,15 +81,23 @@ def test_a_full_disk_is_found_before_the_work_or_named_after_it(tmp_path, monkey
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows goes by a leftover's age")
 def test_what_a_killed_writer_left_goes_and_a_living_ones_stays(tmp_path, run_python):
     killed = "import os, sys, pathlib, feddose.core.files as f\n"
-    killed += "with f.new_folder(pathlib.Path(sys.argv[1])): os._exit(9)"
+    killed += "with f.new_folder(pathlib.Path(sys.argv[1])) as s: (s / 'half').touch(); os._exit(9)"
     assert run_python("-c", killed, tmp_path / "out").returncode == 9
-    assert len(list(tmp_path.glob(".*.partial"))) == 1
-    with new_folder(tmp_path / "other") as staging:
-        require_free(tmp_path / "out")
-        assert list(tmp_path.iterdir()) == [staging]
+    assert len(list(tmp_path.rglob("half"))) == 1
+    with new_folder(tmp_path / "other") as living, new_folder(tmp_path / "out"):
+        assert living.is_dir() and not list(tmp_path.rglob("half"))
+    assert [path.name for path in sorted(tmp_path.rglob("*"))] == ["other", "out"]
+
+
+def test_missing_parents_are_made_only_for_work_that_succeeds(tmp_path):
+    with pytest.raises(ZeroDivisionError), new_folder(tmp_path / "a" / "out"):
+        1 / 0  # noqa: B018
+    assert not list(tmp_path.iterdir())
+    with new_folder(tmp_path / "a" / "out"), new_folder(tmp_path / "b" / "out") as staging:
+        (staging / "file").touch()
+    assert (tmp_path / "b" / "out" / "file").exists() and (tmp_path / "a" / "out").is_dir()
 
 
 @pytest.mark.parametrize("exists", [False, True], ids=["new folder", "empty folder"])

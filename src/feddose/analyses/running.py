@@ -3,13 +3,10 @@
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from feddose.analyses.calls import Analysis, Call, ExactCall, paths_of
 from feddose.analyses.catalogue import require_known_tables
@@ -38,7 +35,7 @@ from feddose.study.spec.study_file import parse_table, read_study_file
 from feddose.study.tables.participants import Need, beside
 from feddose.study.tables.selection import without_names
 
-_UNFINISHED = "feddose-checkpoints"
+_CHECKPOINTS = "feddose-checkpoints"
 
 
 def _stating(cohort: Cohort, only: tuple[str, ...]) -> Cohort:
@@ -123,21 +120,32 @@ def open_task(
     return type(draft)(options, scope), cohort
 
 
-def _require_destination(kind: type[Task[Any, Any]], out: Path) -> None:
+def _require_free_or_unfinished(out: Path) -> None:
     # results.json is written last, so a folder that has it is finished.
-    unfinished = (out / _UNFINISHED).is_dir() and not (out / "results.json").exists()
-    (require_writable if kind.resumable and unfinished else require_free)(out)
+    unfinished = (out / _CHECKPOINTS).is_dir() and not (out / "results.json").exists()
+    (require_writable if unfinished else require_free)(out)
+
+
+@contextmanager
+def _claiming_resumable(out: Path) -> Iterator[None]:
+    """``out`` is made first, so that its lock lies in the same place all through the work."""
+    _require_free_or_unfinished(out)
+    is_new = not out.exists()
+    out.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        with claiming(out, _require_free_or_unfinished):
+            yield
+    finally:
+        if is_new:
+            with suppress(OSError):
+                out.rmdir()
 
 
 @contextmanager
 def _checkpoints(out: Path) -> Iterator[Path]:
-    for folder in out, out / _UNFINISHED:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / "lock", timeout=0):
-            yield folder
-    except Timeout:
-        raise InputError(f"Another evaluation is writing {out}. Choose another --out.") from None
+    """A folder for finished folds, which outlasts only an interruption."""
+    (folder := out / _CHECKPOINTS).mkdir(0o700, exist_ok=True)
+    yield folder
     shutil.rmtree(folder)
 
 
@@ -146,8 +154,8 @@ def run_analysis(analysis: Analysis[..., SomeResult], call: Call) -> SomeResult:
 
     What is returned keeps the warnings and small counts that the files leave out.
     """
-    kind = analysis.task()
-    with claiming(out := Path(call.out), partial(_require_destination, kind)):
+    kind, out = analysis.task(), Path(call.out)
+    with _claiming_resumable(out) if kind.resumable else claiming(out):
         task, cohort = open_task(analysis, call)
         with _checkpoints(out) if kind.resumable else nullcontext() as checkpoints:
             with simulate_consortium(cohort, job_count(call.jobs), checkpoints) as simulation:

@@ -54,22 +54,21 @@ _LOGGED_STEPS = 10
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def _printable(text: str, encoding: str | None) -> str:
-    """With controls, and letters that the output lacks, written as Python's escapes."""
-    shown = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-    return shown.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+def _printable(text: str) -> str:
+    """With each control written as Python's escape."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class _PlainText(io.TextIOBase):
-    """A stream that passes on only what ``_printable`` makes of its text."""
+    """A stream that obeys no control, whoever wrote it: a lead's text reaches a site's log."""
 
-    encoding = "utf-8"  # It takes any letter.
+    encoding = "utf-8"  # It takes any letter, or Typer would go round it.
 
     def __init__(self, stream: TextIO) -> None:
         self.unfiltered = stream
 
     def write(self, text: str) -> int:
-        self.unfiltered.write(_printable(text, self.unfiltered.encoding))
+        self.unfiltered.write(_printable(text))
         return len(text)
 
     def flush(self) -> None:
@@ -85,6 +84,9 @@ class _PlainText(io.TextIOBase):
 @contextmanager
 def plain_output() -> Iterator[None]:
     """Make printable whatever anything prints: tables of results, usage errors and warnings."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     out, errors = (cast(TextIO, _PlainText(stream)) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(errors):
         yield
@@ -102,7 +104,7 @@ def _console(*, stderr: bool) -> "Console":
 
 
 def _print(text: str, console: "Console") -> None:
-    console.print(_printable(text, console.encoding), soft_wrap=True)
+    console.print(_printable(text), soft_wrap=True)
 
 
 def say(text: str) -> None:
@@ -120,7 +122,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich.table import Table
 
     console = _console(stderr=False)
-    header, *rows = ([_printable(c, console.encoding) for c in row] for row in (header, *rows))
+    header, *rows = ([_printable(c) for c in row] for row in (header, *rows))
     table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*row)
@@ -170,7 +172,7 @@ def progress_bars() -> Iterator[Progress]:
 
     def report(task: str, done: float, total: float) -> None:
         if task not in tasks:
-            tasks[task] = bars.add_task(_printable(task, console.encoding), total=total)
+            tasks[task] = bars.add_task(_printable(task), total=total)
         bars.update(tasks[task], completed=done, total=total)
         step = int(_LOGGED_STEPS * done / total) if total else 0
         if not console.is_terminal and step > logged.get(task, 0):

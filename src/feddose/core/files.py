@@ -7,15 +7,12 @@ import io
 import json
 import math
 import os
-import platform
 import re
 import shutil
-import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
@@ -26,48 +23,19 @@ from feddose.core.errors import DamagedFileError, InputError, UnwritableError
 MISSING = "n/a"
 CHECKSUM = "sha256"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_PARTIAL = re.compile(r"\.([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{32}\.partial")
+#: Ends the name of all unfinished work, which is hidden too.
+_PARTIAL = ".partial"
 #: What may lie in a folder that counts as empty. The top of a new disk has lost+found.
-_NO_CONTENT = re.compile(rf"lost\+found|\.[0-9a-f]{{16}}\.claim|{_PARTIAL.pattern}")
-#: In seconds: how long another machine's unfinished file may still be in use.
-_ABANDONED = 7 * 86_400
+_NO_CONTENT = re.compile(rf"lost\+found|\.\w+\{_PARTIAL}")
+_STAGED = "staged"
 _TRIAL_BYTES = 65_536
 _Schema = TypeVar("_Schema", bound=BaseModel)
+#: For each destination that this process has claimed, the folder in which its work is staged.
+_claims: dict[Path, Path] = {}
 
 
-@cache
-def _machine() -> str:
-    """Names the processes whose numbers this one can see."""
-    space = Path("/proc/self/ns/pid")
-    place = platform.node(), space.stat().st_ino if space.exists() else 0
-    return hashlib.sha256(repr(place).encode()).hexdigest()[:8]
-
-
-def _temporary_in(folder: Path) -> Path:
-    return folder / f".{_machine()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
-
-
-def _is_abandoned(path: Path, machine: str, process: int) -> bool:
-    if os.name == "nt" or machine != _machine():
-        return path.stat().st_mtime < time.time() - _ABANDONED
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return True
-    return False
-
-
-def _sweep(folder: Path) -> None:
-    """Remove what a writer left when it was killed."""
-    for path in folder.glob(".*.partial"):
-        with suppress(OSError):
-            if (name := _PARTIAL.fullmatch(path.name)) and _is_abandoned(
-                path, name[1], int(name[2])
-            ):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-_sweep_once = cache(_sweep)
+def _scratch_in(folder: Path) -> "TemporaryDirectory[str]":
+    return TemporaryDirectory(_PARTIAL, ".", folder, ignore_cleanup_errors=True)
 
 
 @contextmanager
@@ -104,21 +72,17 @@ def write_atomically(
 
     ``durable=False`` does not wait for the disk, and is for what can be checked and made again.
     """
-    temporary = _temporary_in(path.parent)
     with writing(path):
         _make_folder(path.parent, 0o700 if private else 0o777)
-        _sweep_once(path.parent)
-        try:
+        with _scratch_in(path.parent) as scratch:
+            temporary = Path(scratch, "file")
             temporary.touch(0o600 if private else 0o666)
             temporary.write_bytes(content.encode() if isinstance(content, str) else content)
             if durable:
                 _sync(temporary)
             temporary.replace(path)
-            if durable:
-                _sync(path.parent)
-        finally:
-            with suppress(OSError):
-                temporary.unlink()
+        if durable:
+            _sync(path.parent)
 
 
 def write_checked(path: Path, content: bytes, *, durable: bool = True) -> None:
@@ -149,7 +113,7 @@ def with_checksum(text: str, indent: int | None = 1) -> str:
 def verified(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """The object without its checksum.
 
-    The first release wrote none, so the caller must refuse unknown keys: one may be the checksum's.
+    A file may have none, so refuse unknown keys: one of them may be a damaged ``sha256``.
     """
     rest = {key: value for key, value in content.items() if key != CHECKSUM}
     if CHECKSUM in content and content[CHECKSUM] != _checksum(rest):
@@ -200,29 +164,28 @@ def _not_readable(path: Path, what: str, place: str) -> InputError:
     )
 
 
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 def require_writable(path: Path) -> None:
     """Try ``path``, a folder or a future file, since permissions do not tell of quotas or NFS."""
-    folder = next(each for each in (path, *path.absolute().parents) if each.exists())
-    if not folder.is_dir():
+    if not (folder := _nearest_existing(path)).is_dir():
         raise InputError(f"{path} cannot be written: {folder} is not a writable folder.")
-    trial = _temporary_in(folder)
     try:
-        trial.write_bytes(os.urandom(_TRIAL_BYTES))
-        _sync(trial)
+        with TemporaryFile(dir=folder) as trial:
+            trial.write(os.urandom(_TRIAL_BYTES))
+            trial.flush()
+            os.fsync(trial.fileno())
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             reason = f"{folder} is not a writable folder. Choose another place."
             raise InputError(f"{path} cannot be written: {reason}") from None
         raise UnwritableError(error.errno, error.strerror, str(path)) from None
-    finally:
-        with suppress(OSError):
-            trial.unlink()
 
 
 def require_free(path: Path) -> None:
     """Refuse a destination that holds anything already, or that cannot be written."""
-    for folder in (path, path.absolute().parent):
-        _sweep(folder)
     if path.is_symlink() and not path.exists():
         raise InputError(f"{path} is a link to nothing. Choose another name, or mend the link.")
     if path.exists() and (
@@ -233,22 +196,33 @@ def require_free(path: Path) -> None:
 
 
 @contextmanager
-def claiming(path: Path, require: Callable[[Path], None] = require_free) -> Iterator[None]:
-    """Hold a destination through the work, so that a second command for it is refused at once."""
+def claiming(path: Path, require: Callable[[Path], None] = require_free) -> Iterator[Path]:
+    """Hold a destination through the work, so that a second command for it is refused at once.
+
+    Yields a hidden folder on the destination's disk, which holds the lock and any staged work.
+    """
     require(path)
-    place = path.resolve()
-    folder = next(each for each in (place, *place.parents) if each.is_dir())
-    claim = folder / f".{hashlib.sha256(os.fsencode(place)).hexdigest()[:16]}.claim"
-    try:
-        held = FileLock(claim).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another command is writing {path}. Choose another --out.") from None
-    try:
-        with held:
-            yield
-    finally:
-        with suppress(OSError):
-            claim.unlink()
+    folder = _nearest_existing(place := path.resolve())
+    name = hashlib.sha256(os.fsencode(place.relative_to(folder))).hexdigest()[:16]
+    work = folder / f".{name}{_PARTIAL}"
+    with ExitStack() as stack:
+        try:
+            with writing(path):
+                work.mkdir(exist_ok=True)
+            stack.enter_context(FileLock(lock := work / "lock", timeout=0))
+        except Timeout:
+            raise InputError(f"Another command is writing {path}. Choose another --out.") from None
+        # Whatever is staged there was left by a command that was killed.
+        shutil.rmtree(work / _STAGED, ignore_errors=True)
+        _claims[place] = work
+        try:
+            yield work
+        finally:
+            del _claims[place]
+            stack.close()
+            with suppress(OSError):
+                lock.unlink(missing_ok=True)
+                work.rmdir()
 
 
 @contextmanager
@@ -258,38 +232,40 @@ def new_folder(path: Path, *, private: bool = False) -> Iterator[Path]:
     ``private`` keeps all that is in it for its owner alone.
     """
     require_free(path)
-    path = path.resolve()
-    # An empty folder may be a mount point or someone's working directory, so it is filled in place.
-    staging = _temporary_in(path if path.exists() else path.parent)
-    try:
-        with writing(path):
-            staging.mkdir(0o700 if private else 0o777, parents=True)
-        yield staging
-        with writing(path):
-            for entry in (*staging.rglob("*"), staging):
-                if private:
-                    entry.chmod(0o700 if entry.is_dir() else 0o600)
-                _sync(entry)
-            if staging.parent == path:
-                _move_up(staging)
-            else:
-                staging.rename(path)
-            _sync(path)
-    except UnwritableError as error:
-        final = str(error.filename).replace(str(staging), str(path))
-        raise UnwritableError(error.errno, error.strerror, final) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    claimed = _claims.get(place := path.resolve())
+    with nullcontext(claimed) if claimed else claiming(path) as work:
+        staging = work / _STAGED
+        try:
+            with writing(path):
+                staging.mkdir(0o700 if private else 0o777, parents=True)
+            yield staging
+            with writing(path):
+                _publish(staging, place, private=private)
+        except UnwritableError as error:
+            final = str(error.filename).replace(str(staging), str(place))
+            raise UnwritableError(error.errno, error.strerror, final) from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
     # The parent of a mount point may be closed to us.
     with suppress(PermissionError):
-        _sync(path.parent)
+        _sync(place.parent)
 
 
-def _move_up(staging: Path) -> None:
-    for entry in list(staging.iterdir()):
-        if (target := staging.with_name(entry.name)).exists():
-            raise FileExistsError(errno.EEXIST, f"something else wrote {target.name} meanwhile")
-        entry.rename(target)
+def _publish(staging: Path, path: Path, *, private: bool) -> None:
+    for entry in (*staging.rglob("*"), staging):
+        if private:
+            entry.chmod(0o700 if entry.is_dir() else 0o600)
+        _sync(entry)
+    if staging.is_relative_to(path):
+        # An empty folder may be a mount point or someone's working directory, so it stays.
+        for entry in list(staging.iterdir()):
+            if (target := path / entry.name).exists():
+                raise FileExistsError(errno.EEXIST, f"something else wrote {target.name} meanwhile")
+            entry.rename(target)
+    else:
+        _make_folder(path.parent, 0o777)
+        staging.rename(path)
+    _sync(path)
 
 
 def _cell(value: object) -> str:

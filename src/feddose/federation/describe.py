@@ -16,7 +16,7 @@ from feddose.cohort.holding import SiteData, one_class_error
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
-from feddose.core.message import Message, added, require
+from feddose.core.message import Message, require
 from feddose.federation.coordinator import Federation
 from feddose.federation.request import Allowed, Request
 from feddose.federation.state import Memory
@@ -39,8 +39,8 @@ class Description(Message):
     #: The site's value in the column by which sites are held out.
     group: str | None = None
     #: Where the outcome is a number.
-    outcome_mean: float | None = added(None)
-    outcome_deviation: float | None = added(None)
+    outcome_mean: float | None = None
+    outcome_deviation: float | None = None
 
 
 def _group(people: People, site: str, column: str) -> str:

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from feddose.cohort.splits import Count, Split
 from feddose.core.files import read_checked, write_checked
-from feddose.core.message import Arrays, Message, added
+from feddose.core.message import Arrays, Message
+from feddose.core.migrations import address_as_first_stored
 from feddose.core.wire import decode_fields, encode_fields
 
 _STATE_VERSION = 3
@@ -21,11 +22,13 @@ class Address(Message):
     split: Split
     round: Count = 0
     #: How many sites were dropped before this fit began.
-    dropped: Count = added(0)
+    dropped: Count = 0
 
     @property
     def fit_key(self) -> str:
-        fit = self.model_dump_json(exclude={"round"})
+        """Names the fit, whatever the round. An evaluation's finished folds are stored under it."""
+        fields = address_as_first_stored(self.model_dump(mode="json", exclude={"round"}))
+        fit = json.dumps(fields, separators=(",", ":"), ensure_ascii=False)
         return hashlib.sha256(fit.encode()).hexdigest()[:32]
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from feddose.core.files import format_table, write_atomically
-from feddose.core.quiet import ignoring_warnings
 
 #: Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -63,7 +63,8 @@ class Chart:
 def house_style() -> Iterator[None]:
     # Text is saved as text, so the reader's own fonts supply any missing glyph.
     missing_glyph = "Glyph .* missing|Matplotlib currently does not support"
-    with matplotlib.rc_context(_STYLE), ignoring_warnings(missing_glyph):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", missing_glyph)
         yield
 
 

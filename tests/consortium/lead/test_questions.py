@@ -95,7 +95,11 @@ def test_a_site_refuses_the_questions_that_its_plan_does_not_ask(direct):
     at = Address(run="", method=SHUFFLED, split=Split(seed=0))
     splits = tuple(plan.task("evaluate")._splits())
     assert refused(direct, "evaluate", AskConcordance(at=at, batch=0, splits=splits))
-    assert not plan.task("evaluate").mandate().allowed.has_split(splits[0].model_copy(update={"quarters": 1}))
+    assert (
+        not plan.task("evaluate")
+        .mandate()
+        .allowed.has_split(splits[0].model_copy(update={"quarters": 1}))
+    )
 
 
 def test_a_plan_spells_out_its_cuts_and_names_nobody(direct):
