@@ -315,17 +315,17 @@ def test_a_users_method_may_read_the_setup_by_its_released_name(
     seen, extras, run_round = [], FedAvg.extras, FedAvg.run_round
 
     def of_request(method, request):
-        seen.append(request.frame)
+        seen.append(request.setup)
         return extras(method, request)
 
     def of_training(method, coordinator, training):
-        seen.append(training.frame)
+        seen.append(training.setup)
         run_round(method, coordinator, training)
 
     monkeypatch.setattr(FedAvg, "extras", of_request)
     monkeypatch.setattr(FedAvg, "run_round", of_training)
     model = fit_model(make_cohort(), "fedavg")
-    assert {each.people for each in seen} == {model.frame.people} == {model.setup.people}
+    assert {each.people for each in seen} == {model.setup.people}
 
 
 def test_advice_on_convergence_names_rounds_that_would_change_the_fit():

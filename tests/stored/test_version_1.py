@@ -1,6 +1,7 @@
 """Files that version 1 wrote, from a synthetic study. They must go on opening as they are."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,17 +27,23 @@ def test_results_open_whole():
     assert results.methods["feddose"].metrics["accuracy"].value == 0.875
 
 
-def test_results_still_suit_the_card_of_the_same_study_file():
+def test_results_suit_the_card_of_a_model_with_their_settings():
     results = feddose.read_results(STORED / "results.json")
     agreement = read_model(STORED / "feddose").agreement
 
-    def matching(*overrides):
-        today = {"settings": parse_settings({}, overrides, source="a test")}
-        require_matching(results, "feddose", agreement.model_copy(update=today), results.sites)
+    def matching(settings):
+        changed = agreement.model_copy(update={"settings": settings})
+        require_matching(results, "feddose", changed, results.sites)
 
-    matching()
-    with pytest.raises(feddose.InputError, match=r"model\.prototypes = True, not False"):
-        matching("model.prototypes=false")
+    matching(results.settings)
+    with pytest.raises(feddose.InputError, match=r"model\.alignment = True, not None"):
+        matching(parse_settings({}, (), source="a test"))
+
+
+def test_an_unfinished_evaluation_says_that_it_cannot_go_on(tmp_path):
+    out = shutil.copytree(STORED / "consortium" / "unfinished", tmp_path / "unfinished")
+    with pytest.raises(feddose.InputError, match=r"of FedDOSE 0\.1\.0, which this release cannot"):
+        feddose.evaluate(STORED / "consortium" / "study" / "study.toml", out, folds=2, jobs=1)
 
 
 def test_results_of_a_later_release_are_refused(tmp_path):

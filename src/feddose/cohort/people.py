@@ -122,6 +122,11 @@ class People:
     def covariate(self, name: str) -> NDArray[np.float64]:
         return self.covariates[:, COVARIATES.index(name)]
 
+    def age_bands(self, cuts: Sequence[float]) -> NDArray[np.intp]:
+        """Return each person's band, or -1 without an age. A band starts at each cut, in years."""
+        ages = self.covariate("age")
+        return np.where(np.isfinite(ages), np.searchsorted(cuts, ages, side="right"), -1)
+
     def by_site(self) -> dict[str, NDArray[np.bool_]]:
         return {site: self.sites == site for site in sorted(set(self.sites))}
 

@@ -1,7 +1,7 @@
 """What the consortium agrees on, and what set-up measures on the training people."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Annotated, Protocol
+from typing import Annotated, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from pydantic import Field
 
 from feddose.cohort.outcome import Outcome, Scale, outcome_of
 from feddose.connectivity.edges import edges_of
-from feddose.core.message import Array, Message, added, require
+from feddose.core.message import Array, Message, require
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 
@@ -58,7 +58,7 @@ class Agreement(Message):
     settings: Settings
     atlas: Atlas
     #: Of the private method. Any other that runs under this agreement has none.
-    guarantee: Guarantee | None = added(None)
+    guarantee: Guarantee | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -96,7 +96,7 @@ class Setup(Message):
     covariate_scale: Array
     modules: tuple[int, ...]
     module_names: tuple[str, ...]
-    outcome: Scale = added(Scale())
+    outcome: Scale = Scale()
 
     def check(self, agreement: Agreement, sites: Collection[str]) -> None:
         channels, edges = agreement.feature_shape
@@ -135,14 +135,3 @@ class Setup(Message):
         scale = np.where(self.covariate_scale > 0, self.covariate_scale, np.nan)
         standardised: NDArray[np.float64] = (covariates - self.covariate_mean) * scale
         return standardised
-
-
-class HasSetup:
-    """Gives the set-up its released name too, which users' own methods read."""
-
-    if TYPE_CHECKING:
-        setup: Setup
-
-    @property
-    def frame(self) -> Setup:
-        return self.setup

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from feddose.cohort.people import People
 from feddose.core.compute import generator
-from feddose.core.message import Array, Message, added
+from feddose.core.message import Array, Message
 from feddose.study.cells import code
 from feddose.study.records import Participant
 
@@ -108,9 +108,9 @@ class Split(Message):
     fold: Count = 0
     held_out_sites: tuple[str, ...] = ()
     #: Whether a person's fold follows from their own row, so that nobody else's data moves it.
-    blind: bool = added(False)
+    blind: bool = False
     #: How many quarters of each site's other people train, for a learning curve.
-    quarters: int = added(4, ge=1, le=4)
+    quarters: int = Field(4, ge=1, le=4)
 
     def held_out(self, people: People) -> NDArray[np.bool_]:
         held = np.zeros(len(people), dtype=bool)

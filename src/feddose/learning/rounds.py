@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
-from feddose.cohort.setup import Agreement, HasSetup, Setup
+from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Count
 from feddose.core.errors import InputError
 from feddose.core.message import Arrays, Message, UnfitError, require
@@ -195,7 +195,7 @@ class Learner(Generic[Network]):
 
 
 @dataclass
-class Training(HasSetup):
+class Training:
     """The coordinator's state between rounds."""
 
     setup: Setup

@@ -11,7 +11,7 @@ from feddose.cohort.holding import SiteData
 from feddose.cohort.networks import find_modules, whole_brain
 from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
-from feddose.cohort.setup import COVARIATES, Agreement, HasSetup, Setup
+from feddose.cohort.setup import COVARIATES, Agreement, Setup
 from feddose.cohort.splits import Count, Split
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Message
@@ -127,7 +127,7 @@ class SpreadSums(Message):
     sums: Array
 
 
-class SetupRequest(TrainingRequest[Reply], HasSetup, Generic[Reply]):
+class SetupRequest(TrainingRequest[Reply], Generic[Reply]):
     """A request about the training people, centred by a fit's set-up."""
 
     setup: Setup

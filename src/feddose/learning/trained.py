@@ -14,10 +14,11 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from feddose.cohort.outcome import Scale
-from feddose.cohort.setup import Agreement, HasSetup, Setup
+from feddose.cohort.setup import Agreement, Setup
 from feddose.core.errors import DamagedFileError, InputError
-from feddose.core.files import CHECKSUM, verified, with_checksum, write_atomically
+from feddose.core.files import read_object, with_checksum, write_atomically
 from feddose.core.message import Array, Arrays, Message, arrays_in, require
+from feddose.core.migrations_learning import current_model_file
 from feddose.core.wire import require_finite
 from feddose.core.wording import some
 from feddose.federation.request import Allowed
@@ -52,7 +53,7 @@ class Weights(Message):
     network: Arrays = {}  # noqa: RUF012
 
 
-class Model(Message, HasSetup):
+class Model(Message):
     """A trained global model. ``history`` holds each loss, round by round."""
 
     method: str
@@ -119,7 +120,6 @@ def convergence_warnings(method: str, *facts: dict[str, float]) -> list[str]:
 
 
 FORMAT_VERSION = 1
-_KEYS = {"format_version", "agreement", "model"}
 _WEIGHTS_CHECKSUM = "weights_sha256"
 
 
@@ -134,42 +134,28 @@ class SavedModel:
             raise InputError("This model tells cases from controls. Leave out --outcome.")
 
 
-class _Stored(Message):
-    """A model as the files hold it, with all its weights side by side under their names."""
-
-    method: str
-    #: The set-up, under its name in format 1.
-    frame: Setup
-    weights: Arrays
-    history: dict[str, tuple[float, ...]]
-    facts: dict[str, float]
-
-    @classmethod
-    def of(cls, model: Model) -> "_Stored":
-        typed = {name: value for name, value in model.weights if name != "network"}
-        flat = {name: np.asarray(value) for name, value in typed.items() if value is not None}
-        rest = {name: getattr(model, name) for name in ("method", "history", "facts")}
-        return cls(frame=model.setup, weights=model.weights.network | flat, **rest)
-
-    def model(self) -> Model:
-        network = dict(self.weights)
-        typed = {name: network.pop(name) for name in Weights.model_fields if name in network}
-        scalars = {name: typed[name].item() for name in ("slope", "offset")}
-        rest = {name: getattr(self, name) for name in ("method", "history", "facts")}
-        return Model(setup=self.frame, weights=Weights(**typed | scalars, network=network), **rest)
-
-
 def write_model(folder: Path, saved: SavedModel) -> None:
-    """Write into ``folder``, which should be a staging folder from ``files.new_folder``."""
-    model = _Stored.of(saved.model)
+    """Write a model's two files into ``folder``, a staging folder from ``files.new_folder``."""
+    model = saved.model
+    # In the files, all the weights lie side by side under their names, and the set-up is "frame".
+    typed = {name: value for name, value in model.weights if name != "network"}
+    flat = model.weights.network | {k: np.asarray(v) for k, v in typed.items() if v is not None}
+    fields = {
+        "method": model.method,
+        "frame": model.setup.model_dump(),
+        "weights": flat,
+        "history": model.history,
+        "facts": model.facts,
+    }
     tensors = {
-        "/".join(map(str, place)): np.asarray(array, order="C") for place, array in arrays_in(model)
+        "/".join(map(str, place)): np.asarray(array, order="C")
+        for place, array in arrays_in(fields)
     }
     weights = safetensors.numpy.save(tensors)
     description = {
         "format_version": FORMAT_VERSION,
         "agreement": saved.agreement.model_dump(),
-        "model": model.model_dump(),
+        "model": fields,
         _WEIGHTS_CHECKSUM: hashlib.sha256(weights).hexdigest(),
     }
     text = with_checksum(json.dumps(description, default=lambda array: None), indent=None)
@@ -190,36 +176,38 @@ def _reading(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _read_description(path: Path) -> dict[str, Any]:
-    with _reading(path):
-        stored = dict(json.loads(path.read_bytes()))
-        description = verified(stored, path)
-        if description["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {description['format_version']}, and this release "
-                f"reads {FORMAT_VERSION}. Upgrade feddose."
-            )
-        # The first release wrote neither checksum. Any other keys are a checksum's, damaged.
-        if stored.keys() not in (_KEYS, _KEYS | {CHECKSUM, _WEIGHTS_CHECKSUM}):
-            raise KeyError(CHECKSUM)
-    return description
+def _typed_weights(flat: Arrays) -> Weights:
+    """Sort a file's weights into the fields of ``Weights``. The rest are the network's."""
+    network = dict(flat)
+    typed = {name: network.pop(name) for name in Weights.model_fields if name in network}
+    scalars = {name: typed[name].item() for name in ("slope", "offset")}
+    return Weights(**typed | scalars, network=network)
 
 
 def read_model(folder: Path) -> SavedModel:
-    described, weighted = folder / "model.json", folder / "weights.safetensors"
-    if not described.is_file():
+    """Read the folder that ``write_model`` wrote, of this release or an earlier one."""
+    json_path, weights_path = folder / "model.json", folder / "weights.safetensors"
+    if not json_path.is_file():
         raise InputError(f"{folder} has no model.json. Name a folder that feddose train wrote.")
-    description = _read_description(described)
-    with _reading(weighted):
-        weights = weighted.read_bytes()
-        if description.get(_WEIGHTS_CHECKSUM) not in (None, hashlib.sha256(weights).hexdigest()):
+    with _reading(json_path):
+        stored = read_object(json_path, "a model's description")
+        if stored["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{json_path} has format version {stored['format_version']}, and this release "
+                f"reads {FORMAT_VERSION}. Upgrade feddose."
+            )
+        description = current_model_file(stored)
+    with _reading(weights_path):
+        weights = weights_path.read_bytes()
+        if description[_WEIGHTS_CHECKSUM] not in (None, hashlib.sha256(weights).hexdigest()):
             raise ValueError("it fails its checksum")
         tensors = safetensors.numpy.load(weights)
-    with _reading(described):
+    with _reading(json_path):
+        fields = description["model"]
         for name, array in tensors.items():
             part, field = name.split("/", 1)
-            description["model"][part][field] = array
-        model = _Stored.model_validate(description["model"]).model()
+            fields[{"frame": "setup"}.get(part, part)][field] = array
+        model = Model.model_validate(fields | {"weights": _typed_weights(fields["weights"])})
         require_finite(model)
         return SavedModel(Agreement.model_validate(description["agreement"]), model)
 

@@ -69,7 +69,6 @@ def networks_chart(model: Model) -> Chart:
 
 CARD = "MODEL_CARD.md"
 _SHOWN_PAIRS = 8
-_FIRST_RELEASE = "0.1.0"
 
 
 def _budget(guarantee: Guarantee | None) -> tuple[float, float] | None:
@@ -93,9 +92,6 @@ def require_matching(
     if method == PRIVATE and _budget(results.guarantee) != _budget(agreement.guarantee):
         raise InputError("it was measured with another epsilon or delta. Give the same.")
     ours, theirs = flat_settings(agreement.settings), flat_settings(results.settings)
-    if results.versions.get("feddose") == _FIRST_RELEASE:
-        # The same study file had other defaults then. The card names the release of its results.
-        ours = flat_settings(agreement.settings.with_first_defaults())
     # Age bands only sort the results, and only private training reads the range.
     ignored = ("reporting.", *["outcome.range"] * (method != PRIVATE))
     changed = [

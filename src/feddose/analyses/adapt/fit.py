@@ -19,7 +19,7 @@ from feddose.cohort.people import People
 from feddose.cohort.splits import assign_folds, resampled_counts
 from feddose.core.compute import generator
 from feddose.core.errors import InputError
-from feddose.core.message import Array, Message, added
+from feddose.core.message import Array, Message
 from feddose.learning.method import Method
 from feddose.learning.scoring.intervals import chance_variance, not_reversed, reversal_warnings
 from feddose.learning.scoring.results import Estimate, estimate
@@ -51,9 +51,9 @@ class Trial(Message):
     #: Within folds, so that the folds' different shifts do not count.
     auc: float | None = None
     #: These take their places for a number, with the slope of predicted on true.
-    mean_absolute_error: float | None = added(None)
-    r: float | None = added(None)
-    following: float | None = added(None)
+    mean_absolute_error: float | None = None
+    r: float | None = None
+    following: float | None = None
     #: The given model's error less this one, with a paired interval.
     gain: Estimate | None
 
@@ -76,7 +76,7 @@ class Adaptation(Message):
     #: The stated one, or the labelled people's share of cases.
     prevalence: float | None
     #: The column of a number, which has no prevalence.
-    outcome: str | None = added(None)
+    outcome: str | None = None
     labelled: bool
     step: Step
     #: Empty without labels, when nothing can be measured.

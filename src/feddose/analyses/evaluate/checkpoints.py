@@ -4,6 +4,8 @@ import hashlib
 from pathlib import Path
 from typing import Literal
 
+from pydantic_core import to_json
+
 from feddose.analyses.evaluate.probe import ProbeCounts
 from feddose.cohort.holding import Cohort
 from feddose.connectivity.cache import CachedSummary
@@ -12,19 +14,21 @@ from feddose.core.compute import code_version
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import read_checked, write_atomically, write_checked
 from feddose.core.message import Arrays, Message
+from feddose.core.migrations_learning import address_as_hashed, agreement_as_hashed
 from feddose.core.wire import MalformedMessageError, decode_stored, encode
 from feddose.core.wording import counted
 from feddose.federation.state import Address
 from feddose.learning.scoring.results import FitRecord, Protocol
-from feddose.study.spec.settings import Settings
 
 _FINGERPRINT = "fingerprint"
+#: Release 0.1.0 named its folds by a hash, with no suffix.
+_FIRST_RELEASE_FOLDS = "[0-9a-f]" * 32
 
 
 class FinishedFold(Message):
     format_version: Literal[1] = 1
-    #: Which code computed it. The first release did not say.
-    code: str = ""
+    #: Which code computed it.
+    code: str
     record: FitRecord
     #: Each site's last state, which holds its held-out logits.
     states: dict[str, Arrays]
@@ -39,16 +43,16 @@ def _content_keys(features: Features) -> list[str]:
     raise TypeError("Only an evaluation of cached features can be resumed.")
 
 
-def _fingerprint(cohort: Cohort, protocol: Protocol, settings: Settings) -> bytes:
-    """Of all that a fold's result depends on. Methods and repeats may be added on resuming."""
-    settled = (
-        cohort.agreement.model_copy(update={"settings": settings}).model_dump_json(
-            exclude={"settings": {"reporting": {"case_name", "control_name"}}}
-        ),
+def _fingerprint(cohort: Cohort, protocol: Protocol) -> bytes:
+    """Hash all that a fold's result depends on. Methods and repeats may be added on resuming."""
+    group_names = {"settings": {"reporting": {"case_name", "control_name"}}}
+    agreement = cohort.agreement.model_dump(mode="json", exclude=group_names)
+    choices = (
+        to_json(agreement_as_hashed(agreement)).decode(),
         protocol.model_dump_json(exclude={"methods", "repeats"}),
         cohort.minimum_group,
     )
-    digest = hashlib.sha256(repr(settled).encode())
+    digest = hashlib.sha256(repr(choices).encode())
     for person in cohort.people.members:
         row = person.participant
         identity = row.participant_id, row.site, row.label, person.family
@@ -59,26 +63,31 @@ def _fingerprint(cohort: Cohort, protocol: Protocol, settings: Settings) -> byte
 
 
 class Checkpoints:
-    """Each fold has a checksum, and the fingerprint. Version 1 wrote neither, and no suffix."""
+    """The finished folds of one evaluation. Each file has a checksum, and the fingerprint."""
 
     def __init__(self, folder: Path, cohort: Cohort, protocol: Protocol) -> None:
-        settings = cohort.agreement.settings
-        self._folder, self._fingerprint = folder, _fingerprint(cohort, protocol, settings)
+        self._folder, self._fingerprint = folder, _fingerprint(cohort, protocol)
         self._of_other_code = self._damaged = 0
-        marker = folder / _FINGERPRINT
-        self._marked = marker.exists() and marker.read_bytes() == self._fingerprint
-        if marker.exists() and not self._marked and not any(folder.glob("*.fold")):
-            # Version 1 gave the same command other defaults. Its folds come with a warning.
-            first = _fingerprint(cohort, protocol, settings.with_first_defaults())
-            self._marked = marker.read_bytes() == first
-        if marker.exists() and not self._marked and not any(map(self._own, folder.glob("*.fold"))):
+        marker, folds = folder / _FINGERPRINT, list(folder.glob("*.fold"))
+        if not folds and any(folder.glob(_FIRST_RELEASE_FOLDS)):
+            raise InputError(
+                f"{folder.parent} holds an unfinished evaluation of FedDOSE 0.1.0, which this "
+                "release cannot resume. Choose another --out, or remove that folder."
+            )
+        is_foreign = marker.exists() and marker.read_bytes() != self._fingerprint
+        # The marker may itself be damaged, so one fold of this evaluation overrules it.
+        if is_foreign and not any(map(self._content, folds)):
             raise InputError(
                 f"{folder.parent} holds an unfinished evaluation of other data or settings. "
                 "Repeat that command to finish it, or choose another --out."
             )
 
-    def _own(self, path: Path) -> bytes:
-        """Empty, unless the file is whole and of this evaluation."""
+    def _path(self, address: Address) -> Path:
+        fit = address_as_hashed(address.model_dump(mode="json", exclude={"round"}))
+        return self._folder / f"{hashlib.sha256(to_json(fit)).hexdigest()[:32]}.fold"
+
+    def _content(self, path: Path) -> bytes:
+        """Return a fold's bytes, or none unless the file is whole and of this evaluation."""
         try:
             fingerprint, _, content = read_checked(path).partition(b" ")
         except DamagedFileError:
@@ -86,34 +95,33 @@ class Checkpoints:
         return content if fingerprint == self._fingerprint else b""
 
     def load(self, address: Address) -> FinishedFold | None:
-        path, old = self._folder / f"{address.fit_key}.fold", self._folder / address.fit_key
-        if not (path.exists() or (self._marked and old.exists())):
+        """Return the fold at this address, or ``None`` if it is missing or damaged."""
+        if not (path := self._path(address)).exists():
             return None
         try:
-            content = self._own(path) if path.exists() else old.read_bytes()
-            fold = decode_stored(content, [FinishedFold])
+            fold = decode_stored(self._content(path), [FinishedFold])
         except MalformedMessageError:
             self._damaged += 1
             return None
         self._of_other_code += fold.code != code_version()
         return fold
 
+    def save(self, address: Address, fold: FinishedFold) -> None:
+        write_atomically(self._folder / _FINGERPRINT, self._fingerprint)
+        write_checked(self._path(address), self._fingerprint + b" " + encode(fold))
+
     def warnings(self) -> list[str]:
-        found = []
+        """Say which of the loaded folds were damaged, or came from other code."""
+        warnings = []
         if self._damaged:
-            found.append(
+            warnings.append(
                 f"This evaluation was resumed, and computed {counted(self._damaged, 'fold')} "
                 "again, whose checkpoint was damaged."
             )
         if self._of_other_code:
-            found.append(
+            warnings.append(
                 f"This evaluation was resumed, and {counted(self._of_other_code, 'fold')} came "
                 "from another version of FedDOSE or its libraries. For one version's results, run "
                 "it again with a new --out."
             )
-        return found
-
-    def save(self, address: Address, fold: FinishedFold) -> None:
-        write_atomically(self._folder / _FINGERPRINT, self._fingerprint)
-        path = self._folder / f"{address.fit_key}.fold"
-        write_checked(path, self._fingerprint + b" " + encode(fold))
+        return warnings

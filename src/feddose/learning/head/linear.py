@@ -17,7 +17,7 @@ from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Split
-from feddose.core.message import Array, Message, added, require
+from feddose.core.message import Array, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
 from feddose.federation.request import Allowed, Quantities, Reply, TrainingRequest
@@ -60,7 +60,7 @@ class Heads(Message):
     filters: Array
     intercepts: Array
     within_site: bool
-    combat: Combat | None = added(None)
+    combat: Combat | None = None
 
     def check(self, allowed: Allowed) -> None:
         self.setup.check(allowed.agreement, allowed.sites)

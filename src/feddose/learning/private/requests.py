@@ -20,7 +20,7 @@ from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Guarantee
 from feddose.cohort.splits import Count
 from feddose.connectivity.edges import edges_of
-from feddose.core.message import Array, Arrays, Message, added, require
+from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.noise import UNIT, Integers, SharedNoise, bounded_sum
 from feddose.federation.request import Allowed, Done, Quantities, Request
@@ -303,7 +303,7 @@ class AskCentre(PrivateRequest):
     )
     view: View
     length: Annotated[float, Field(gt=0)]
-    middle: float | None = added(None)
+    middle: float | None = None
 
     @property
     def share(self) -> float:
@@ -332,7 +332,7 @@ class AskDescent(PrivateRequest):
     weights: Array
     #: Sent with the first step. The site keeps its people's cores for the others.
     view: View | None = None
-    scale: Scale = added(Scale())
+    scale: Scale = Scale()
 
     @property
     def share(self) -> float:

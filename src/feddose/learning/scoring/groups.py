@@ -37,10 +37,9 @@ def group_names(agreement: Agreement) -> list[Sequence[str]]:
 def group_members(site: SiteData) -> Array:
     """(groups x people). A person whose value is missing is in none of a column's groups."""
     people, reporting = site.people, site.agreement.settings.reporting
-    ages = people.covariate("age")
     cuts = [
         people.covariate("sex"),
-        np.where(np.isfinite(ages), np.searchsorted(reporting.age_bands, ages, side="right"), -1),
+        people.age_bands(reporting.age_bands),
         *(group_of(people, each) for each in reporting.subgroups),
         *[people.labels] * site.agreement.outcome.is_number,
     ]

@@ -15,7 +15,7 @@ from feddose.cohort.setup import Guarantee
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.files import read_json
-from feddose.core.message import Array, Message, Result, added
+from feddose.core.message import Array, Message, Result
 from feddose.core.paths import user_path
 from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.catalogue import find_method
@@ -104,14 +104,14 @@ class GroupMetrics(Message):
     accuracy: Estimate | None = None
     auc: Estimate | None = None
     site_accuracy: Estimate | None = None
-    r: Estimate | None = added(None)
-    within_site_r: Estimate | None = added(None)
-    r_squared: Estimate | None = added(None)
-    mean_absolute_error: Estimate | None = added(None)
+    r: Estimate | None = None
+    within_site_r: Estimate | None = None
+    r_squared: Estimate | None = None
+    mean_absolute_error: Estimate | None = None
     #: Predicted less true.
-    mean_error: Estimate | None = added(None)
-    site_mean_absolute_error: Estimate | None = added(None)
-    outcome: Characteristic | None = added(None)
+    mean_error: Estimate | None = None
+    site_mean_absolute_error: Estimate | None = None
+    outcome: Characteristic | None = None
 
 
 class Band(Message):
@@ -186,12 +186,12 @@ class PermutationTest(Message):
     permutations: int
     within_site_auc: float | None = None
     #: For a number: the mean of the sites' r, by head count.
-    within_site_r: float | None = added(None)
+    within_site_r: float | None = None
     shuffled: tuple[float, ...]
     #: One-sided.
     p_value: float
     #: How the regions were grouped, in words.
-    networks: str = added("groups of regions")
+    networks: str = "groups of regions"
 
 
 class CurvePoint(Message):
@@ -200,8 +200,8 @@ class CurvePoint(Message):
     training_people: float
     auc: Estimate | None = None
     within_site_auc: Estimate | None = None
-    r: Estimate | None = added(None)
-    within_site_r: Estimate | None = added(None)
+    r: Estimate | None = None
+    within_site_r: Estimate | None = None
 
 
 class SiteGain(Message):
@@ -221,7 +221,7 @@ class Validation(Message):
     case_share: float | None
     sites: tuple[str, ...]
     characteristics: dict[str, Characteristic]
-    outcome: Characteristic | None = added(None)
+    outcome: Characteristic | None = None
 
 
 class FitRecord(Message):
@@ -234,7 +234,7 @@ class FitRecord(Message):
     bytes_sent: dict[str, int]
     history: dict[str, tuple[float, ...]]
     facts: dict[str, float]
-    inputs: Inputs | None = added(None)
+    inputs: Inputs | None = None
 
 
 class MethodResult(Message):
@@ -260,14 +260,14 @@ class MethodResult(Message):
     by_column: dict[str, dict[str, GroupMetrics]] = {}  # noqa: RUF012
     dependence: dict[str, Dependence] = {}  # noqa: RUF012
     #: These four are a number's. The first describes its true values.
-    outcome: Characteristic | None = added(None)
-    bands: tuple[Band, ...] = added(())
-    by_diagnosis: dict[str, GroupMetrics] = added({})
-    diagnosis: DiagnosisMetrics | None = added(None)
+    outcome: Characteristic | None = None
+    bands: tuple[Band, ...] = ()
+    by_diagnosis: dict[str, GroupMetrics] = {}  # noqa: RUF012
+    diagnosis: DiagnosisMetrics | None = None
     #: The subgroups that have no metrics, by the rule on small groups.
-    withheld: tuple[str, ...] = added(())
+    withheld: tuple[str, ...] = ()
     #: What was done. Earlier releases kept no such record.
-    account: Account | None = added(None)
+    account: Account | None = None
 
 
 class Comparison(Message):
@@ -292,7 +292,7 @@ class Results(Result):
     #: Site, age, sex and head motion alone. Every evaluation fits it, asked for or not.
     confounds: MethodResult
     #: For a number in k folds: each person is given the mean of their site's training people.
-    site_mean: MethodResult | None = added(None)
+    site_mean: MethodResult | None = None
     comparisons: tuple[Comparison, ...]
     #: Sites that were dropped after a fault, with the reason.
     dropped_sites: dict[str, str]
@@ -300,21 +300,21 @@ class Results(Result):
     #: The command that repeats the run, with placeholders for paths and for ids.
     command: str
     #: Of each fit, if they were private.
-    guarantee: Guarantee | None = added(None)
+    guarantee: Guarantee | None = None
     #: What all the fits and these metrics cost together. Exact metrics have no such bound.
-    epsilon_of_results: float | None = added(None)
+    epsilon_of_results: float | None = None
     #: By characteristic, and then for ``controls``, ``cases`` and ``all``.
-    characteristics: dict[str, dict[str, Characteristic]] = added({})
-    flow: Flow | None = added(None)
-    permutation_test: PermutationTest | None = added(None)
+    characteristics: dict[str, dict[str, Characteristic]] = {}  # noqa: RUF012
+    flow: Flow | None = None
+    permutation_test: PermutationTest | None = None
     #: This and the gains are of the leading method.
-    learning_curve: tuple[CurvePoint, ...] = added(())
-    gains: dict[str, SiteGain] = added({})
+    learning_curve: tuple[CurvePoint, ...] = ()
+    gains: dict[str, SiteGain] = {}  # noqa: RUF012
     #: Set by ``validate``, which uses only the ``protocol``'s method and seed.
-    validation: Validation | None = added(None)
+    validation: Validation | None = None
     #: The minimum group that the file keeps. Files from before release 0.4.0 have none, and their
     #: warnings may name people.
-    minimum_group: int | None = added(None)
+    minimum_group: int | None = None
 
     @property
     def outcome(self) -> Outcome:
