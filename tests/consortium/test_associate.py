@@ -121,7 +121,7 @@ def test_edges_too_many_for_one_message_stay_with_the_lead_and_the_sites_are_tol
 def test_a_plan_without_rows_does_without_and_reports_only_the_total_left_out(three):
     three.propose(plan_of("score", "site_rows = false"))
     run = three.run("associate")
-    assert not three.plan.apart()
+    assert not three.plan.site_by_site_requests()
     assert (result(run)["people"] == 47).all() and not (run.result / "site_effects.tsv").exists()
     page = (run.result / "report.html").read_text()
     assert "A few more had a usable scan" in page and "no forest plots" in page

@@ -1,12 +1,16 @@
 """Comparisons with stored files, and runs of a stored consortium in the working directory."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from feddose.consortium import member
 from feddose.consortium.lead.conduct import conduct
 from feddose.consortium.shared.folders import SiteFolder
+from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.site.gate import Gate
+from feddose.core.wire import PROTOCOL_VERSION
 
 
 class Calls:
@@ -31,6 +35,23 @@ def carried_out():
         return run.status()
 
     return carry_out
+
+
+@pytest.fixture
+def proposed_again():
+    def propose_again(name, **changes):
+        """The stored plan's study under today's protocol, with every site's approval."""
+        path = Path(f"again-{name}")
+        plan = open_plan(Path(name))
+        plan = plan.model_copy(update={"protocol_version": PROTOCOL_VERSION, **changes})
+        plan.write(path)
+        for site in Path().glob("site0?"):
+            with mock.patch.object(member, "dry_run", return_value=[]):
+                member.preview(site, path)
+            member.approve(site, path, code=plan.code, exact=bool(plan.exact_tasks()))
+        return plan
+
+    return propose_again
 
 
 @pytest.fixture

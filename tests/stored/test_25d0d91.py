@@ -14,9 +14,11 @@ import feddose
 from feddose.analyses.associate.result import Association
 from feddose.analyses.states.result import read_states
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
-from feddose.consortium.shared.plan import read_plan
+from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.shared.runs import new_run
 from feddose.core.files import read_json
+from feddose.core.migrations_consortium import migrate_plan
+from feddose.stats.formula import Formula
 
 pytest.importorskip("nvflare")
 
@@ -24,7 +26,7 @@ from feddose.consortium import member
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "25d0d91" / "expected.json").read_text())
-STUDY, SITES = "study/study.toml", ("site01", "site02", "site03")
+STUDY = "study/study.toml"
 
 
 @pytest.fixture(autouse=True)
@@ -57,19 +59,26 @@ def test_a_harmonisation_gives_the_values_that_it_did():
     assert np.load("joined/edges.npy")[::14, 0] == pytest.approx(EXPECTED["edges"], abs=1e-5)
 
 
-@pytest.mark.long
-def test_a_signed_page_is_no_consent_and_the_plan_runs_once_there_is_one(carried_out):
-    def run(task):
-        return carried_out(new_run(LeadFolder(Path("lead")), plan, task, Path(f"out-{task}")))
-
-    plan = read_plan(Path("plan.json"))
+def test_its_plan_keeps_its_hash_and_its_formula():
+    plan = open_plan(Path("plan.json"))
     assert plan.digest == EXPECTED["plan"]
-    assert run("associate").reason.count("has not consented to exact results") == 3
-    for site in SITES:
-        with pytest.raises(feddose.InputError, match="preview"):
-            member.approve(site, "plan.json", code=plan.code, exact=True)
-        member.preview(site, "plan.json")
-        member.approve(site, "plan.json", code=plan.code, exact=True)
-    assert [run(task).reason for task in plan.tasks.names()] == ["", ""]
+    assert plan.tasks.names() == ["associate", "export"]
+    assert plan.tasks.root["associate"].formula == "diagnosis + age"
+
+
+def test_a_formula_of_terms_becomes_text_that_means_the_same():
+    formula = Formula.parse("`full-scale IQ`^2 + sex*C(arm) + `2` + C", {"arm": ["a", "b", "c"]})
+    saved = json.loads(Path("states/states.json").read_text())
+    stored = {"formula": formula.model_dump(mode="json"), "against": saved}
+    states = migrate_plan({"format_version": 2, "tasks": {"states": stored}})["tasks"]["states"]
+    assert Formula.parse(states["formula"], states["levels"]) == formula
+    assert (states["against"], states["saved"]) == (None, saved)
+
+
+@pytest.mark.long
+def test_its_plan_runs_once_it_is_proposed_again(carried_out, proposed_again):
+    plan, lead = proposed_again("plan.json", exact=True), LeadFolder(Path("lead"))
+    for task in plan.tasks.names():
+        assert carried_out(new_run(lead, plan, task, Path(f"out-{task}"))).reason == ""
     log = SiteFolder(Path("site01")).audit_log
     assert member.verify_log("site01").entries == len(log.read_text().splitlines())

@@ -14,15 +14,20 @@ import pytest
 
 import feddose
 from feddose.analyses.adapt.fit import Adaptation
+from feddose.cohort.splits import Split
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
-from feddose.consortium.shared.plan import read_plan
+from feddose.consortium.shared.messages import Greet, Refusal
+from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.shared.runs import new_run
 from feddose.consortium.site.approval import approved_plan
+from feddose.consortium.site.gate import Gate
 from feddose.consortium.site.ledger import Ledger, ledger_path, read_ledger
 from feddose.consortium.site.partners import read_partners
 from feddose.consortium.site.policy import read_policy
 from feddose.core.files import read_checked, read_json, write_checked
+from feddose.core.wire import decode, encode
 from feddose.federation.noise import rho_of
+from feddose.federation.state import Address
 from feddose.learning.trained import read_model
 
 pytest.importorskip("nvflare")
@@ -42,8 +47,8 @@ def own_copy(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(carried_out):
-    def run(name, task):
-        plan, out = read_plan(Path(f"{name}.json")), Path(secrets.token_hex(4))
+    def run(plan, task):
+        out = Path(secrets.token_hex(4))
         return carried_out(new_run(LeadFolder(Path("lead")), plan, task, out))
 
     return run
@@ -51,7 +56,7 @@ def run(carried_out):
 
 @pytest.mark.parametrize("name", ["private", "exact", "validate"])
 def test_a_plan_keeps_its_hash(name):
-    plan = read_plan(Path(f"{name}.json"))
+    plan = open_plan(Path(f"{name}.json"))
     assert plan.digest == EXPECTED[name] and plan.sealing
     assert approved_plan(SITE, EXPECTED[name]) == plan
 
@@ -89,41 +94,61 @@ def test_a_sites_records_open_whole(holds):
     assert member.verify_log(SITE.root).entries == len(SITE.audit_log.read_text().splitlines())
 
 
+def test_a_plan_is_copied_as_it_was_stored_and_a_changed_one_has_its_own_hash():
+    plan = open_plan(Path("exact.json"))
+    plan.write(Path("copy.json"))
+    assert Path("copy.json").read_bytes() == Path("exact.json").read_bytes()
+    changed = plan.model_copy(update={"seed": 1})
+    changed.write(Path("changed.json"))
+    assert open_plan(Path("changed.json")).digest == changed.digest != plan.digest
+
+
+def test_an_approved_plan_is_listed_and_withdrawn_but_does_not_run(run):
+    plan = open_plan(Path("private.json"))
+    assert {(each.name, each.state) for each in member.status(SITE.root)} == {("lead", "approved")}
+    assert "propose the plan again" in run(plan, "train").reason
+    for named in "private.json", plan.digest:
+        with pytest.raises(feddose.InputError, match="propose the plan again"):
+            member.approve(SITE.root, named, code=plan.code)
+    at = Address(run=f"{plan.digest}/train-1", method="greet", split=Split(seed=0))
+    answer = Gate(SITE).answer(encode(Greet(at=at)))
+    assert decode(answer.body, [Refusal]).reason == "outdated"
+    assert member.withdraw(SITE.root, plan.digest) == [plan.digest]
+    assert read_ledger(SITE).spent() == pytest.approx(RHO)
+
+
 @pytest.mark.parametrize(
     ("name", "task"),
     [
         ("exact", "train"),
         ("exact", "evaluate"),
         pytest.param("exact", "explain", marks=pytest.mark.long),
-        pytest.param("private", "explain", marks=pytest.mark.long),
         ("validate", "validate"),
     ],
 )
-def test_an_exact_task_runs_only_once_each_site_has_consented(run, name, task):
-    assert run(name, task).reason.count("has not consented to exact results") == 3
-    for site in "site01", "site02", "site03":
-        plan = member.preview(site, f"{name}.json").plan
-        member.approve(site, f"{name}.json", code=plan.code, exact=True)
-    status = run(name, task)
+def test_an_exact_task_runs_once_it_is_proposed_again(run, proposed_again, name, task):
+    status = run(proposed_again(f"{name}.json", exact=True), task)
     assert (status.state, status.sealed, status.reason) == ("complete", True, "")
 
 
-def test_a_private_approval_pays_for_one_run_of_each_task(run):
+def test_what_its_ledger_spent_still_counts(run, proposed_again):
+    plan = proposed_again("private.json")
     for task in "evaluate", "train":
-        assert run("private", task).state == "complete"
-        assert "must approve it again" in run("private", task).reason
+        assert run(plan, task).state == "complete"
+        assert "must approve it again" in run(plan, task).reason
     assert read_ledger(SITE).spent() == pytest.approx((1 + 1.5 + 1) * RHO)
 
 
-def test_its_log_tells_an_older_ledger(run):
+def test_its_log_tells_an_older_ledger(proposed_again):
     stored = json.loads(read_checked(ledger_path(SITE)))["charges"]
     older = Ledger(charges=dict(list(stored.items())[:-1]))
     write_checked(ledger_path(SITE), older.model_dump_json().encode())
-    assert "damaged privacy ledger" in run("private", "train").reason
+    with pytest.raises(feddose.InputError, match="is an older copy"):
+        proposed_again("private.json")
 
 
 @pytest.mark.parametrize("withdrawn", [False, True])
-def test_a_new_log_does_not_reset_its_ledger(withdrawn):
+def test_a_new_log_does_not_reset_its_ledger(withdrawn, proposed_again):
     if withdrawn:
         # As that commit withdrew, leaving no watermarks.
         read_policy(SITE).model_copy(update={"studies": {}}).write(SITE.policy)
@@ -133,6 +158,4 @@ def test_a_new_log_does_not_reset_its_ledger(withdrawn):
     SITE.audit_log.unlink()
     member.new_log(SITE.root, by="The officer")
     with pytest.raises(feddose.InputError, match="new-ledger"):
-        member.approve(
-            SITE.root, "private.json", code=read_plan(Path("private.json")).code, exact=True
-        )
+        proposed_again("private.json")

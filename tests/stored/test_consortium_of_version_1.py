@@ -10,7 +10,7 @@ import pytest
 
 import feddose
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.plan import read_plan
+from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.shared.runs import new_run, runs_of
 
 pytest.importorskip("nvflare")
@@ -32,18 +32,16 @@ def trained(carried_out):
     return lambda plan: carried_out(new_run(LeadFolder(Path("lead")), plan, "train", Path("out")))
 
 
-def test_the_plan_keeps_its_hash_and_with_consent_runs_unsealed_saying_so(trained):
-    plan = read_plan(Path("plan.json"))
+def test_the_plan_keeps_its_hash_and_must_be_proposed_again(trained):
+    plan = open_plan(Path("plan.json"))
     assert plan.digest == HASH
-    assert "has not consented to exact results" in trained(plan).reason
-    for site in SITES:
-        member.preview(site, HASH)
-        member.approve(site, HASH, exact=True)
-    status = trained(plan)
-    assert (status.state, status.sealed) == ("complete", False)
-    assert "unsealed" in status.warnings[0]
-    assert "feddose consortium seal" in status.warnings[0]
-    assert member.verify_log("site01").answered == {HASH: 2 + status.rounds}
+    assert member.status("site01") == [(HASH, "Synthetic", "approved")]
+    assert member.verify_log("site01").answered == {HASH: 2}
+    assert "propose the plan again" in trained(plan).reason
+    with pytest.raises(feddose.InputError, match="propose the plan again"):
+        lead.run("lead", "plan.json", "train", "out")
+    with pytest.raises(feddose.InputError, match="propose the plan again"):
+        member.preview("site01", HASH)
 
 
 def test_old_site_folders_leave_a_new_plan_unsealed_until_their_keys_are_added(trained):

@@ -14,7 +14,7 @@ from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.notices import notices
 from feddose.consortium.shared.outbox import by_prefix, is_hash
-from feddose.consortium.shared.plan import Plan, read_plan
+from feddose.consortium.shared.plan import Plan, open_plan, read_plan
 from feddose.consortium.shared.records import require_new
 from feddose.consortium.site.approval import approved_plan, begin_log, grant, officer, revoke
 from feddose.consortium.site.audit import AuditLog, LogSummary
@@ -85,8 +85,15 @@ def _cohort(folder: SiteFolder, plan: Plan, progress: Progress) -> Cohort:
 def _stored_plan(folder: SiteFolder, digest: str) -> Plan:
     if not is_whole(path := arrived(folder, digest)):
         return approved_plan(folder, digest)
-    if (plan := read_plan(path)).digest != digest:
+    if (plan := open_plan(path)).digest != digest:
         raise InputError(f"{path} is not as propose writes a plan. Ask the lead for another.")
+    return plan
+
+
+def _runnable(folder: SiteFolder, digest: str) -> Plan:
+    plan = _stored_plan(folder, digest)
+    with at(f"The plan {digest[:16]}"):
+        plan.check()
     return plan
 
 
@@ -97,14 +104,14 @@ def _plan(folder: SiteFolder, given: str | Path | None) -> Plan:
         return read_plan(Path(given))
     known = report_of(folder).plans
     if given is not None:
-        return _stored_plan(folder, by_prefix(str(given), known, "This site"))
+        return _runnable(folder, by_prefix(str(given), known, "This site"))
     if len(waiting := [digest for digest in known if known[digest] == "waiting"]) != 1:
         raise InputError(
             f"{counted(len(waiting), 'plan')} in {folder.inbox} wait for approval. Name a plan's "
             f"file, or a hash from feddose consortium status {in_a_command(folder.root)}. Plans "
             "arrive only while the site is running."
         )
-    return _stored_plan(folder, waiting[0])
+    return _runnable(folder, waiting[0])
 
 
 class KnownPlan(NamedTuple):
@@ -317,7 +324,7 @@ def new_company(folder: str | Path, withdrawn: Sequence[str | Path] = (), *, by:
     """
     own = SiteFolder(Path(folder))
     own.membership()
-    restate_partners(own, [read_plan(Path(each)) for each in withdrawn], officer(by))
+    restate_partners(own, [open_plan(Path(each)) for each in withdrawn], officer(by))
 
 
 expand_in_calls(globals())

@@ -16,7 +16,7 @@ from feddose.consortium.lead import access as keys
 from feddose.consortium.lead.following import follow
 from feddose.consortium.lead.proposal import require_nobody_named
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder, identity_of
-from feddose.consortium.shared.plan import VERSIONS, Plan
+from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import validated
 from feddose.consortium.shared.runs import RunStatus, new_run
 from feddose.consortium.shared.sealing import LEAST_SEALED
@@ -118,9 +118,7 @@ def rehearse(
     people = {data.name: data.people for data in cohort.sites()}
     fields = {"name": scope.study[:200], "sites": scope.sites, "agreement": scope.agreement}
     fields["exact"] = scope.exact
-    plan = validated(
-        Plan, fields | VERSIONS | {"seed": seed, "tasks": {task.name: task.options}}, study
-    )
+    plan = validated(Plan, fields | {"seed": seed, "tasks": {task.name: task.options}}, study)
     with at(study):
         require_nobody_named(plan.with_budget(*budget))
 

@@ -85,7 +85,7 @@ def test_adjusting_for_motion_is_on_the_page_and_costs_nothing_more(direct):
 
 def test_a_run_pays_its_epsilon_once_and_the_ledger_outlasts_plans(direct):
     plan = propose(direct)
-    assert plan.apart() == () and plan.agreement.guarantee.colluding == 1
+    assert plan.site_by_site_requests() == () and plan.agreement.guarantee.colluding == 1
     run = direct.run()
     assert run.status().state == "complete", run.status().reason
     assert spent(direct) == pytest.approx(RHO, rel=1e-12)

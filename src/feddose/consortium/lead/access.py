@@ -56,7 +56,7 @@ def sealed(plan: "Plan", keys: Mapping[str, str]) -> "Plan":
     if missing := tuple(site for site in plan.sites if site not in keys):
         return plan.model_copy(update={"without_keys": missing})
     sets, least = [plan.sites], plan.faults.quorum
-    if held_out := max((each.most_held_out for each in plan.mandates()), default=0):
+    if held_out := max((each.most_held_out for each in plan.mandates.values()), default=0):
         sets += [tuple(site for site in plan.sites if site != out) for out in plan.sites]
         # Only the sites know their groups, and any may be held out of those that remain.
         least = 1 if held_out > 1 else least and max(least - 1, 1)

@@ -13,11 +13,12 @@ from feddose.consortium.flare.certificates import expiry_warnings
 from feddose.consortium.flare.console import Console, open_console
 from feddose.consortium.shared.folders import LeadFolder
 from feddose.consortium.shared.messages import PHRASES, Reason
-from feddose.consortium.shared.plan import Plan, read_plan
+from feddose.consortium.shared.plan import Plan, open_plan
 from feddose.consortium.shared.runs import RunFolder, RunStatus
 from feddose.core.errors import DamagedFileError, FederationError, InputError
 from feddose.core.files import new_folder, write_atomically
 from feddose.core.progress import Progress
+from feddose.core.wording import at
 
 #: In seconds: how long the server and the sites get to connect, unless the study waits.
 CONNECTING = 60.0
@@ -154,7 +155,7 @@ def _deliver(run: RunFolder, status: RunStatus) -> None:
 
 
 def _follow(lead: LeadFolder, run: RunFolder, progress: Progress, connecting: float) -> RunStatus:
-    plan = read_plan(run.plan)
+    plan = open_plan(run.plan)
     if run.recorded().plan not in ("", plan.digest):
         raise DamagedFileError(f"{run.plan} is damaged. Copy the plan that was approved over it.")
     # A job goes on without its follower, if that was killed.
@@ -163,6 +164,8 @@ def _follow(lead: LeadFolder, run: RunFolder, progress: Progress, connecting: fl
         time.sleep(_LOOK_EVERY)
     if status.state != "complete":
         run.require_same_code()
+        with at(run.plan):
+            plan.check()
     timeout = plan.faults.timeout
     while status.state != "complete":
         status = _attempt(lead, run, plan, timeout, connecting, progress)

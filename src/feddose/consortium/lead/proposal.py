@@ -14,8 +14,8 @@ from feddose.analyses.task import Resolved
 from feddose.cohort.setup import Agreement
 from feddose.consortium.lead.access import sealed
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.plan import VERSIONS, Plan, Tasks
-from feddose.consortium.shared.records import Record, read_record, read_tables, validated
+from feddose.consortium.shared.plan import Plan, Tasks, open_plan
+from feddose.consortium.shared.records import Record, read_tables, validated
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
 from feddose.core.options import Table
@@ -153,10 +153,12 @@ def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -
     defaults = {"name": path.stem, "sites": sorted(members)}
     given: dict[str, object] = {key: tables[key] for key in ("sealing", "privacy") if key in tables}
     own = {
-        key: tables[key] for key in _OWN_KEYS if key in tables and key not in (*given, "regions")
+        key: tables[key]
+        for key in _OWN_KEYS
+        if key in tables and key not in (*given, "regions", "format_version")
     }
     wanted = validated(_Protections, given, path)
-    plan = validated(Plan, defaults | own | VERSIONS | {"agreement": agreement}, path)
+    plan = validated(Plan, defaults | own | {"agreement": agreement}, path)
     with at(path):
         if plan.has_ended():
             raise InputError(f"ends is {plan.ends}, which has passed. Give a later day.")
@@ -187,7 +189,7 @@ def with_exposed_sites(plan: Plan, lead: LeadFolder) -> Plan:
     for path in (*lead.plans.glob("*.json"), *lead.runs.glob("*/plan.json")):
         # A damaged plan, or one of a plug-in that is gone, does not stop a new one.
         with suppress(InputError):
-            earlier = read_record(path, Plan, "a plan")
+            earlier = open_plan(path)
             if earlier.sealing:
                 exposed.update(plan.exposed_by(earlier.sites))
     return plan.model_copy(update={"exposes": tuple(sorted(exposed))})

@@ -22,7 +22,7 @@ Reason: TypeAlias = Literal[
     "atlas", "settings", "data", "changed", "error",
     "apart", "key", "code", "set", "unsealed", "consent", "nonce", "bound", "damaged", "version",
     "guarantee", "budget", "spent", "ledger", "log", "records", "disk", "ended", "terms",
-    "type", "halted", "unfinishable", "selection", "exact",
+    "type", "halted", "unfinishable", "selection", "exact", "outdated",
 ]  # fmt: skip
 #: Nothing else about a failure leaves a site. Each phrase follows the site's name.
 PHRASES: dict[Reason, str] = {
@@ -61,6 +61,7 @@ PHRASES: dict[Reason, str] = {
     "log": "has an audit log that fails verification, and answers nothing until its officer acts",
     "records": "has a damaged record, and its own log says which",
     "disk": "cannot write to its disk, and its own log says where",
+    "outdated": "refused a plan from an earlier release, which must be proposed again",
     "ended": "refused a plan whose end date has passed",
     "terms": "refused a plan without the purpose, person or end date that its policy demands",
 }
@@ -144,7 +145,7 @@ def largest_message(plan: Plan) -> int:
     groups = settings.training.inner_folds + len(settings.reporting.age_bands)
     rows = 8 * (groups + 1)
     numbers = edges * (channels * rows + 2 * settings.baselines.width)
-    numbers += max(each.result_numbers for each in plan.mandates())
+    numbers += max(each.result_numbers for each in plan.mandates.values())
     return min(16 * MEGABYTE + 8 * numbers, _LARGEST_MESSAGE)
 
 

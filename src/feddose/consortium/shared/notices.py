@@ -83,7 +83,7 @@ def cuts_of(plan: Plan) -> list[str]:
         **{f"Subgroups by {each.column}": each.names() for each in reporting.subgroups},
         "Permutations": [str(reporting.permutations)] * bool(reporting.permutations),
         "Learning curve": ["a quarter", "a half"] * reporting.learning_curve,
-        **{k: [own] for each in plan.mandates() for k, own in each.details.items()},
+        **{k: [own] for each in plan.mandates.values() for k, own in each.details.items()},
     }
     return [f"{title}: {', '.join(own)}" for title, own in lines.items() if own]
 
@@ -97,5 +97,5 @@ def notices(plan: Plan) -> list[str]:
             f"other's would show the lead the sums of {some(plan.exposes, 20)}, masked or not. "
             "Approve only if they agree."
         )
-    found += dict.fromkeys(notice for each in plan.mandates() for notice in each.notices)
+    found += dict.fromkeys(notice for each in plan.mandates.values() for notice in each.notices)
     return found

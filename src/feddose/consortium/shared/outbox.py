@@ -84,7 +84,7 @@ def _report(lead: LeadFolder, site: str) -> Path:
 
 def keep(lead: LeadFolder, plan: "Plan", *, send: bool) -> None:
     """As the bytes that its hash is of, so that a site can name it without reading it."""
-    content = plan.model_dump_json().encode()
+    content = plan.stored_json
     if send and len(content) > LARGEST_PLAN:
         raise InputError(f"The plan is over {LARGEST_PLAN:,} bytes. Shorten the regions' names.")
     write_atomically(stored_plan(lead, plan.digest), content)

@@ -1,30 +1,31 @@
-"""A plan: all that the sites agree to in a study. Its hash is what a site approves."""
+"""A plan: all that the sites agree to in a study. Its hash is what a site approves.
+
+The hash is the SHA-256 of the plan's JSON as it was first stored, without whitespace. So a later
+release may add fields and change defaults, and every stored plan keeps its hash.
+"""
 
 import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import UTC, date, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    RootModel,
-    StringConstraints,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, RootModel, StringConstraints, field_validator, model_validator
+from pydantic_core import from_json, to_json
 
 import feddose.learning.methods  # noqa: F401  # A site needs PyTorch before one_thread_each.
 from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
 from feddose.analyses.task import Mandate, Scope, Task, options_type
 from feddose.cohort.setup import Agreement, Guarantee
 from feddose.consortium.shared.folders import MOST_SITES, Name
-from feddose.consortium.shared.records import Record, read_record, validated
+from feddose.consortium.shared.records import Record, read_fields, validated
 from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing, in_fours
 from feddose.core.errors import InputError
-from feddose.core.message import added
+from feddose.core.files import write_atomically
+from feddose.core.migrations_consortium import migrate_plan
 from feddose.core.options import Table
 from feddose.core.wire import PROTOCOL_VERSION
 from feddose.core.wording import at
@@ -32,6 +33,8 @@ from feddose.federation.noise import epsilon_of
 from feddose.federation.request import Request
 from feddose.learning.private.budget import fit_rho, guarantee_of
 from feddose.study.limits import REGIONS
+
+_Statement = Annotated[str, StringConstraints(strip_whitespace=True)]
 
 
 class Tasks(RootModel[dict[str, Any]]):
@@ -43,7 +46,6 @@ class Tasks(RootModel[dict[str, Any]]):
         return {
             name: validated(options_type(find_analysis(name).task()), table, within=("tasks", name))
             for name, table in sorted(tables.items())
-            if table is not None
         }
 
     def names(self) -> list[str]:
@@ -68,10 +70,12 @@ class Faults(Table):
 
 
 class Plan(Record):
-    """Declare each new field, here or in the settings, with ``added``, or old hashes change."""
+    """A study's sites, tasks, settings and protections. Two plans with one hash are equal."""
 
-    latest_version = 2
-    protocol_version: int = 1
+    latest_version = 3
+    format_version: int = 3
+    #: A plan runs only under the protocol for which it was proposed.
+    protocol_version: int = PROTOCOL_VERSION
     #: The study's name. By default it is the file's.
     name: Name
     #: The sites that take part. By default, all members do.
@@ -81,25 +85,23 @@ class Plan(Record):
     tasks: Tasks
     faults: Faults = Faults()
     agreement: Agreement
-    sealing: Sealing | None = added(None)
-    #: The sites whose missing keys leave the plan unsealed.
-    without_keys: tuple[Name, ...] = added(())
+    sealing: Sealing | None = None
+    #: Only in a plan of an earlier release: the sites whose missing keys left it unsealed.
+    without_keys: tuple[Name, ...] = ()
     #: What the study is for. It heads the page that each site signs.
-    purpose: Annotated[str, StringConstraints(strip_whitespace=True)] = added("", max_length=2000)
+    purpose: Annotated[_Statement, Field(max_length=2000)] = ""
     #: Who answers for the study, and how to reach them.
-    responsible: Annotated[str, StringConstraints(strip_whitespace=True)] = added(
-        "", max_length=500
-    )
+    responsible: Annotated[_Statement, Field(max_length=500)] = ""
     #: The last day, in UTC, on which sites answer.
-    ends: date | None = added(None)
+    ends: date | None = None
     #: The sites whose sums this plan's totals, less those of the lead's earlier plans, would show.
-    exposes: tuple[Name, ...] = added((), max_length=MOST_SITES)
+    exposes: Annotated[tuple[Name, ...], Field(max_length=MOST_SITES)] = ()
     #: Whether the lead chose exact results. Each site consents to them on its own.
-    exact: bool = added(False)
+    exact: bool = False
     #: The study's ethics approval: the committee and its number. It goes on the page to sign.
-    ethics: Annotated[str, StringConstraints(strip_whitespace=True)] = added("", max_length=500)
+    ethics: Annotated[_Statement, Field(max_length=500)] = ""
     #: How long the lead keeps the results, in words. It goes on the page to sign.
-    retention: Annotated[str, StringConstraints(strip_whitespace=True)] = added("", max_length=500)
+    retention: Annotated[_Statement, Field(max_length=500)] = ""
 
     @field_validator("ends", mode="before")
     @classmethod
@@ -109,59 +111,129 @@ class Plan(Record):
             return value
         raise ValueError("write the last day as year, month and day, such as 2030-06-30")
 
-    def has_ended(self) -> bool:
-        return self.ends is not None and datetime.now(UTC).date() > self.ends
+    # Its stored form and its hash.
 
-    @property
+    @cached_property
+    def stored_json(self) -> bytes:
+        """The bytes that are hashed. ``open_plan`` sets them to those of the file."""
+        return to_json(from_json(self.model_dump_json()))
+
+    @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+        """The plan's hash, in hexadecimal."""
+        return hashlib.sha256(self.stored_json).hexdigest()
 
     @property
     def code(self) -> str:
-        """For the sites to compare. It covers the sealing keys, or else the whole plan."""
+        """The code that the sites compare. It covers the sealing keys, or else the whole plan."""
         return self.sealing.code if self.sealing else in_fours(self.digest)
 
-    def task(self, name: str, **scope: Any) -> Task[Any, Any]:
-        """``scope`` has those of a ``Scope``'s fields that only the lead's run needs."""
-        command = f"feddose consortium run FOLDER plan.json {name} --out DIR"
-        sealed = bool(self.sealing)
-        own = Scope(self.name, self.agreement, self.sites, self.seed, sealed, command, self.exact)
-        own = replace(own, planned=tuple(self.tasks.names()), **scope)
-        return find_analysis(name).task()(self.tasks.root[name], own)
+    def write(self, path: Path) -> None:
+        write_atomically(path, to_json(from_json(self.stored_json), indent=1))
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy the plan. A changed copy is a new plan, with its own JSON, hash and mandates."""
+        copy = super().model_copy(update=update, deep=deep)
+        if update:
+            for cached in vars(copy).keys() - type(self).model_fields.keys():
+                del vars(copy)[cached]
+        return copy
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        # Mandates hold functions, which cannot be pickled.
+        vars(self).pop("mandates", None)
+        return super().__getstate__()
+
+    # Its tasks, and what they ask of a site.
+
+    def task(self, name: str, **lead_scope: Any) -> Task[Any, Any]:
+        """Build one task. ``lead_scope`` has the fields of ``Scope`` that only the lead knows."""
+        scope = Scope(
+            study=self.name,
+            agreement=self.agreement,
+            sites=self.sites,
+            seed=self.seed,
+            sealed=self.sealing is not None,
+            command=f"feddose consortium run FOLDER plan.json {name} --out DIR",
+            exact=self.exact,
+            planned=tuple(self.tasks.names()),
+        )
+        return find_analysis(name).task()(self.tasks.root[name], replace(scope, **lead_scope))
 
     def all_tasks(self) -> list[Task[Any, Any]]:
         return [self.task(name) for name in self.tasks.names()]
 
-    def mandates(self) -> list[Mandate]:
-        return [task.mandate() for task in self.all_tasks()]
+    @cached_property
+    def mandates(self) -> dict[str, Mandate]:
+        """Each task's mandate, by its name. They are built once, as every request reads them."""
+        return {task.name: task.mandate() for task in self.all_tasks()}
+
+    def all_methods(self) -> tuple[str, ...]:
+        names = (name for mandate in self.mandates.values() for name in mandate.methods)
+        return tuple(dict.fromkeys(names))
+
+    def requests(self) -> dict[str, type[Request[Any]]]:
+        """Return the types of request of all its tasks, by their names on the wire."""
+        kinds = (kind for mandate in self.mandates.values() for kind in mandate.request_types)
+        return {kind.wire_name: kind for kind in kinds}
+
+    def site_by_site_requests(self) -> tuple[str, ...]:
+        """Name the requests whose replies the lead gets from each site, and not as a total."""
+        return tuple(name for name, kind in self.requests().items() if kind.tells_of_one_site())
+
+    def columns(self) -> list[str]:
+        """List the columns of the participants table that weight or divide a sum."""
+        grouping = filter(None, (each.allowed.group_column for each in self.mandates.values()))
+        return list(dict.fromkeys([*self.summed_columns(), *grouping]))
+
+    def summed_columns(self) -> list[str]:
+        """List the columns whose cells enter a sum, and so must not change after an approval."""
+        task_columns = [column for task in self.all_tasks() for column in task.needs().columns]
+        return [*self.agreement.settings.named_columns(), *task_columns]
+
+    def rounds(self, task: str) -> int:
+        """Count the requests of one run, with the greeting, any introduction, and the close."""
+        return self.mandates[task].rounds + 2 + bool(self.sealing)
+
+    def expected_rounds(self) -> int:
+        """Estimate how many requests a site answers when each task runs once."""
+        return sum(map(self.rounds, self.tasks.names()))
+
+    # What it costs in privacy.
 
     def is_private(self, task: str) -> bool:
         """Whether the guarantee covers all that the lead receives in this task."""
-        return self.task(task).mandate().rho is not None
+        return self.mandates[task].rho is not None
 
     def private_tasks(self) -> list[str]:
         return [task for task in self.tasks.names() if self.is_private(task)]
 
     def exact_tasks(self) -> list[str]:
-        """Those that need a site's consent. A task that sends nothing is neither kind."""
-        return [task.name for task in self.all_tasks() if task.mandate().is_exact]
+        """Name the tasks that need a site's consent. One that sends nothing needs none."""
+        return [task for task, mandate in self.mandates.items() if mandate.is_exact]
 
     def rho(self, task: str) -> float:
-        """What one run of a task costs a person. A task without a guarantee has no such bound."""
-        return self.task(task).mandate().rho or 0
+        """Return what one run of a task costs a person in zCDP, or zero if it is not private."""
+        return self.mandates[task].rho or 0
 
     def total_rho(self) -> float:
         return sum(map(self.rho, self.tasks.names()))
 
     def total_epsilon(self) -> float:
-        """What one run of every task costs a person. It is zero for a plan that is not private."""
+        """Return what one run of every task costs a person, or zero if the plan is not private."""
         guarantee = self.agreement.guarantee
         return epsilon_of(self.total_rho(), guarantee.delta) if guarantee else 0
 
     def with_budget(
         self, epsilon: float | None, delta: float | None, colluding: int | None = None
     ) -> "Plan":
-        """The private form of a plan whose sealing is settled, or without ``epsilon`` the plan."""
+        """Return the plan, checked, and private if there is an ``epsilon``. Seal it first."""
         others = len(self.sites) - 1
         colluding = min(colluding or 1, others) if self.sealing else others
         guarantee = guarantee_of(epsilon, delta, self.sites, colluding)
@@ -170,63 +242,28 @@ class Plan(Record):
         plan.check()
         return plan
 
-    def all_methods(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for each in self.mandates() for name in each.methods))
-
-    def requests(self) -> dict[str, type[Request[Any]]]:
-        """Of all its tasks, by name."""
-        return {kind.wire_name: kind for each in self.mandates() for kind in each.request_types}
-
-    def apart(self) -> tuple[str, ...]:
-        """The requests whose replies the lead gets site by site, by name."""
-        return tuple(name for name, kind in self.requests().items() if kind.tells_of_one_site())
-
-    def columns(self) -> list[str]:
-        """Those of the participants table that weight or divide a sum."""
-        grouping = filter(None, (each.allowed.group_column for each in self.mandates()))
-        return list(dict.fromkeys([*self.summed_columns(), *grouping]))
-
-    def summed_columns(self) -> list[str]:
-        """Those of them whose cells a site's approval is bound to."""
-        own = [column for task in self.all_tasks() for column in task.needs().columns]
-        return [*self.agreement.settings.named_columns(), *own]
-
     def exposed_by(self, earlier: Collection[str]) -> list[str]:
-        """The few sites in which its totals differ from a masked total over ``earlier``."""
+        """Name the few sites in which its totals differ from a masked total over ``earlier``."""
         before, now = set(earlier), set(self.sites)
         differing = before - now if not self.sealing and before & now else before ^ now
         agreed = self.sealing and self.sealing.allows(before)
         return sorted(differing) if len(differing) < LEAST_SEALED and not agreed else []
 
-    def rounds(self, task: str) -> int:
-        """Of one run, with the greeting, any introduction, and the close."""
-        return self.task(task).mandate().rounds + 2 + bool(self.sealing)
+    # Whether it can run.
 
-    def expected_rounds(self) -> int:
-        """About how many requests a site answers when each task runs once."""
-        return sum(map(self.rounds, self.tasks.names()))
+    def has_ended(self) -> bool:
+        return self.ends is not None and datetime.now(UTC).date() > self.ends
 
-    def _check_guarantee(self, guarantee: Guarantee) -> None:
-        fit_rho(guarantee)
-        others = len(self.sites) - 1
-        least = min(1, others) if self.sealing else others
-        if guarantee.sites != self.sites or not least <= guarantee.colluding <= others:
-            raise InputError("its noise is not shared as its sites and sealing demand.")
-        if not self.private_tasks():
-            raise InputError(
-                f"{' and '.join(self.tasks.names())} has no private form. Add "
-                f"[tasks.{DEFAULT_TASK}], or write exact = true in place of epsilon."
-            )
-        if self.faults.quorum:
-            raise InputError(
-                'faults.action = "continue" has no private form: a site that drops out takes its '
-                'noise along. Use "wait" or "stop".'
-            )
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it was proposed for an earlier protocol, and so opens but does not run."""
+        return self.protocol_version < PROTOCOL_VERSION
 
     def check(self) -> None:
-        """Refuse a plan that no consortium can run."""
-        # A plan of an earlier protocol means the same, and is run in today's.
-        if not 1 <= self.protocol_version <= PROTOCOL_VERSION:
+        """Refuse a plan that no consortium of this release can run."""
+        if self.is_outdated:
+            raise InputError(f"it {OUTDATED}")
+        if self.protocol_version != PROTOCOL_VERSION:
             raise InputError(
                 f"its protocol version is {self.protocol_version}, and this release speaks "
                 f"{PROTOCOL_VERSION}. Install the same release of FedDOSE everywhere."
@@ -246,13 +283,39 @@ class Plan(Record):
         if self.agreement.guarantee:
             self._check_guarantee(self.agreement.guarantee)
 
+    def _check_guarantee(self, guarantee: Guarantee) -> None:
+        fit_rho(guarantee)
+        others = len(self.sites) - 1
+        least = min(1, others) if self.sealing else others
+        if guarantee.sites != self.sites or not least <= guarantee.colluding <= others:
+            raise InputError("its noise is not shared as its sites and sealing demand.")
+        if not self.private_tasks():
+            raise InputError(
+                f"{' and '.join(self.tasks.names())} has no private form. Add "
+                f"[tasks.{DEFAULT_TASK}], or write exact = true in place of epsilon."
+            )
+        if self.faults.quorum:
+            raise InputError(
+                'faults.action = "continue" has no private form: a site that drops out takes its '
+                'noise along. Use "wait" or "stop".'
+            )
 
-#: What a new plan says of itself. Its hash covers these, so they rise only with a plan's meaning.
-VERSIONS = {"format_version": Plan.latest_version, "protocol_version": 2}
+
+#: Follows a plan's name, wherever an outdated one is refused.
+OUTDATED = "is from an earlier release, and no longer runs. The lead must propose the plan again."
+
+
+def open_plan(path: Path) -> Plan:
+    """Read a plan of any release, to name it or to see its sites. It may not be able to run."""
+    stored = read_fields(path, Plan, "a plan from feddose consortium propose")
+    plan = validated(Plan, migrate_plan(stored), path)
+    vars(plan)["stored_json"] = to_json(stored)
+    return plan
 
 
 def read_plan(path: Path) -> Plan:
-    plan = read_record(path, Plan, "a plan from feddose consortium propose")
+    """Read a plan that this release can run."""
+    plan = open_plan(path)
     with at(path):
         plan.check()
     return plan

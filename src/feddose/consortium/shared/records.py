@@ -89,10 +89,15 @@ def _problem(detail: Any, within: tuple[str, ...]) -> str:
     return f"{key}: {reason}" if key else reason
 
 
-def read_record(path: Path, schema: type[SomeRecord], what: str) -> SomeRecord:
-    """``what`` completes "it is not ...", for a file of another kind."""
+def read_fields(path: Path, schema: type[Record], what: str) -> dict[str, Any]:
+    """Read a record's fields, unchecked but for its version and the keys that it must have."""
     tables = read_tables(path, what, toml=path.suffix == ".toml", latest=schema.latest_version)
     required = [name for name, field in schema.model_fields.items() if field.is_required()]
     if not all(name in tables for name in required):
         raise InputError(f"{path}: it is not {what}.")
-    return validated(schema, tables, path)
+    return tables
+
+
+def read_record(path: Path, schema: type[SomeRecord], what: str) -> SomeRecord:
+    """``what`` completes "it is not ...", for a file of another kind."""
+    return validated(schema, read_fields(path, schema, what), path)

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from feddose.cohort.people import People
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.plan import Plan, read_plan
+from feddose.consortium.shared.plan import Plan, open_plan
 from feddose.consortium.site.audit import AuditLog, BrokenLogError, LogEntry, Parcel
 from feddose.consortium.site.holdings import fingerprint, note_holdings, read_holdings
 from feddose.consortium.site.inbox import note_withdrawn
@@ -48,8 +48,11 @@ def _record(
 
 
 def approved_plan(folder: SiteFolder, digest: str) -> Plan:
+    """Read the site's copy of a plan that it approved, which may be outdated."""
     with suppress(InputError):
-        if (plan := read_plan(folder.plan(digest))).digest == digest:
+        if (plan := open_plan(folder.plan(digest))).digest == digest:
+            if not plan.is_outdated:
+                plan.check()
             return plan
     raise DamagedFileError(f"{folder.plan(digest)} is damaged or missing. Approve the plan again.")
 
@@ -87,12 +90,15 @@ def grant(
         note_holdings(folder, digest, people, approved=True, columns=columns)
         rounds = _RUNS_ALLOWED * plan.expected_rounds()
         whole = Approval(
-            name=plan.name, methods=plan.all_methods(), most_rounds=rounds, apart=plan.apart()
+            name=plan.name,
+            methods=plan.all_methods(),
+            most_rounds=rounds,
+            apart=plan.site_by_site_requests(),
         )
         # Methods, rounds and ``apart`` that the site has narrowed by hand stay as they are.
         approval = policy.studies.get(digest, whole)
         if keep_own_results:
-            apart = plan.apart() if approval.apart is None else approval.apart
+            apart = plan.site_by_site_requests() if approval.apart is None else approval.apart
             own = [name for name, kind in plan.requests().items() if kind.optional]
             needed = tuple(name for name in apart if name not in own)
             approval = approval.model_copy(update={"apart": needed})

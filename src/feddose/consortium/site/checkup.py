@@ -10,6 +10,7 @@ from feddose.consortium.flare import certificates
 from feddose.consortium.flare.route import knock, route_of
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError
+from feddose.consortium.shared.plan import OUTDATED
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.holdings import read_own_cohort, require_same_people
@@ -97,6 +98,8 @@ def _data(own: SiteFolder) -> str:
 
 def _study(own: SiteFolder, digest: str, progress: Progress) -> str:
     plan = approved_plan(own, digest)
+    if plan.is_outdated:
+        return f"It {OUTDATED} withdraw purges its features."
     if plan.has_ended():
         return f"It ended on {plan.ends}, and is answered no more. withdraw purges its features."
     policy = read_policy(own)

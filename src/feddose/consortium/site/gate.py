@@ -135,7 +135,8 @@ class Gate:
             # One study's damaged plan does not stop the others.
             with suppress(DamagedFileError):
                 self._plans[digest] = approved_plan(self._folder, digest)
-        if len(body) > max(map(largest_message, self._plans.values()), default=MEGABYTE):
+        current = [plan for plan in self._plans.values() if not plan.is_outdated]
+        if len(body) > max(map(largest_message, current), default=MEGABYTE):
             raise RefusedError("size")
         kind, fields = unpack(body, PROTOCOL_VERSION)
         # The name goes into the log.
@@ -149,6 +150,8 @@ class Gate:
         if name.study not in self._plans:
             self._plans[name.study] = approved_plan(self._folder, name.study)
         plan, approval = self._plans[name.study], policy.studies[name.study]
+        if plan.is_outdated:
+            raise RefusedError("outdated")
         if name.task not in plan.tasks.names():
             raise RefusedError("study", "The request was refused for its task.")
         require_consent(plan, name.task, policy, exact=approval.exact)

@@ -115,7 +115,7 @@ def inspect(request: Request[Any], task: Task[Any, Any], plan: Plan, approval: A
 
 def may_leave(request: Request[Any], plan: Plan, approval: Approval) -> bool:
     """Whether the reply goes into a sum, says nothing of people, or was agreed to go apart."""
-    agreed = plan.apart() if approval.apart is None else approval.apart
+    agreed = plan.site_by_site_requests() if approval.apart is None else approval.apart
     name = request.wire_name
     if approval.lists(name) and (not request.tells_of_one_site() or name in agreed):
         return True

@@ -58,7 +58,7 @@ def _columns(plan: Plan, cohort: Cohort) -> list[str]:
         settings = plan.agreement.settings
         motion = [COLUMN_WORDS["mean_fd"]] * bool(settings.analysis.adjust_for)
         return [settings.outcome.column or "diagnosis", *motion]
-    if not any(each.methods or Describe in each.request_types for each in plan.mandates()):
+    if not any(each.methods or Describe in each.request_types for each in plan.mandates.values()):
         return named
     diagnosis = ["diagnosis"] * bool(np.isfinite(cohort.people.labels).any())
     return list(dict.fromkeys([*diagnosis, *own, *named]))

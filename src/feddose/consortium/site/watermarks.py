@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.plan import Plan, read_plan
+from feddose.consortium.shared.plan import Plan, open_plan
 from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.audit import AuditLog
 from feddose.consortium.site.policy import read_policy
@@ -33,7 +33,7 @@ def sealed_plans(folder: SiteFolder) -> Iterator[Plan]:
     """Those that are approved now, and still open."""
     for digest in read_policy(folder).studies:
         with suppress(InputError):
-            if (plan := read_plan(folder.plan(digest))).sealing:
+            if (plan := open_plan(folder.plan(digest))).sealing:
                 yield plan
 
 
