@@ -1,5 +1,6 @@
 """The manual against the code. ``make docs`` checks the links between its pages."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 
 import feddose
+from feddose.analyses.task import Task
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -50,6 +52,18 @@ def test_the_readme_and_the_source_name_only_pages_that_exist():
         for page in re.findall(r"\bdocs/[\w/]+\.\w+", source.read_text(encoding="utf-8"))
     }
     assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_developers_page_shows_the_whole_of_task():
+    section = (ROOT / "docs" / "development.md").read_text("utf-8").split("## An analysis")[1]
+    cells = re.findall(r"^\| *\d* *\| (.+?) \|", section.split("### ")[0], re.M)[1:]
+    shown = {each for cell in cells for each in re.findall(r"`(\w+(?:\(.*?\))?)`", cell)}
+    members = set(Task.__annotations__)
+    for name, method in inspect.getmembers(Task, inspect.isroutine):
+        if name[0] != "_":
+            parameters = [each for each in inspect.signature(method).parameters if each != "self"]
+            members.add(f"{name}({', '.join(parameters)})")
+    assert shown == members
 
 
 @pytest.mark.long

@@ -29,16 +29,37 @@ def printed(run_python, tmp_path_factory):
     return dict(zip(EXAMPLES, done.stdout.split("@\n"), strict=False))
 
 
+#: By each example's number: what it prints, with each score that must show the planted effect.
+SCORES = {
+    "01": [r"AUC at unseen synthetic sites: (\S+)"],
+    "02": [r"unseen site: \[(\S+) +(\S+) +([\d.]+) *\]", r"Pooled logistic regression: (\S+)"],
+    "03": [r"AUC on synthetic recordings: (\S+)"],
+    "04": [r"fedmedian: AUC (\S+)", r"fedavg: AUC (\S+)"],
+    "05": [r"AUC on synthetic people: (\S+)", r"AUC elsewhere: (\S+)"],
+}
+#: And what shows that it ran to its end.
+ENDINGS = {
+    "01": r"probability",
+    "02": r"The better window: {'window': [48]0\.0}",
+    "05": r"(?s)labels: p = 0\.0[0-4].*Brier.*evaluation.report\.html.*validation.report\.html",
+}
+
+
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 @pytest.mark.long
 def test_an_example_runs_and_finds_its_effect(example, printed):
-    assert float(re.search(r"\d\.\d*", printed[example])[0]) > 0.65
+    text, number = printed[example], example.name[:2]
+    scores = [
+        float(each) for pattern in SCORES[number] for each in re.search(pattern, text).groups()
+    ]
+    assert min(scores) > 0.65, text
+    assert re.search(ENDINGS.get(number, ""), text), text
 
 
 def test_help_imports_no_heavy_library(run_python):
     done = run_python("-X", "importtime", "-m", "feddose", "--help")
     assert "evaluate" in done.stdout
-    assert not re.search(r"\| +(numpy|torch|pandas|sklearn)$", done.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(numpy|torch|pandas|pydantic|sklearn)$", done.stderr, re.MULTILINE)
 
 
 def test_every_public_name_resolves_and_is_documented():

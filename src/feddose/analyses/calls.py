@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from feddose.core.message import Result
 
 Arguments = ParamSpec("Arguments")
-Found = TypeVar("Found", bound="Result")
+SomeResult = TypeVar("SomeResult", bound="Result")
 Returned = TypeVar("Returned")
 
 
@@ -161,13 +161,13 @@ def _plain(value: object) -> object:
 
 
 @dataclass(frozen=True)
-class Analysis(Generic[Arguments, Found]):
+class Analysis(Generic[Arguments, SomeResult]):
     """All that the command line, a plan and the reference know of an analysis."""
 
     name: str
     call: Callable[Arguments, Call]
     #: Imports the task, which may take seconds.
-    task: Callable[[], "type[Task[Any, Found]]"]
+    task: Callable[[], "type[Task[Any, SomeResult]]"]
 
     @property
     def call_type(self) -> type[Call]:
@@ -186,8 +186,8 @@ class Analysis(Generic[Arguments, Found]):
             (name for name in options if fields[name].kw_only is False),
             key=lambda name: name in Call.model_fields,
         )
-        own = [name for name in options if name not in Call.model_fields]
-        return {name: options[name] for name in (*positional, *own, *options)}
+        particular = [name for name in options if name not in Call.model_fields]
+        return {name: options[name] for name in (*positional, *particular, *options)}
 
     def called_with(self, given: Mapping[str, object]) -> Call:
         """Check the arguments. One that is ``None`` counts as left out."""
@@ -196,16 +196,16 @@ class Analysis(Generic[Arguments, Found]):
         given = {name: value for name, value in given.items() if value is not None}
         return parse_table(self.call_type, given, source=f"The options of {self.name}")
 
-    def run(self, given: Mapping[str, object]) -> Found:
+    def run(self, given: Mapping[str, object]) -> SomeResult:
         from feddose.analyses.running import run_analysis
 
         return run_analysis(self, self.called_with(given))
 
-    def python_call(self) -> Callable[Arguments, Found]:
-        return self.python_call_returning(lambda found, out: found)
+    def python_call(self) -> Callable[Arguments, SomeResult]:
+        return self.python_call_returning(lambda result, out: result)
 
     def python_call_returning(
-        self, returned: Callable[[Found, Path], Returned]
+        self, returned: Callable[[SomeResult, Path], Returned]
     ) -> Callable[Arguments, Returned]:
         """A function with the options as its parameters, for ``help()`` and for type checkers."""
         signature = inspect.Signature(list(self._parameters()))

@@ -121,17 +121,17 @@ def check(
     from feddose.analyses.check.call import check_study
 
     with progress_bars() as progress:
-        found = check_study(
+        checked = check_study(
             study, outcome=outcome, out=out, overrides=overrides or (), jobs=jobs, progress=progress
         )
     if as_json:
-        say(json.dumps(asdict(found), indent=2))
+        say(json.dumps(asdict(checked), indent=2))
     else:
-        _show_check(found)
+        _show_check(checked)
     if out:
         note(f"Wrote {out}. It names people, so it stays at this site.")
-    if found.problems:
-        note(f"Error: the study cannot run. The first problem is in {found.problems[0]}")
+    if checked.problems:
+        note(f"Error: the study cannot run. The first problem is in {checked.problems[0]}")
         raise typer.Exit(2)
 
 
@@ -315,57 +315,64 @@ def _span(low: float, high: float) -> str:
     return f"{low:.0f}" if round(low) == round(high) else f"{low:.0f}-{high:.0f}"
 
 
-def _show_check(found: "StudyCheck") -> None:
+def _show_check(checked: "StudyCheck") -> None:
     from feddose.core.wording import counted
     from feddose.study.spec.settings import Groups
 
-    groups = Groups(*found.groups)
-    if found.sites:
+    groups = Groups(*checked.groups)
+    if checked.sites:
         cases, controls = (
-            sum(s[key] for s in found.sites.values()) for key in ("cases", "controls")
+            sum(s[key] for s in checked.sites.values()) for key in ("cases", "controls")
         )
         people, whom = cases + controls, f"({groups.counted(controls, cases)})"
-        if found.outcome:
-            people = sum(own.people for own in found.outcomes.values())
-            whom = f"with a known {found.outcome}"
+        if checked.outcome:
+            people = sum(outcome.people for outcome in checked.outcomes.values())
+            whom = f"with a known {checked.outcome}"
         usable = counted(people, "usable person", "usable people")
         say(
-            f"{found.name}: {usable} {whom}, sites: {len(found.sites)}, regions: {found.regions}, "
-            f"networks: {found.networks}."
+            f"{checked.name}: {usable} {whom}, sites: {len(checked.sites)}, "
+            f"regions: {checked.regions}, networks: {checked.networks}."
         )
-        _show_sites(found, groups.titles[::-1])
-    if found.confounds:
+        _show_sites(checked, groups.titles[::-1])
+    if checked.confounds:
         say_table(
-            [f"{found.outcome or 'Diagnosis'} and", "Strength", "p", ""],
+            [f"{checked.outcome or 'Diagnosis'} and", "Strength", "p", ""],
             (
                 [item.variable, f"{item.strength:.2f}", f"{item.p_value:.2g}", item.comparison]
-                for item in found.confounds
+                for item in checked.confounds
             ),
         )
-    kinds = Counter(item.kind for item in found.excluded)
+    kinds = Counter(item.kind for item in checked.excluded)
     # People without a scan are often most of a table, and would hide the others.
-    ordered = sorted(found.excluded, key=lambda item: kinds[item.kind])
+    ordered = sorted(checked.excluded, key=lambda item: kinds[item.kind])
     left_out = [
         f"{item.participant_id} ({item.site}), {item.kind}: {item.reason}" for item in ordered
     ]
     if len(left_out) > _LISTED_EXCLUSIONS:
         counts = ", ".join(f"{kind}: {count:,}" for kind, count in kinds.items())
         left_out[_LISTED_EXCLUSIONS:] = [f"In all, {counts}. --json lists every one."]
-    sections = ("Left out", left_out), ("Warnings", found.warnings), ("Problems", found.problems)
+    sections = (
+        ("Left out", left_out),
+        ("Warnings", checked.warnings),
+        ("Problems", checked.problems),
+    )
     for title, lines in sections:
         if lines:
             say("\n".join([f"{title}:", *(f"- {line}" for line in lines), ""]))
-    if not found.problems:
+    if not checked.problems:
         say("No problems: the study can run.")
 
 
-def _show_sites(found: "StudyCheck", classes: tuple[str, ...]) -> None:
+def _show_sites(checked: "StudyCheck", classes: tuple[str, ...]) -> None:
     def whom(site: str) -> list[str]:
-        if own := found.outcomes.get(site):
-            return [str(own.people), f"{own.mean:.3g} ({own.lowest:g} to {own.highest:g})"]
-        return [*map(str, found.sites[site].values())]
+        if outcome := checked.outcomes.get(site):
+            return [
+                str(outcome.people),
+                f"{outcome.mean:.3g} ({outcome.lowest:g} to {outcome.highest:g})",
+            ]
+        return [*map(str, checked.sites[site].values())]
 
-    counts = ("People", f"{found.outcome}: mean (range)") if found.outcome else classes
+    counts = ("People", f"{checked.outcome}: mean (range)") if checked.outcome else classes
     header = "Site", *counts, "Scans", "TR", "Volumes", "Seconds", "Censored", "FD"
     say_table(
         [*header, "Empty*"],
@@ -382,11 +389,11 @@ def _show_sites(found: "StudyCheck", classes: tuple[str, ...]) -> None:
                 ),
                 "n/a" if scans.median_mean_fd is None else f"{scans.median_mean_fd:.2f}",
                 str(scans.most_empty_regions)
-                if found.outcome
+                if checked.outcome
                 else f"{scans.cases_with_empty_regions} / {scans.controls_with_empty_regions}",
             ]
-            for site, scans in found.scans.items()
+            for site, scans in checked.scans.items()
         ),
     )
-    empty = "A scan's most" if found.outcome else f"{' / '.join(classes)} with"
+    empty = "A scan's most" if checked.outcome else f"{' / '.join(classes)} with"
     say(f"FD is the median of mean FD, in mm. *{empty} empty regions.")

@@ -44,10 +44,10 @@ def payload_bytes(message: Message) -> int:
 
 def _packed(header: dict[str, Any], holder: object) -> bytes:
     """``header`` as JSON, with ``holder``'s arrays as tensors and a list of their places."""
-    found = list(arrays_in(holder))
-    header = header | {"arrays": [place for place, _ in found]}
+    arrays = list(arrays_in(holder))
+    header = header | {"arrays": [place for place, _ in arrays]}
     text = json.dumps(header, default=lambda array: None)
-    tensors = {str(at): np.asarray(array, order="C") for at, (_, array) in enumerate(found)}
+    tensors = {str(at): np.asarray(array, order="C") for at, (_, array) in enumerate(arrays)}
     return safetensors.numpy.save(tensors | {"json": np.frombuffer(text.encode(), np.uint8)})
 
 

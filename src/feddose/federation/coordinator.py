@@ -55,13 +55,15 @@ def check_reply(request: Request[Any], reply: Message, agreement: Agreement) -> 
         return
     if type(reply) is not request.reply_type:
         raise MalformedMessageError(f"it is not a {request.reply_type.wire_name}")
-    found = {".".join(map(str, place)): array for place, array in arrays_in(reply)}
+    arrays = {".".join(map(str, place)): array for place, array in arrays_in(reply)}
     declared = request.quantities(agreement)
-    if {k: v.shape for k, v in found.items()} != {k: v.shape for k, v in declared.items()}:
+    if {place: each.shape for place, each in arrays.items()} != {
+        place: each.shape for place, each in declared.items()
+    }:
         raise MalformedMessageError("its arrays have the wrong shapes")
     try:
         for place, quantity in declared.items():
-            quantity.require_within(found[place])
+            quantity.require_within(arrays[place])
     except PastBoundError as error:
         raise MalformedMessageError(str(error)) from None
 

@@ -44,15 +44,15 @@ class Description(Message):
 
 
 def _group(people: People, site: str, column: str) -> str:
-    found = column_of(people, column)
-    values = found.levels()
+    cells = column_of(people, column)
+    values = cells.levels()
     if len(values) != 1:
         raise InputError(
             f"Site {site} has {len(values)} different values of {column!r}. Whole sites are held "
             "out, so give each site one value in that column, at all of its visits."
         )
     # As the table has it: 3, and not 3.0.
-    return people.members[0].participant.columns.get(found.meaning.name) or values[0]
+    return people.members[0].participant.columns.get(cells.meaning.name) or values[0]
 
 
 class Describe(Request[Description]):

@@ -27,8 +27,8 @@ def public_key(private: bytes) -> bytes:
 
 def shared_secret(private: bytes, public: bytes) -> bytes:
     """Raises ``ValueError`` for a public key that would make the secret known."""
-    own = X25519PrivateKey.from_private_bytes(private)
-    return own.exchange(X25519PublicKey.from_public_bytes(public))
+    key = X25519PrivateKey.from_private_bytes(private)
+    return key.exchange(X25519PublicKey.from_public_bytes(public))
 
 
 def derive(secret: bytes, purpose: bytes) -> bytes:
@@ -61,8 +61,12 @@ class Keyring:
             pad = stream(derive(self._secrets[peer], _purpose("mask", *pair, context)))
             apply = np.add if pair[0] == self._site else np.subtract
             for name, blank in blanks.items():
-                own = words[name]
-                apply(own, np.frombuffer(pad.update(blank), own.dtype).reshape(own.shape), out=own)
+                masked = words[name]
+                apply(
+                    masked,
+                    np.frombuffer(pad.update(blank), masked.dtype).reshape(masked.shape),
+                    out=masked,
+                )
 
     def _tag(self, peer: str, giver: str, plan: str) -> str:
         return derive(self._secrets[peer], _purpose("consent", giver, plan))[:16].hex()

@@ -53,11 +53,11 @@ def matrices(
     columns = min(len(cells), wide) if len(names) <= _SMALL_MATRIX else 1
     lines = -(-len(cells) // columns)
     figure = canvas(0.9 + lines * max(min(5 / columns, 3.6), 0.17 * len(names)))
-    limit = max(abs(cell[2]) for own in cells.values() for cell in own) or 1.0
+    limit = max(abs(cell[2]) for of_panel in cells.values() for cell in of_panel) or 1.0
     panels = [figure.add_subplot(lines, columns, 1 + at) for at in range(len(cells))]
-    for place, (panel, (title, own)) in enumerate(zip(panels, cells.items(), strict=True)):
+    for place, (panel, (title, of_panel)) in enumerate(zip(panels, cells.items(), strict=True)):
         values, marked = np.full((2, len(names), len(names)), np.nan)
-        for first, second, value, dot in own:
+        for first, second, value, dot in of_panel:
             a, b = names.index(first), names.index(second)
             values[[a, b], [b, a]], marked[[a, b], [b, a]] = value, dot
         mesh = heat(panel, values, limit)
@@ -74,20 +74,25 @@ def matrices(
 
 @cache
 def outline(view: str) -> list[tuple[Path, str, float]]:
-    """Nilearn's drawing, as a few long paths with their colours and widths. Its own plotting takes
-    a second to import, and as long again for each figure."""
+    """Nilearn's drawing, as a few long paths with their colours and widths.
+
+    Nilearn's own plotting takes a second to import and nearly as long for each figure, which would
+    add two fifths to ``associate``. A test holds these paths to the ones that it draws.
+    """
     name = f"nilearn/plotting/glass_brain_files/brain_schematics_{view}.json"
     drawing = json.loads(distribution("nilearn").locate_file(name).read_text())
-    placed, found = Affine2D.from_values(*VIEWS[view][1]), []
+    placed, paths = Affine2D.from_values(*VIEWS[view][1]), []
     for line in drawing["paths"]:
         curves = [item["pts"] for item in line["items"]]
         # Matplotlib's code for a line or a curve is its number of points.
         codes = [
-            code for own in curves for code in (int(Path.MOVETO), *[len(own)] * (len(own) - 1))
+            code
+            for points in curves
+            for code in (int(Path.MOVETO), *[len(points)] * (len(points) - 1))
         ]
         path = Path(placed.transform(np.concatenate(curves)), codes)
-        found.append((path, line["edgecolor"], line["linewidth"]))
-    return found
+        paths.append((path, line["edgecolor"], line["linewidth"]))
+    return paths
 
 
 def glass_brain(
@@ -109,9 +114,9 @@ def glass_brain(
         for path, colour, width in outline(view):
             panel.add_artist(PathPatch(path, fill=False, ec=colour, lw=width / 2, clip_on=False))
             panel.update_datalim(path.vertices)
-        for own, style in (~solid[order], NOT_SIGNIFICANT), (solid[order], {"linewidth": 1.6}):
-            lines = LineCollection(list(ends[:, own][..., axes].swapaxes(0, 1)), cmap=DIVERGING)
-            lines.set(array=values[order][own], clim=(-limit, limit), **style)
+        for chosen, style in (~solid[order], NOT_SIGNIFICANT), (solid[order], {"linewidth": 1.6}):
+            lines = LineCollection(list(ends[:, chosen][..., axes].swapaxes(0, 1)), cmap=DIVERGING)
+            lines.set(array=values[order][chosen], clim=(-limit, limit), **style)
             panel.add_collection(lines)
         panel.plot(*np.unique(ends.reshape(-1, 3), axis=0)[:, axes].T, "o", ms=2.2, color="#444444")
         for x, side in [(0.06, "L"), (0.9, "R")] * (view != "side"):

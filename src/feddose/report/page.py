@@ -95,7 +95,7 @@ _COLUMNS = {
 }
 
 
-def _settled(style: str, *values: float) -> str:
+def _with_digits(style: str, *values: float) -> str:
     """``unit`` becomes three significant digits of the largest value, without an exponent."""
     if not style.endswith("unit"):
         return style
@@ -107,11 +107,11 @@ def settled(style: str, estimate: Estimate | None) -> str:
     """So that an estimate has the same digits wherever it stands."""
     if estimate is None or not style.endswith("unit"):
         return style
-    return _settled(style, estimate.value, estimate.low or 0, estimate.high or 0)
+    return _with_digits(style, estimate.value, estimate.low or 0, estimate.high or 0)
 
 
 def number(value: float | None, style: str = ",") -> str:
-    return MISSING if value is None else format(value, _settled(style, value))
+    return MISSING if value is None else format(value, _with_digits(style, value))
 
 
 def p_value(value: float | None) -> str:
@@ -149,7 +149,7 @@ def scope_words(scope: str) -> str:
 def flat_settings(settings: Settings) -> dict[str, object]:
     """By the names that ``--set`` takes."""
     tables = settings.model_dump(mode="json").items()
-    return {f"{table}.{key}": value for table, own in tables for key, value in own.items()}
+    return {f"{table}.{key}": value for table, keys in tables for key, value in keys.items()}
 
 
 def headcount(sites: Mapping[str, Description]) -> int:

@@ -40,14 +40,14 @@ def check_study(
         require_free(page)
     overrides = [overrides] if isinstance(overrides, str) else overrides
     settings: Overrides = [*outcome_overrides(outcome), *overrides]
-    found = inspect_study(user_path(path), settings, job_count(jobs), progress)
-    if found.study:
+    inspection = inspect_study(user_path(path), settings, job_count(jobs), progress)
+    if inspection.study:
         try:
-            require_known_tables(found.study.schema.tasks, found.study.path)
+            require_known_tables(inspection.study.schema.tasks, inspection.study.path)
         except InputError as error:
-            found.check.problems.append(str(error))
+            inspection.check.problems.append(str(error))
     if page is not None:
         from feddose.analyses.check.report import check_page
 
-        write_atomically(page, check_page(found).encode(errors="replace"), private=True)
-    return found.check
+        write_atomically(page, check_page(inspection).encode(errors="replace"), private=True)
+    return inspection.check

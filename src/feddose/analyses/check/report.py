@@ -105,7 +105,7 @@ class Example:
     """One person's scan, from the file's first lines to the carpet plot."""
 
     entry: Entry
-    doubts: list[str]
+    warnings: list[str]
     cells: list[tuple[str, str]]
     file_start: str | None
     reading: Reading
@@ -124,8 +124,8 @@ class SitePicture:
     networks: list[list[tuple[float, str]]]
 
 
-def check_page(found: Inspection) -> str:
-    study, survey = found.study, found.survey
+def check_page(inspection: Inspection) -> str:
+    study, survey = inspection.study, inspection.survey
     atlas = survey.screening.atlas if survey else study.atlas if study else None
     regions = atlas.regions if atlas else ()
     networks = Counter(sorted((r.network or _NO_NETWORK for r in regions), key=_network_order))
@@ -136,7 +136,7 @@ def check_page(found: Inspection) -> str:
         folder = os.path.commonpath([_absolute(entry.file).parent for entry in entries])
     return render(
         Path(__file__).with_name("check.html.j2"),
-        check=found.check,
+        check=inspection.check,
         study=study,
         groups=study.settings.reporting.groups if study else Groups(),
         regions=regions,
@@ -183,7 +183,7 @@ def _examples(study: Study, survey: Survey[Any]) -> list[Example]:
     )
     sheet = None
     with suppress(InputError):
-        headings = [own or key for key, own in study.schema.columns]
+        headings = [heading or key for key, heading in study.schema.columns]
         sheet = read_sheet(beside(study.path, study.schema.participants), headings)
     return [_example(study, survey, at, sheet) for at in chosen]
 
@@ -194,11 +194,11 @@ def _example(study: Study, survey: Survey[Any], at: int, sheet: Sheet | None) ->
     kind = options.kind_at(entry.participant.site)
     scan, _ = survey.reader.read(entry.file, entry.stated_trs, entry.outliers, kind)
     reading, places = survey.reader.match(read_series(entry.file, options.variable, kind))
-    doubts = list(scan.notes)
+    warnings = list(scan.notes)
     if at in alike.odd_scans:
-        doubts.append(f"its connectivity is unlike the others' ({alike.odd_scans[at]}).")
+        warnings.append(f"its connectivity is unlike the others' ({alike.odd_scans[at]}).")
     if entry.participant.site in alike.odd_sites:
-        doubts.append("its site's connectivity is unlike the other sites'.")
+        warnings.append("its site's connectivity is unlike the other sites'.")
     cells = [
         cell
         for row in (sheet.rows if sheet else ())
@@ -206,7 +206,7 @@ def _example(study: Study, survey: Survey[Any], at: int, sheet: Sheet | None) ->
         for cell in zip(sheet.header, row.cells, strict=True)
     ]
     start = _file_start(entry.file)
-    return Example(entry, doubts, cells, start, reading, places, scan, carpet(scan))
+    return Example(entry, warnings, cells, start, reading, places, scan, carpet(scan))
 
 
 def _file_start(file: Path) -> str | None:
