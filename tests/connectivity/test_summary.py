@@ -92,22 +92,22 @@ def test_the_cache_is_keyed_by_content_and_settings(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("damage", "noted"),
+    "damage",
     [
-        (lambda whole, other: whole[:100], True),
-        (lambda whole, other: whole[:99] + bytes([whole[99] ^ 1]) + whole[100:], True),
-        (lambda whole, other: other, True),
-        (lambda whole, other: whole[:-4], False),
+        lambda whole, other: whole[:100],
+        lambda whole, other: whole[:99] + bytes([whole[99] ^ 1]) + whole[100:],
+        lambda whole, other: other,
+        lambda whole, other: whole[:-4],
     ],
-    ids=["cut off", "one bit", "another scan's", "from before checksums"],
+    ids=["cut off", "one bit", "another scan's", "no checksum"],
 )
-def test_a_damaged_entry_is_computed_again(tmp_path, caplog, damage, noted):
+def test_a_damaged_entry_is_computed_again(tmp_path, caplog, damage):
     cache = FeatureCache(SETTINGS, folder=tmp_path)
     path = cache.add(scan()).path
     whole = path.read_bytes()
     path.write_bytes(damage(whole, cache.add(scan(seed=1)).path.read_bytes()))
     assert cache.add(scan()).path.read_bytes() == whole
-    assert ("damaged" in caplog.text) == noted
+    assert "damaged" in caplog.text
 
 
 def test_the_cache_is_its_owners_alone(tmp_path):

@@ -1,5 +1,6 @@
 """Worker processes, from a script that has no main guard."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,11 +9,13 @@ from contextlib import suppress
 
 import pytest
 
+from feddose.core.workers import in_order
+
 psutil = pytest.importorskip("psutil")
 
 SCRIPT = """
 import os, time
-from feddose import workers
+from feddose.core import workers
 
 workers._PROCESSES_FROM = 0
 print("begun", flush=True)
@@ -43,6 +46,10 @@ def test_slow_work_moves_to_processes_and_keeps_its_order(tmp_path):
     process = started(tmp_path, 0)
     assert process.communicate() == ("begun\nin processes\n", "")
     assert process.returncode == 0
+
+
+def test_quick_work_starts_no_process():
+    assert set(in_order(lambda _: os.getpid(), range(1000), 4)) == {os.getpid()}
 
 
 def is_alive(process):

@@ -3,10 +3,12 @@
 import gzip
 import io
 import json
+import re
 import subprocess
 import sys
 import zipfile
 import zlib
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -65,6 +67,35 @@ def study(module_lab, cifti):
     return path
 
 
+#: A problem starts with a file, and then may give a row of it, or the table's row of a scan.
+PLACE = re.compile(
+    r"(?P<file>/.*?)(, rows? (?P<row>\d+)[^:]*| \(['\"].*?['\"], row (?P<listed>\d+)\))?: ",
+    re.DOTALL,
+)
+
+
+def count_lines(path):
+    return len(path.read_bytes().splitlines())
+
+
+def assert_placed(problem, mangled):
+    """The problem names a file that can be at fault, and only rows and lines that exist."""
+    place = PLACE.match(problem)
+    assert place, problem
+    file, table = Path(place["file"]), mangled.with_name("participants.tsv")
+    if mangled.name not in FILES[:3]:  # The study file and its tables bear on every other file.
+        assert mangled.name in problem, problem
+    if not file.is_file():  # A mangled path, which the message must call wrong.
+        assert mangled.name in FILES[:2], problem
+        assert re.search("no such file|a folder|cannot be opened|an image", problem), problem
+    if place["row"]:
+        assert 1 <= int(place["row"]) <= count_lines(file), problem
+    if place["listed"]:
+        assert 2 <= int(place["listed"]) <= count_lines(table), problem
+    for line in re.findall(r": line (\d+)", problem):
+        assert 1 <= int(line) <= count_lines(file), problem
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", FILES)
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -77,18 +108,21 @@ def test_a_mangled_file_is_read_or_refused_by_place(study, name, edits):
         content = content[:place] + inserted + content[place + removed :]
     path.write_bytes(content)
     try:
-        found = check_study(study)
+        check = check_study(study)
+        assert check.problems or check.sites
+        for problem in check.problems:
+            listed = re.findall(r"^- (.*)", problem, re.MULTILINE)
+            for each in listed if re.match(r"\d+ problems:", problem) else [problem]:
+                assert_placed(each, path)
     finally:
         path.write_bytes(clean)
-    assert found.problems or found.sites
-    assert all(study.parent.name in problem or "/" in problem for problem in found.problems)
 
 
 CAPPED = """
 import json, resource, sys
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
-from feddose.errors import InputError
+from feddose.core.errors import InputError
 from feddose.study.scans.readers import read_series
 from feddose.study.tables.sheets import read_sheet
 messages = {}

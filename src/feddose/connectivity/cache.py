@@ -1,21 +1,32 @@
-"""The on-disk cache of summaries, keyed by a scan's content and the settings."""
+"""What is cached of a scan's connectivity, under a name made of its content and the settings.
+
+A scan has up to four entries, which differ in their suffix. Its summary and its Fisher z are bare
+single-precision numbers, since every round of a fit reads a part of them. Its series, and what an
+analysis makes of its windows, are named fields.
+"""
 
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from feddose.connectivity.edges import CPU, Floats, edges_of, torch_backend
 from feddose.connectivity.summary import summarise
-from feddose.core.cache import OWNER_ONLY, cache_folder, read_entry, write_entry
+from feddose.core.cache import (
+    OWNER_ONLY,
+    cache_folder,
+    read_entry,
+    read_fields,
+    write_entry,
+    write_fields,
+)
 from feddose.core.compute import code_version
 from feddose.core.errors import InputError
 from feddose.core.files import writing
@@ -23,65 +34,23 @@ from feddose.core.message import Arrays
 from feddose.study.records import Scan
 from feddose.study.spec.settings import ConnectivitySettings
 
-SERIES, WINDOWS = ".series", ".windows"
-
-
-def series_entry(scan: Scan) -> bytes:
-    """Each region is standardised, so that single precision loses nothing to its mean or units."""
-    series, kept = np.zeros(scan.series.shape, np.float32), scan.kept_volumes
-    centred = scan.series[kept] - scan.series[kept].mean(axis=0)
-    deviations = np.sqrt(np.square(centred).mean(axis=0))
-    series[kept] = centred / np.where(deviations > 0, deviations, 1)
-    clock = {"tr": np.array(scan.tr, float), "seams": np.array(scan.seams, int)}
-    return _saved({"series": series, "kept": kept, "present": scan.present_regions, **clock})
-
-
-def _saved(arrays: Arrays) -> bytes:
-    return safetensors.numpy.save(
-        {name: np.asarray(own, order="C") for name, own in arrays.items()}
-    )
-
-
-@dataclass(frozen=True)
-class CachedSeries:
-    """``path`` is the scan's in the cache, whose name depends on its content and the settings."""
-
-    path: Path
-
-    def scan(self) -> Scan:
-        if (content := read_entry(path := self.path.with_suffix(SERIES))) is None:
-            raise InputError(f"{path} was changed or removed during the run. Run it again.")
-        arrays = safetensors.numpy.load(bytes(content))
-        series, seams = arrays["series"].astype(float), tuple(arrays["seams"].tolist())
-        return Scan(series, arrays["tr"].item(), arrays["kept"], arrays["present"], seams)
-
-    def windows(self, describe: Callable[[Scan], Arrays], context: object) -> Arrays:
-        """What ``describe`` makes of the scan. That of the last ``context`` is kept."""
-        path = self.path.with_suffix(WINDOWS)
-        key = hashlib.sha256(repr((code_version(), context)).encode()).digest()
-        if (content := read_entry(path)) is not None and content[: len(key)] == key:
-            return safetensors.numpy.load(bytes(content[len(key) :]))
-        arrays = describe(self.scan())
-        with writing(path):
-            write_entry(path, key + _saved(arrays))
-        return arrays
-
-
-#: Part of every key. Raise it when the summary's mathematics or layout changes.
-_LAYOUT_VERSION = 1
-_NUMBERS_PER_DEVICE_BATCH = 2**25
 #: What can be kept of a scan. Each kind has a file of its own, and is computed only if asked for.
 Kept: TypeAlias = Literal["logarithms", "correlations", "series"]
 USUAL: tuple[Kept, ...] = ("logarithms",)
-_FISHER_Z = ".z32"
+
+_SUMMARY, _FISHER_Z, _SERIES, WINDOWS = ".f32", ".z32", ".series", ".windows"
+#: Part of every name, by which checkpoints and approvals know a scan. Raise it when the summary's
+#: mathematics or layout changes.
+_LAYOUT_VERSION = 1
+_NUMBERS_PER_DEVICE_BATCH = 2**25
 _queueing = threading.Lock()
 
 
 @dataclass(frozen=True)
 class CachedSummary:
-    """``Features`` in a file of single-precision numbers: the residual, then the channels.
+    """A scan's ``Features``, read from the cache. ``path`` holds the residual, then the channels.
 
-    A checksum follows them. ``FeatureCache.add`` verifies it, so that the many reads need not.
+    ``FeatureCache.add`` has verified the checksum, so that the many reads need not.
     """
 
     path: Path
@@ -90,8 +59,8 @@ class CachedSummary:
 
     @property
     def files(self) -> list[Path]:
-        """All that it may have in the cache."""
-        return [self.path, *map(self.path.with_suffix, (_FISHER_Z, SERIES, WINDOWS))]
+        """Every entry that the scan may have in the cache."""
+        return [*map(self.path.with_suffix, (_SUMMARY, _FISHER_Z, _SERIES, WINDOWS))]
 
     def read(self, channels: int) -> tuple[Floats, float]:
         numbers = _numbers(self.path, 0, 1 + channels * len(edges_of(len(self.present_regions))))
@@ -121,9 +90,49 @@ def _numbers(path: Path, first: int, count: int) -> Floats:
     return np.frombuffer(content, dtype=np.float32)
 
 
+@dataclass(frozen=True)
+class CachedSeries:
+    """A scan's standardised series, read from the cache. ``path`` is its ``CachedSummary``'s."""
+
+    path: Path
+
+    def scan(self) -> Scan:
+        if (fields := read_fields(path := self.path.with_suffix(_SERIES))) is None:
+            raise InputError(f"{path} was changed or removed during the run. Run it again.")
+        return Scan(series=fields.pop("series").astype(float), **fields)
+
+    def windows(self, describe: Callable[[Scan], Arrays], context: object) -> Arrays:
+        """Return what ``describe`` makes of the scan, and cache it for the latest ``context``."""
+        path = self.path.with_suffix(WINDOWS)
+        stamp = hashlib.sha256(repr((code_version(), context)).encode()).hexdigest()
+        if (arrays := read_fields(path, stamp)) is None:
+            arrays = {name: np.asarray(array) for name, array in describe(self.scan()).items()}
+            with writing(path):
+                write_fields(path, arrays, stamp)
+        return arrays
+
+
+def _series_fields(scan: Scan) -> dict[str, Any]:
+    """Standardise each region, so that single precision loses nothing to its mean or units."""
+    series, kept = np.zeros(scan.series.shape, np.float32), scan.kept_volumes
+    centred = scan.series[kept] - scan.series[kept].mean(axis=0)
+    deviations = np.sqrt(np.square(centred).mean(axis=0))
+    series[kept] = centred / np.where(deviations > 0, deviations, 1)
+    return {
+        "series": series,
+        "tr": float(scan.tr),
+        "kept_volumes": kept,
+        "present_regions": scan.present_regions,
+        "seams": [int(seam) for seam in scan.seams],
+    }
+
+
 class FeatureCache:
-    """Takes scans from any thread, and on the CPU from any process. Their summaries are on disk
-    after ``flush``."""
+    """Computes and stores what is ``kept`` of each scan, unless the cache has it already.
+
+    It takes scans from any thread, and on the CPU from any process. Another ``device`` summarises
+    them in batches, so their summaries are on disk only after ``flush``.
+    """
 
     def __init__(
         self,
@@ -139,25 +148,25 @@ class FeatureCache:
             self._folder.chmod(OWNER_ONLY)
 
     def add(self, scan: Scan) -> CachedSummary:
-        path = self._folder / f"{self._key(scan)}.f32"
-        regions = len(scan.present_regions)
-        size = 4 * (1 + (1 + self._settings.cosines) * len(edges_of(regions)))
-        correlations = path.with_suffix(_FISHER_Z)
-        if "correlations" in self._kept and not read_entry(
-            correlations, 2 * regions * (regions - 1)
-        ):
-            self._write(correlations, scan.fisher_z().astype(np.float32).tobytes())
-        if "series" in self._kept and not read_entry(series := path.with_suffix(SERIES)):
-            self._write(series, series_entry(scan))
-        if "logarithms" in self._kept and not read_entry(path, size):
+        """Cache a scan, and return the handle by which its entries are read."""
+        path = self._folder / f"{self._key(scan)}{_SUMMARY}"
+        fisher_z, series = path.with_suffix(_FISHER_Z), path.with_suffix(_SERIES)
+        if "correlations" in self._kept and read_entry(fisher_z) is None:
+            with self._storing():
+                write_entry(fisher_z, scan.fisher_z().astype(np.float32).tobytes())
+        if "series" in self._kept and read_fields(series) is None:
+            with self._storing():
+                write_fields(series, _series_fields(scan))
+        if "logarithms" in self._kept and read_entry(path) is None:
             if self._device == "cpu" or scan.matrix is not None:
-                self._store([(scan, path)])
+                self._store_summaries([(scan, path)])
             else:
                 self._queue(scan, path)
         return CachedSummary(path, scan.present_regions, scan.matrix is None)
 
     def flush(self) -> None:
-        self._store(self._waiting)
+        """Summarise and store the scans that wait for a batch."""
+        self._store_summaries(self._waiting)
         self._waiting = []
 
     def _queue(self, scan: Scan, path: Path) -> None:
@@ -178,15 +187,18 @@ class FeatureCache:
             digest.update(repr(scan.seams).encode())
         return digest.hexdigest()
 
-    def _store(self, entries: list[tuple[Scan, Path]]) -> None:
+    def _store_summaries(self, entries: list[tuple[Scan, Path]]) -> None:
         backend = CPU if self._device == "cpu" else torch_backend(self._device)
         summaries = summarise([scan for scan, _ in entries], self._settings, backend)
         for summary, (_, path) in zip(summaries, entries, strict=True):
-            self._write(path, np.float32(summary.residual).tobytes() + summary.channels.tobytes())
+            residual = np.float32(summary.residual)
+            with self._storing():
+                write_entry(path, residual.tobytes() + summary.channels.tobytes())
 
-    def _write(self, path: Path, numbers: bytes) -> None:
+    @contextmanager
+    def _storing(self) -> Iterator[None]:
         try:
-            write_entry(path, numbers)
+            yield
         except OSError as error:
             raise InputError(
                 f"The cache of connectivity in {self._folder} cannot be written "

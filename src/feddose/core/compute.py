@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 
 from feddose.core.errors import InputError
 
+#: Raise it when, between two releases, a change alters what is read from a scan or what a cache
+#: entry, a checkpoint or an unfinished run holds.
+_LAYOUT_VERSION = 1
+#: In bytes: just under the largest block that glibc will take from its own heap.
 _LARGEST_REUSED = 31 * 2**20
 #: Where Slurm, Grid Engine, PBS, Torque and LSF say what a job was given. Not all enforce it.
 _SCHEDULERS_CORES = (
@@ -35,11 +38,12 @@ def versions() -> dict[str, str]:
 
 @cache
 def code_version() -> str:
-    """A digest of all that a result's bits depend on: our source, and the numerical libraries."""
-    digest = hashlib.sha256(repr([*map(version, ("numpy", "scipy", "torch"))]).encode())
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    """Return a digest of the versions on which a result's bits depend.
+
+    Cached readings, checkpoints and unfinished runs are marked with it.
+    """
+    packages = [version(package) for package in ("feddose", "numpy", "scipy", "torch")]
+    return hashlib.sha256(repr((_LAYOUT_VERSION, packages)).encode()).hexdigest()[:16]
 
 
 def job_count(jobs: int | None) -> int:

@@ -8,7 +8,6 @@ from os import PathLike
 from typing import NamedTuple, Self, TypeAlias
 
 from feddose.core.errors import InputError
-from feddose.core.quiet import ignoring_warnings
 
 _SHOWN_PROBLEMS = 20
 _SHOWN_CHARACTERS = 60
@@ -73,11 +72,12 @@ def at(place: PathLike[str] | str) -> Iterator[None]:
 
 @contextmanager
 def reading_as(kind: str) -> Iterator[None]:
-    """Report a library's failure on a damaged file, whichever exception it chose, and ignore
-    its remarks on a sound one."""
+    """Report a library's failure on a damaged file, whichever exception it chose.
+
+    ``kind`` completes "it cannot be read as".
+    """
     try:
-        with ignoring_warnings():
-            yield
+        yield
     except InputError:
         raise
     except Exception as error:

@@ -8,18 +8,22 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
-from itertools import chain
+from statistics import median
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
-#: In seconds. Work that will end sooner stays on threads, since a process takes one to start.
+#: In seconds. Work that will end sooner is not shared out, since a process takes one to start.
 _PROCESSES_FROM = 3.0
+#: The items in one message to a worker.
 _CHUNK = 8
+#: The chunks that wait for each worker. More would only hold outcomes in memory.
+_CHUNKS_AHEAD = 4
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 #: In a worker, its one job.
 _work: Callable[[Any], Any]
@@ -30,21 +34,21 @@ def may_start_workers() -> bool:
     return not multiprocessing.current_process().daemon
 
 
-def _end_with(parent: int) -> None:
+def _watch_parent(parent: int) -> None:
     """A parent that is killed cannot end its workers."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
-def _begin(work: Callable[[Any], Any], parent: int) -> None:
+def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_watch_parent, args=[parent], daemon=True).start()
 
 
-def _do(items: Sequence[Any]) -> list[Any]:
+def _work_on(items: Sequence[Any]) -> list[Any]:
     return [_work(item) for item in items]
 
 
@@ -60,7 +64,7 @@ class Workers(Generic[Item, Outcome]):
             if hasattr(signal, "pthread_sigmask"):
                 before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
                 stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-            return self._pool.submit(_do, items)
+            return self._pool.submit(_work_on, items)
 
 
 @contextmanager
@@ -69,7 +73,7 @@ def workers(work: Callable[[Item], Outcome], count: int) -> Iterator[Workers[Ite
     import loky
 
     pool = loky.ProcessPoolExecutor(
-        count, initializer=_begin, initargs=(work, os.getpid()), env=_ONE_THREAD
+        count, initializer=_start_worker, initargs=(work, os.getpid()), env=_ONE_THREAD
     )
     try:
         yield Workers(pool)
@@ -80,23 +84,36 @@ def workers(work: Callable[[Item], Outcome], count: int) -> Iterator[Workers[Ite
 
 
 def in_order(
-    work: Callable[[Item], Outcome], items: Sequence[Item], jobs: int, *, portable: bool = True
+    work: Callable[[Item], Outcome], items: Sequence[Item], jobs: int
 ) -> Generator[Outcome, None, None]:
-    """The outcome of each item. If ``work`` is ``portable``, it moves to processes once it proves
-    slow, so where it is done must not matter."""
-    portable, size, slow = portable and jobs > 1 and may_start_workers(), _CHUNK * jobs, 0
-    threads, done = ThreadPoolExecutor(jobs), 0
-    try:
-        # One slow batch may be only an import.
-        while done < len(items) and slow < 2:
-            begun = time.perf_counter()
-            yield from threads.map(work, items[done : done + size] if portable else items)
-            done += size if portable else len(items)
-            left = (time.perf_counter() - begun) / size * (len(items) - done)
-            slow = slow + 1 if left > _PROCESSES_FROM else 0
-    finally:
-        threads.shutdown(cancel_futures=True)
-    if chunks := [items[at : at + _CHUNK] for at in range(done, len(items), _CHUNK)]:
-        with workers(work, min(jobs, len(chunks))) as pool:
-            waiting = [*map(pool.submit, chunks)][::-1]
-            yield from chain.from_iterable(waiting.pop().result() for _ in chunks)
+    """Yield the outcome of each item, from up to ``jobs`` processes.
+
+    The caller's own thread works until the rest is worth starting a pool for, which a small or a
+    cached study never is. So it must not matter in which process ``work`` is called.
+    """
+    may_share = jobs > 1 and may_start_workers()
+    recent_seconds = deque[float](maxlen=_CHUNK)
+    for done, item in enumerate(items):
+        # The median, since one slow item may be only an import.
+        seconds_left = median(recent_seconds) * (len(items) - done) if done >= _CHUNK else 0
+        if may_share and seconds_left > _PROCESSES_FROM:
+            yield from _from_pool(work, items[done:], jobs)
+            return
+        begun = time.perf_counter()
+        outcome = work(item)
+        recent_seconds.append(time.perf_counter() - begun)
+        yield outcome
+
+
+def _from_pool(
+    work: Callable[[Item], Outcome], items: Sequence[Item], jobs: int
+) -> Iterator[Outcome]:
+    chunks = [items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK)]
+    with workers(work, min(jobs, len(chunks))) as pool:
+        waiting = deque[Future[list[Outcome]]]()
+        for chunk in chunks:
+            waiting.append(pool.submit(chunk))
+            if len(waiting) > _CHUNKS_AHEAD * jobs:
+                yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()

@@ -22,11 +22,10 @@ from feddose.core.errors import InputError
 from feddose.core.files import format_table, require_free, write_atomically
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
-from feddose.core.quiet import ignoring_warnings
 from feddose.core.wording import at, counted, quote, reading_as, refuse, some
 from feddose.study import limits
 from feddose.study.cells import code
-from feddose.study.files import list_files, require_file
+from feddose.study.files import ignoring_library_warnings, list_files, require_file
 from feddose.study.init import LabTable, NewStudy, init_study, read_table
 from feddose.study.records import Atlas
 from feddose.study.scans.images import atlas_from_image, load_image, read_labels
@@ -73,7 +72,7 @@ def extract_run(
     with at(f"its mask {mask.name}"):
         mask_image = load_image(mask) if os.path.lexists(mask) else None
     masker = NiftiLabelsMasker(labels, mask_img=mask_image, standardize=None, reports=False)
-    with reading_as("a BOLD run in the atlas's space"):
+    with reading_as("a BOLD run in the atlas's space"), ignoring_library_warnings():
         signals = masker.fit_transform(image, confounds=confounds, sample_mask=kept)
 
     # nilearn drops the labels that have no voxel, so columns are put back by their ids.
@@ -116,7 +115,7 @@ def _confounds(
     try:
         # nilearn looks beside an image's name, and takes any table with a part of that name.
         # It reads no image, so it is shown a folder that holds this table alone.
-        with tempfile.TemporaryDirectory() as folder, ignoring_warnings():
+        with tempfile.TemporaryDirectory() as folder, ignoring_library_warnings():
             for file in filter(Path.exists, (table, table.with_suffix(".json"))):
                 shutil.copyfile(file, Path(folder, f"sub-x_desc-confounds_timeseries{file.suffix}"))
             image = Path(folder, "sub-x_space-x_desc-preproc_bold.nii.gz")

@@ -3,6 +3,10 @@
 import gzip
 import io
 import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import charset_normalizer
@@ -64,6 +68,26 @@ def decode(content: bytes) -> str:
     if match is None or "\0" in (text := str(match)):
         raise InputError("it is not text, or is damaged. Save it again as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+#: The modules to which the libraries that read files ascribe their warnings. A warning for the
+#: user is ascribed to the user's own code.
+_READING_MODULES = r"(feddose\.study|h5py|nibabel|nilearn|numpy|openpyxl|pandas|scipy|sklearn)\b"
+
+
+@contextmanager
+def ignoring_library_warnings() -> Iterator[None]:
+    """Hide what a library remarks on a sound file, such as a workbook's unknown styles.
+
+    The filters belong to the whole process, and threads that overlap in swapping them restore the
+    wrong ones. So in any thread but a process's main one, nothing is hidden.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=_READING_MODULES)
+        yield
 
 
 #: Folders of intermediate files, which can hold millions of entries and copies of the results.

@@ -18,7 +18,6 @@ from pydantic import Field, ValidationError, model_validator
 from feddose.core.compute import generator
 from feddose.core.errors import InputError
 from feddose.core.files import format_table, new_folder
-from feddose.core.message import added
 from feddose.core.options import Table
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
@@ -111,7 +110,7 @@ class Scenario(Switching):
     tr: Annotated[float, Field(gt=0)] | None = None
     #: ``age``, or a new column of scores from 0 to 100, in place of the diagnosis. Over that range,
     #: the effect runs from minus to plus its size.
-    outcome: str | None = added(None, pattern=r"^[A-Za-z]\w{0,49}$")
+    outcome: Annotated[str, Field(pattern=r"^[A-Za-z]\w{0,49}$")] | None = None
     #: The size of the disease effect.
     effect: Strength = 0.25
     #: A ``drift`` or a ``switching`` effect averages zero over each scan.

@@ -13,7 +13,7 @@ from feddose.core.errors import InputError
 from feddose.core.wording import at, reading_as, some
 from feddose.study import limits
 from feddose.study.cells import code
-from feddose.study.files import require_file
+from feddose.study.files import ignoring_library_warnings, require_file
 from feddose.study.records import Atlas, Region
 from feddose.study.tables.regions import read_atlas
 
@@ -24,7 +24,7 @@ _LEAST_COVER = 0.25
 def load_image(path: Path) -> Any:
     """A NIfTI image whose header has been read, and whose data has not."""
     require_file(path)
-    with reading_as("a NIfTI image"):
+    with reading_as("a NIfTI image"), ignoring_library_warnings():
         image: Any = nibabel.load(path)
         if not isinstance(image, nibabel.Nifti1Image) or len(image.shape) < 3:
             raise InputError("it is not a NIfTI volume. Name a .nii or .nii.gz image.")
@@ -39,7 +39,7 @@ def read_labels(path: Path) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
         image = load_image(path)
         if math.prod(image.shape[3:]) != 1:
             raise InputError("it is 4-D. Give an atlas with one whole number for each region.")
-        with reading_as("a NIfTI image"):
+        with reading_as("a NIfTI image"), ignoring_library_warnings():
             values = np.nan_to_num(np.asarray(image.dataobj, np.float32)).reshape(image.shape[:3])
             np.linalg.inv(image.affine)
         labels = np.rint(values.clip(-1, 2**24)).astype(np.int32)

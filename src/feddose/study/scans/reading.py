@@ -20,7 +20,12 @@ from feddose.study.scans.matrices import require_pearson_name, scan_from_matrix
 from feddose.study.scans.orientation import Reading
 from feddose.study.scans.readers import read_series
 from feddose.study.scans.readers.raw import RawSeries
-from feddose.study.scans.scan import scan_from_array, window_starts, window_volumes
+from feddose.study.scans.scan import (
+    require_fitting_mask,
+    scan_from_array,
+    window_starts,
+    window_volumes,
+)
 from feddose.study.scans.sidecars import Sidecars, entities, read_outliers
 from feddose.study.scans.signals import SEAMS_FIX, doubts
 from feddose.study.spec.schema import Exclude, Kind, Scans
@@ -78,6 +83,8 @@ class ScanReader:
         tr = agreed_tr(trs)
         mask = outliers or companions.outliers
         flags, marked = read_outliers(mask) if mask else (None, ())
+        if mask and flags is not None:
+            require_fitting_mask(len(reading.values), flags, mask.name)
         seams = reading.seams
         if flags is not None and len(reading.values) == (~flags).sum():
             seams = tuple(np.flatnonzero(~flags)[list(seams)].tolist())

@@ -34,7 +34,7 @@ def scan_from_array(
     tr = seconds(tr)
     values = as_matrix(series)
     if outliers is not None:
-        values = _on_own_clock(values, outliers)
+        values = _zeroed_at(outliers, values)
     gaps = np.isnan(values)
     values[gaps] = 0
     if max(values.max(), -values.min()) > _LARGEST_VALUE:
@@ -95,16 +95,21 @@ def as_matrix(series: ArrayLike) -> NDArray[np.float64]:
     return values
 
 
-def _on_own_clock(values: NDArray[np.float64], outliers: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """The series with a row of zeros at each outlier."""
+def require_fitting_mask(volumes: int, outliers: NDArray[np.bool_], name: str = "this one") -> None:
+    """Refuse a mask that fits a series neither with its outliers nor without them."""
     kept = int((~outliers).sum())
-    if len(values) not in (len(outliers), kept):
+    if volumes not in (len(outliers), kept):
         raise InputError(
-            f"it has {len(values)} volumes, but its outlier mask covers {len(outliers)} and keeps "
-            f"{kept}. Give the mask of this run."
+            f"it has {volumes} volumes, but its outlier mask covers {len(outliers)} and keeps "
+            f"{kept}. Give the mask of this run in place of {name}."
         )
+
+
+def _zeroed_at(outliers: NDArray[np.bool_], values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the series with a row of zeros at each outlier, whether it had that row or not."""
+    require_fitting_mask(len(values), outliers)
     restored = np.zeros((len(outliers), values.shape[1]))
-    restored[~outliers] = values if len(values) == kept else values[~outliers]
+    restored[~outliers] = values[~outliers] if len(values) == len(outliers) else values
     return restored
 
 

@@ -14,7 +14,6 @@ from pydantic import (
     model_validator,
 )
 
-from feddose.core.message import added
 from feddose.core.options import Table, Word
 from feddose.core.wording import counted
 from feddose.study.cells import is_missing, number, tidy
@@ -159,12 +158,6 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Rounds = Annotated[int, Field(ge=1, le=1000)]
 Epochs = Annotated[int, Field(ge=1, le=100)]
 Rank = Annotated[int, Field(ge=1, le=2000)]
-#: The defaults that have changed since version 1, as they were.
-_FIRST_DEFAULTS: dict[str, dict[str, object]] = {
-    "model": {"alignment": True, "site_weights": "phenotype"},
-    "paper": {"rank": 8, "rounds": 20},
-    "baselines": {"rounds": 12},
-}
 
 
 class ConnectivitySettings(Table):
@@ -246,9 +239,9 @@ class PaperSettings(Table):
     #: The most rounds. A trial run picks a third, two thirds or all of them.
     rounds: Rounds = 12
     #: A site's passes over its people in each round.
-    local_epochs: Epochs = added(1)
+    local_epochs: Epochs = 1
     #: Multiplies ``training.learning_rate``.
-    learning_rate: Positive = added(1.0)
+    learning_rate: Positive = 1.0
 
 
 class BaselineSettings(Table):
@@ -261,7 +254,7 @@ class BaselineSettings(Table):
     #: The most rounds. A trial run picks a third, two thirds or all of them.
     rounds: Rounds | None = None
     #: A site's passes over its people in each round.
-    local_epochs: Epochs | None = added(None)
+    local_epochs: Epochs | None = None
     #: The step size of stochastic gradient descent.
     learning_rate: Positive | None = None
     #: The weight of the method's own loss term.
@@ -273,16 +266,16 @@ class ReportingSettings(Table):
     age_bands: Annotated[tuple[Positive, ...], Field(max_length=20)] = (12.0, 18.0)
     #: Up to 10 columns whose groups get their own metrics. A plan must list the groups, as in
     #: ``[{column = "hand", values = ["L", "R"]}, {column = "iq", cuts = [85, 115]}]``.
-    subgroups: tuple[Subgroups, ...] = added((), max_length=10)
+    subgroups: Annotated[tuple[Subgroups, ...], Field(max_length=10)] = ()
     #: The permutations in an evaluation's test against chance.
-    permutations: int = added(0, ge=0, le=10_000)
+    permutations: Annotated[int, Field(ge=0, le=10_000)] = 0
     #: Whether an evaluation also trains on a quarter and a half of the people.
-    learning_curve: bool = added(False)
+    learning_curve: bool = False
     #: What reports call the cases, such as ``"ASD"``. By default it is the word under
     #: ``[diagnosis]``, where that is no mere code. A plan has no such table, so it needs this key.
-    case_name: Word | None = added(None)
+    case_name: Word | None = None
     #: The same for the controls.
-    control_name: Word | None = added(None)
+    control_name: Word | None = None
 
     @property
     def groups(self) -> Groups:
@@ -343,8 +336,8 @@ class Settings(Table):
     paper: PaperSettings = PaperSettings()
     baselines: BaselineSettings = BaselineSettings()
     reporting: ReportingSettings = ReportingSettings()
-    analysis: AnalysisSettings = added(AnalysisSettings())
-    outcome: OutcomeSettings = added(OutcomeSettings())
+    analysis: AnalysisSettings = AnalysisSettings()
+    outcome: OutcomeSettings = OutcomeSettings()
 
     @property
     def aim(self) -> str:
@@ -356,12 +349,3 @@ class Settings(Table):
         """Those whose cells weight or divide a sum."""
         groups = (each.column for each in self.reporting.subgroups)
         return [*filter(None, [self.outcome.column]), *self.analysis.adjust_for, *groups]
-
-    def with_first_defaults(self) -> "Settings":
-        """What version 1 made of the same study file."""
-        tables = {}
-        for name, defaults in _FIRST_DEFAULTS.items():
-            table = getattr(self, name)
-            unset = {k: v for k, v in defaults.items() if k not in table.model_fields_set}
-            tables[name] = table.model_copy(update=unset)
-        return self.model_copy(update=tables)

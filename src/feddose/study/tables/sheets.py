@@ -14,9 +14,12 @@ from feddose.core.errors import InputError
 from feddose.core.wording import at, quote, reading_as
 from feddose.study import limits
 from feddose.study.cells import column_key, number, tidy
-from feddose.study.files import decode, read_bytes
+from feddose.study.files import decode, ignoring_library_warnings, read_bytes
 
 _SEPARATORS = "\t,;| "
+#: Numbers with decimal commas, and spaces between them.
+_DECIMAL_COMMAS = re.compile(r"(?:\s*[-+]?\d+,\d+(?:[eE][-+]?\d+)?(?!\S)){2,}\s*")
+#: The header is among so many rows from the top.
 _HEADER_WITHIN = 50
 
 
@@ -127,23 +130,44 @@ def _text_rows(text: str, keys: set[str]) -> list[Row]:
     if re.search(r"^[^\n]{1000000}", text, re.MULTILINE):
         raise InputError("it has a line of over a million characters, so it is not a table.")
     text = re.sub(r"\A\"?sep=.\"?(?=\n)", "", text)
+    return _collect(_split(text, find_separator(text, keys)))
+
+
+def find_separator(text: str, headings: set[str] | None = None) -> str:
+    """Return the separator of a delimited text, where a space stands for any run of blanks.
+
+    In a table it is the one that shows most of the expected ``headings``, as ``column_key``s, and
+    then the one that gives most columns. Without ``headings`` the text is a row of numbers. Its
+    commas may be decimal, so there any other sign goes before them.
+    """
+    if headings is None:
+        if sign := next((sign for sign in "\t;|" if sign in text.strip()), None):
+            return sign
+        return "," if "," in text and not _DECIMAL_COMMAS.fullmatch(text[:9999]) else " "
 
     def merit(separator: str) -> tuple[int, int]:
         top: list[Row] = []
-        with suppress(InputError):  # Raised again below, if this separator is the one.
-            top.extend(islice((r for r in _split(text, separator) if any(r.cells)), _HEADER_WITHIN))
+        with suppress(InputError):  # Raised again by the caller, if this separator is the one.
+            filled = (row for row in _split(text, separator) if any(row.cells))
+            top.extend(islice(filled, _HEADER_WITHIN))
         widths = sorted(len(row.cells) for row in top) or [0]
-        known = max((_known(row, keys) for row in top), default=0)
+        known = max((_known(row, headings) for row in top), default=0)
         # Spaces also occur inside cells, so they separate only when nothing else does.
         return known, 1 if separator == " " else widths[len(widths) // 2]
 
-    return _collect(_split(text, max(_SEPARATORS, key=merit)))
+    return max(_SEPARATORS, key=merit)
 
 
 def _split(text: str, separator: str) -> Iterator[Row]:
     lines: Iterable[str] = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
     if separator == " ":
-        lines = (line.strip().replace("\t", " ") for line in lines)
+        lines = (line.replace("\t", " ") for line in lines)
+    return split_rows(lines, separator)
+
+
+def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    """Split lines into tidy cells. Within quotation marks, a cell may hold anything."""
+    lines = map(str.strip, lines) if separator == " " else lines
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
     try:
@@ -179,7 +203,7 @@ def _workbook_rows(content: bytes, keys: set[str]) -> list[Row]:
     """The rows of the one sheet that has most of the expected columns."""
     import openpyxl
 
-    with reading_as("an .xlsx workbook"):
+    with reading_as("an .xlsx workbook"), ignoring_library_warnings():
         unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
         if unpacked > limits.TABLE_BYTES:
             raise InputError(

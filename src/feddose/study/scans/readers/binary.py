@@ -9,6 +9,7 @@ from nibabel.cifti2.cifti2_axes import ParcelsAxis, SeriesAxis
 
 from feddose.core.errors import InputError
 from feddose.core.wording import reading_as
+from feddose.study.files import ignoring_library_warnings
 from feddose.study.scans.readers.raw import RawSeries, require_series_shape
 
 #: Workbench's step when it is told none. A true TR of 1 s has to be stated elsewhere.
@@ -16,7 +17,7 @@ _PLACEHOLDER_STEP = 1.0
 
 
 def read_cifti(content: bytes) -> RawSeries:
-    with reading_as("CIFTI-2"):
+    with reading_as("CIFTI-2"), ignoring_library_warnings():
         image = Cifti2Image.from_bytes(content)
         require_series_shape(image.shape)
         axes = list(map(image.header.get_axis, (0, 1)))
@@ -48,7 +49,7 @@ _PARSING = threading.Lock()
 
 
 def read_npy(content: bytes) -> RawSeries:
-    with reading_as("a NumPy array"), _PARSING:
+    with reading_as("a NumPy array"), ignoring_library_warnings(), _PARSING:
         stream = io.BytesIO(content)
         first_version = np.lib.format.read_magic(stream) == (1, 0)
         shape, _, dtype = (

@@ -4,12 +4,12 @@ The separator, the header and any label columns are told from the content, since
 says little: ``.1D`` alone stands for three layouts.
 """
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,18 @@ from feddose.study import limits
 from feddose.study.cells import MISSING_WORDS, tidy
 from feddose.study.scans.readers.raw import RawSeries, after, require_series_shape
 from feddose.study.spec.schema import Rows
+from feddose.study.tables.sheets import find_separator, split_rows
 
+#: Lines of a file, each with its number from 1.
+Lines: TypeAlias = list[tuple[int, str]]
+
+#: The titles, the comments and the header take at most so many lines.
 _TOP_LINES = 50
+#: A row has at most so many labels: AFNI's file and sub-brick.
 _LABEL_COLUMNS = 2
+#: A line of these alone has no content.
+_BLANKS = ' \t,;"'
+_OTHER_DIGIT = re.compile(r"[^\D0-9]")
 #: A region's column as AFNI and C-PAC head it: an id, or a statistic and an id or name.
 _REGION_HEADING = re.compile(r"#?\s*(\d+|[A-Za-z]+_\S+)")
 _SUB_BRICK = re.compile(r"\s(\d{1,9})\[")
@@ -37,29 +46,10 @@ _TIME_HEADINGS = {"time", "t", "seconds", "onset", "volume", "frame", "timepoint
 
 
 def read_delimited(text: str, *, square: bool = False) -> RawSeries:
-    if text.count("\n") > 3 * limits.VOLUMES:
-        raise InputError(f"it has more lines than the limit of {limits.VOLUMES:,} volumes.")
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;"')]
-    comments = [line for _, line in takewhile(_is_comment, lines)]
-    end = len(lines) - len(list(takewhile(_is_comment, reversed(lines))))
-    lines = lines[len(comments) : end]
-    sources = None
-    if comments and len(lines) > 2 and all(map(_is_comment, lines[1::2])):
-        # 3dROIstats -1Dformat names the image and the volume above each row.
-        sources, lines = [comments.pop(), *(line for _, line in lines[1::2])], lines[::2]
-    if sources:
-        lines = [(number, line.lstrip()) for number, line in lines]
-    if len(lines) < 2:
-        raise InputError("it has fewer than two rows of numbers. It may be cut off: copy it again.")
-    longest = max((line for _, line in lines), key=len)
-    if len(longest) > limits.VOLUMES and (
-        len(longest) > 50 * limits.VOLUMES
-        or len(longest.split(_separator(longest))) > limits.VOLUMES + _LABEL_COLUMNS
-    ):
-        raise InputError(f"it has a row longer than the limit of {limits.VOLUMES:,} values.")
-
+    """Read a table of numbers with its labels. ``square`` says that a matrix is expected."""
+    lines, comments, afni_sources = _content_lines(text)
     sample = [line for _, line in lines[: 2 * _TOP_LINES]]
-    separator = _separator(sample[len(sample) // 2])
+    separator = find_separator(sample[len(sample) // 2])
     start, header = _find_start(sample, separator, square)
     lines = lines[start:]
     first = _cells(lines[0][1], separator)
@@ -67,7 +57,10 @@ def read_delimited(text: str, *, square: bool = False) -> RawSeries:
     middle = _cells(lines[len(lines) // 2][1], separator)
     text_columns = min(_text_columns(first), _text_columns(middle))
     require_series_shape((len(lines), len(first) - text_columns))
-    values = _parse(lines, separator, len(first), text_columns)
+    try:
+        values = _parse([line for _, line in lines], separator, len(first), text_columns)
+    except ValueError:
+        raise _first_fault(lines, separator, len(first), text_columns) from None
     _refuse_blank_rows(text, lines, separator)
     if text_columns and _cells(lines[-1][1], separator)[0].casefold() in _SUMMARIES:
         raise InputError(f"line {lines[-1][0]} sums up the rows above it. Delete it.")
@@ -75,11 +68,11 @@ def read_delimited(text: str, *, square: bool = False) -> RawSeries:
         _require_whole_last_number(lines, separator)
 
     if text_columns == _LABEL_COLUMNS:
-        sources = [line for _, line in lines]
+        afni_sources = [line for _, line in lines]
+    seams = _afni_seams(afni_sources)
     header = header or _comment_header(comments[-_TOP_LINES:], separator, first)
     # These headers come only from tools that write a row for each volume.
     declared = header is not None and (start == 0 or header[-1].startswith(("#", "Mean_")))
-    seams = _afni_seams(sources or ())
     if header is not None and len(header) == len(first) - 1:
         header = ["", *header]  # R writes no heading above its row names.
     if header is not None and len(header) != len(first):
@@ -87,11 +80,7 @@ def read_delimited(text: str, *, square: bool = False) -> RawSeries:
             f"its header has {len(header)} names, but line {lines[0][0]} has {len(first)} values. "
             "Give each column one name."
         )
-    # Separators that end every line, under no heading, open no column.
-    margin = 0 if first[-1] else min(_blank_end(line, separator) for _, line in lines)
-    if header:
-        margin = min(margin, next((n for n, name in enumerate(header[::-1]) if name), 0))
-    if margin:
+    if not first[-1] and (margin := _empty_margin(lines, separator, header)):
         values, header = values[:, :-margin], header and header[:-margin]
         require_series_shape(values.shape)
     row_labels = None
@@ -107,16 +96,37 @@ def read_delimited(text: str, *, square: bool = False) -> RawSeries:
 
 
 def read_square(text: str) -> RawSeries:
-    """A matrix. Its last cell is short though whole, and an empty region's row may be blank."""
+    """Read a matrix, whose last cell is short though whole, and whose rows may be blank."""
     filled = _BLANK_ROW.sub(lambda row: row[1] + f"{row[2]}n/a" * (1 + len(row[3])), text)
     if filled != text:
         with suppress(InputError):  # They were a title, or a spreadsheet's empty rows.
-            if (
-                len((raw := read_delimited(filled + "\n", square=True)).values)
-                == raw.values.shape[1]
-            ):
+            raw = read_delimited(filled + "\n", square=True)
+            if len(raw.values) == raw.values.shape[1]:
                 return raw
     return read_delimited(text + "\n", square=True)
+
+
+def _content_lines(text: str) -> tuple[Lines, list[str], list[str]]:
+    """Return the lines with content, the comments above them, and AFNI's source of each row."""
+    if text.count("\n") > 3 * limits.VOLUMES:
+        raise InputError(f"it has more lines than the limit of {limits.VOLUMES:,} volumes.")
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(_BLANKS)]
+    comments = [line for _, line in takewhile(_is_comment, lines)]
+    end = len(lines) - len(list(takewhile(_is_comment, reversed(lines))))
+    lines, afni_sources = lines[len(comments) : end], []
+    if comments and len(lines) > 2 and all(map(_is_comment, lines[1::2])):
+        # 3dROIstats -1Dformat names the image and the volume above each row.
+        afni_sources = [comments.pop(), *(line for _, line in lines[1::2])]
+        lines = [(number, line.lstrip()) for number, line in lines[::2]]
+    if len(lines) < 2:
+        raise InputError("it has fewer than two rows of numbers. It may be cut off: copy it again.")
+    longest = max((line for _, line in lines), key=len)
+    if len(longest) > limits.VOLUMES and (
+        len(longest) > 50 * limits.VOLUMES
+        or len(_split(longest, find_separator(longest))) > limits.VOLUMES + _LABEL_COLUMNS
+    ):
+        raise InputError(f"it has a row longer than the limit of {limits.VOLUMES:,} values.")
+    return lines, comments, afni_sources
 
 
 def _afni_seams(sources: Sequence[str]) -> tuple[int, ...]:
@@ -129,40 +139,40 @@ def _is_comment(numbered: tuple[int, str]) -> bool:
     return _COMMENT.match(numbered[1]) is not None
 
 
-def _separator(line: str) -> str | None:
-    """``None`` stands for runs of spaces."""
-    for separator in "\t;|":
-        if separator in line.strip():
-            return separator
-    decimal_commas = re.fullmatch(r"(?:\s*[-+]?\d+,\d+(?:[eE][-+]?\d+)?(?!\S)){2,}\s*", line[:9999])
-    return "," if "," in line and not decimal_commas else None
+def _empty_margin(lines: Lines, separator: str, header: list[str] | None) -> int:
+    """Count the separators that end every line under no heading, and so open no column."""
+    if separator == " ":
+        return 0
+    margin = min(line[len(line.rstrip(_BLANKS)) :].count(separator) for _, line in lines)
+    if header:
+        return min(margin, next((n for n, name in enumerate(header[::-1]) if name), 0))
+    return margin
 
 
-def _blank_end(line: str, separator: str | None) -> int:
-    return line[len(line.rstrip(' \t,;"')) :].count(separator) if separator else 0
-
-
-def _refuse_blank_rows(text: str, lines: list[tuple[int, str]], separator: str | None) -> None:
+def _refuse_blank_rows(text: str, lines: Lines, separator: str) -> None:
     """A row of bare separators is pandas's censored volume, but a spreadsheet's empty row."""
     first, last = lines[0][0], lines[-1][0]
-    if separator is None or last - first < len(lines):
+    if separator == " " or last - first < len(lines):
         return
     for number, line in enumerate(text.split("\n")[first:last], start=first + 1):
-        if line.count(separator) >= lines[0][1].count(separator) and not line.strip(' \t,;"'):
+        if line.count(separator) >= lines[0][1].count(separator) and not line.strip(_BLANKS):
             raise InputError(
                 f"line {number} is an empty row between rows of numbers. If it is a censored "
                 "volume, fill it with n/a; if not, delete it."
             )
 
 
-def _cells(line: str, separator: str | None) -> list[str]:
+def _split(line: str, separator: str, most_splits: int = -1) -> list[str]:
+    return line.split(None if separator == " " else separator, most_splits)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    """Return a line's cells, without their padding and quotation marks."""
     if '"' not in line:
-        return list(map(str.strip if line.isascii() else tidy, line.split(separator)))
+        return list(map(str.strip if line.isascii() else tidy, _split(line, separator)))
     try:
-        line = line if separator else line.strip()
-        reader = csv.reader([line], delimiter=separator or " ", skipinitialspace=True)
-        return [tidy(cell) for cell in next(reader)]
-    except csv.Error:
+        return list(next(split_rows([line], separator)).cells)
+    except InputError:
         raise InputError("it has a quotation mark that is not closed. Export it again.") from None
 
 
@@ -183,9 +193,7 @@ def _text_columns(cells: list[str]) -> int:
     return 0
 
 
-def _find_start(
-    sample: list[str], separator: str | None, square: bool
-) -> tuple[int, list[str] | None]:
+def _find_start(sample: list[str], separator: str, square: bool) -> tuple[int, list[str] | None]:
     """The place of the first row of data, and the header above it if there is one."""
     width = len(_cells(sample[len(sample) // 2], separator))
     header = None
@@ -231,12 +239,10 @@ def _as_id(cell: str) -> str:
     return cell if cell.isdecimal() or value is None or np.isnan(value) else f"{value:.0f}"
 
 
-def _comment_header(
-    comments: list[str], separator: str | None, first: list[str]
-) -> list[str] | None:
+def _comment_header(comments: list[str], separator: str, first: list[str]) -> list[str] | None:
     """The ids of a header that looks like a comment: ``#1 #2``, or ``#Mean_1,Mean_2``."""
     for line in reversed(comments):
-        cells = _cells(line, separator if separator and separator in line else None)
+        cells = _cells(line, separator if separator in line else " ")
         names = [cell for cell in cells if cell not in ("", "#")]
         ids = [name for name in names if _REGION_HEADING.fullmatch(name)]
         numbered = sum(name[-1].isdecimal() for name in ids)
@@ -248,51 +254,72 @@ def _comment_header(
     return None
 
 
-def _plain_numbers(lines: list[str], separator: str | None, width: int) -> NDArray[np.float64]:
-    """As ``np.loadtxt`` gives them, but four times as fast, and without holding Python's lock."""
+def _parse(lines: list[str], separator: str, width: int, text_columns: int) -> NDArray[np.float64]:
+    """Return the numbers (lines x columns) after the ``text_columns``, or raise ``ValueError``.
+
+    Arrow converts them, four times as fast as NumPy does.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    rows = pc.ascii_trim(pa.array(lines), " " if separator else " \t")
-    cells = pc.split_pattern(rows, separator) if separator else pc.ascii_split_whitespace(rows)
-    if pc.list_value_length(cells).unique().to_pylist() != [width]:
+    numeric = ["".join(_split(line, separator, text_columns)[text_columns:]) for line in lines]
+    if all(map(_is_plain, numeric)):
+        rows = pc.ascii_trim(pa.array(numeric), " \t" if separator == " " else " ")
+        split = (
+            pc.ascii_split_whitespace(rows)
+            if separator == " "
+            else pc.split_pattern(rows, separator)
+        )
+    else:
+        split = pa.concat_arrays(
+            [
+                pa.array([_ascii_cells(line, separator)[text_columns:]], pa.list_(pa.string()))
+                for line in lines
+            ]
+        )
+    if pc.list_value_length(split).unique().to_pylist() != [width - text_columns]:
         raise ValueError("The rows differ in length.")
-    words = pc.ascii_trim_whitespace(cells.flatten())
-    numbers = pc.if_else(pc.equal(words, "n/a"), "nan", words).cast(pa.float64())
-    return np.array(numbers).reshape(-1, width)
+    cells = pc.ascii_trim_whitespace(split.flatten())
+    # A comma that separates can stand within a cell only between quotation marks.
+    if any(('"' if separator == "," else ",") in line for line in numeric):
+        cells = pc.replace_substring(cells, ",", ".")
+    if pc.min(pc.binary_length(cells)).as_py() <= max(map(len, _MISSING_MARKS)):
+        missing = pc.is_in(pc.ascii_lower(cells), pa.array(sorted(_MISSING_MARKS)))
+        cells = pc.if_else(missing, "nan", cells)
+    return np.array(cells.cast(pa.float64())).reshape(len(lines), -1)
 
 
-def _parse(
-    lines: list[tuple[int, str]], separator: str | None, width: int, text_columns: int
-) -> NDArray[np.float64]:
-    plain = [line for _, line in lines]
-    if max(map(len, plain)) < 100 * width:
-        if text_columns:
-            plain = [line.split(separator, text_columns)[-1] for line in plain]
-        with suppress(ValueError):
-            return _plain_numbers(plain, separator, width - text_columns)
-    # Arrow is far faster, but takes no empty cell or decimal comma, and cannot name the line.
-    values = np.empty((len(lines), width - text_columns))
-    for place, (number, line) in enumerate(lines):
+def _is_plain(line: str) -> bool:
+    """Return whether Arrow splits a line as ``_cells`` would."""
+    return line.isascii() and not any(sign in line for sign in '"\v\f\x1c\x1d\x1e\x1f')
+
+
+def _ascii_cells(line: str, separator: str) -> list[str]:
+    """Return a line's cells with ASCII's digits and minus sign, which alone Arrow knows."""
+    line = _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), line.replace("\u2212", "-"))
+    return _cells(line, separator)
+
+
+def _first_fault(lines: Lines, separator: str, width: int, text_columns: int) -> InputError:
+    """Find the line or the cell that could not be parsed, which Arrow does not name."""
+    for number, line in lines:
         cells = _cells(line, separator)
         if len(cells) != width:
-            last = place == len(lines) - 1
-            raise InputError(
+            is_last = number == lines[-1][0]
+            return InputError(
                 f"line {number} has {len(cells)} values where line {lines[0][0]} has {width}. "
-                + ("The file is cut off: copy it again." if last else "Export it again.")
+                + ("The file is cut off: copy it again." if is_last else "Export it again.")
             )
-        row = [_value(cell) for cell in cells[text_columns:]]
-        if None in row:
-            column = row.index(None) + text_columns
-            raise InputError(
-                f"line {number}, column {column + 1} holds {quote(cells[column])}, which is not "
-                "a number. Export the series again as plain numbers."
-            )
-        values[place] = row
-    return values
+        for column, cell in enumerate(cells[text_columns:], start=text_columns + 1):
+            if _value(cell) is None:
+                return InputError(
+                    f"line {number}, column {column} holds {quote(cell)}, which is not "
+                    "a number. Export the series again as plain numbers."
+                )
+    return InputError("its numbers cannot be read. Export the series again as plain numbers.")
 
 
-def _require_whole_last_number(lines: list[tuple[int, str]], separator: str | None) -> None:
+def _require_whole_last_number(lines: Lines, separator: str) -> None:
     """A cut inside the very last number leaves the row its full count of values."""
     *above, last = (_cells(line, separator)[-1].replace(",", ".") for _, line in lines[-20:])
     tails = Counter(len(cell.partition(".")[2]) for cell in above)

@@ -15,6 +15,7 @@ import numpy as np
 from feddose.core.errors import InputError
 from feddose.core.wording import reading_as
 from feddose.study import limits
+from feddose.study.files import ignoring_library_warnings
 
 _HEADER_BYTES = 128
 # Codes of version 5, from MathWorks's "MAT-File Format".
@@ -32,7 +33,7 @@ _TOO_LARGE = (
 
 def read_variables(content: bytes, fields: Collection[str] | None = None) -> dict[str, Any]:
     """Every variable, or only the variables and structure fields named in ``fields``."""
-    with reading_as("a MATLAB file"):
+    with reading_as("a MATLAB file"), ignoring_library_warnings():
         if content[512:516] == b"\x89HDF":
             return _Hdf5Reader(content, fields).read()
         from scipy.io import loadmat

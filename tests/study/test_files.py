@@ -1,20 +1,36 @@
-import re
+"""Hiding libraries' remarks on files loses no other warning."""
+
 import threading
 import warnings
-from pathlib import Path
 
-import feddose
-from feddose.core.wording import reading_as
+from feddose.core.errors import warn
+from feddose.study.files import ignoring_library_warnings
 
 
-def test_readers_that_overlap_lose_no_other_warning_and_leave_no_filter():
+def remark():
+    warnings.warn_explicit("the library's", UserWarning, "styles.py", 1, "openpyxl.styles")
+
+
+def test_only_the_librarys_warning_is_hidden():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with ignoring_library_warnings():
+            remark()
+            warn(["about the study"])
+            thread = threading.Thread(target=lambda: warnings.warn("the user's", stacklevel=1))
+            thread.start()
+            thread.join()
+        remark()
+    messages = [str(each.message) for each in caught]
+    assert messages == ["about the study", "the user's", "the library's"]
+
+
+def test_readers_that_overlap_lose_no_warning_and_leave_no_filter():
     entered, released = threading.Semaphore(0), [threading.Event(), threading.Event()]
 
     def read(release):
-        with reading_as("a file"):
+        with ignoring_library_warnings():
             entered.release()
             release.wait(10)
-            warnings.warn("the library's", stacklevel=1)
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         before, threads = list(warnings.filters), []
@@ -30,11 +46,3 @@ def test_readers_that_overlap_lose_no_other_warning_and_leave_no_filter():
         warnings.warn("later", stacklevel=1)
         assert warnings.filters == before
     assert [str(each.message) for each in caught] == ["meanwhile", "later"]
-
-
-def test_only_the_commands_own_thread_swaps_the_filters():
-    root = Path(feddose.__file__).parent
-    swapping = [
-        p for p in root.rglob("*.py") if re.search(r"catch_warnings\(", p.read_text("utf8"))
-    ]
-    assert {path.relative_to(root).parts[0] for path in swapping} == {"cli"}
