@@ -8,11 +8,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from feddose.study.atlases import atlas_from_image
 from feddose.study.init import init_study
-from feddose.study.load import load_study, read_atlas
+from feddose.study.load import load_study
 from feddose.study.public_data import ABIDE2_SCANNERS, with_yeo_networks
-from feddose.study.scans.images import atlas_from_image
 from feddose.study.scans.readers import read_series
+from feddose.study.tables.regions import read_atlas
 
 
 @pytest.mark.parametrize(

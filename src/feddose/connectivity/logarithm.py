@@ -26,7 +26,7 @@ _WINDOW_SIDE_UP_TO = 0.82
 
 @lru_cache(maxsize=64)
 def _quadrature(gain: float, bound: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The two polynomials that start ``log_ratio``, and its weights at the doubling nodes."""
+    """Return the two polynomials that start ``log_ratio``, and its weights at the nodes."""
     doublings = max(1, math.ceil(math.log2(_LAST_NODE * gain * bound / _POLYNOMIAL_REACH)))
     nodes = _LAST_NODE * 2.0 ** np.arange(-doublings, 1)
     # H at the first node and at every node below it, where Chebyshev's interpolant is best.
@@ -39,7 +39,7 @@ def _quadrature(gain: float, bound: int) -> tuple[NDArray[np.float64], NDArray[n
 
 
 def _first_node(gram: AnyArray, gain: float, bound: int, backend: Backend) -> AnyArray:
-    """H at the first node, and the weighted sum of H over that node and those below it."""
+    """Return H at the first node, and the weighted sum of H over that node and those below it."""
     xp = backend.library
     powers = backend.empty((_POLYNOMIAL_TERMS, *gram.shape), gram.dtype)
     powers[0] = xp.eye(gram.shape[-1], dtype=gram.dtype, device=backend.device)
@@ -51,13 +51,13 @@ def _first_node(gram: AnyArray, gain: float, bound: int, backend: Backend) -> An
 
 
 def _twice_identity(gram: AnyArray, backend: Backend) -> AnyArray:
-    """2I for every matrix: subtracting from it is then one pass, and not one per row."""
+    """Return 2I for every matrix: subtracting from it is then one pass, and not one per row."""
     xp = backend.library
     return xp.zeros_like(gram) + 2 * xp.eye(gram.shape[-1], dtype=gram.dtype, device=backend.device)
 
 
 def log_ratio(gram: AnyArray, gain: float, bound: int, backend: Backend) -> AnyArray:
-    """``log(I + gain G) / G`` for matrices G (T x W x W) with eigenvalues in [0, bound].
+    """Return ``log(I + gain G) / G`` for matrices G (T x W x W) with eigenvalues in [0, bound].
 
     Frullani's integral gives ``log(1 + x)`` as the integral of ``exp(-t) (1 - exp(-t x))`` over
     ``log t``. On nodes that double, the trapezoid rule is right to 1e-6, and with
@@ -75,7 +75,7 @@ def log_ratio(gram: AnyArray, gain: float, bound: int, backend: Backend) -> AnyA
 
 
 def log_plus_identity(gram: AnyArray, gain: float, bound: int, backend: Backend) -> AnyArray:
-    """``log(I + gain G)`` by the same rule, which then needs D alone."""
+    """Return ``log(I + gain G)`` by the rule of ``log_ratio``, which then needs D alone."""
     twice = _twice_identity(gram, backend)
     decayed, total = gram @ _first_node(gram, gain, bound, backend)
     for weight in _quadrature(gain, bound)[1].tolist():
@@ -101,7 +101,11 @@ class LogFactors:
 def unit_columns(
     windows: AnyArray, kept: AnyArray, censored: bool, dtype: object, backend: Backend
 ) -> AnyArray:
-    """Z: each window's columns, centred on its kept volumes and of unit length, or zero."""
+    """Return Z: each window's columns, centred on its kept volumes and of unit length, or zero.
+
+    ``windows`` (T x W x N) is overwritten. ``kept`` (T x W) is 1 at each volume that is not
+    censored, and ``censored`` says whether any is.
+    """
     xp = backend.library
     windows -= (kept / kept.sum(1)[:, None])[:, None, :] @ windows
     columns = xp.asarray(windows, dtype=dtype)
@@ -151,7 +155,7 @@ def log_factors(
 
 
 def unit_range(scan: Scan) -> NDArray[np.float64]:
-    """The series with each region within [-1, 1], so that its units do not matter."""
+    """Return the series with each region within [-1, 1], so that its units do not matter."""
     largest = np.abs(scan.series).max(axis=0)
     scaled: NDArray[np.float64] = scan.series / np.where(largest > 0, largest, 1)
     return scaled
@@ -165,7 +169,7 @@ def window_logs(
     step: float = 10.0,
     shrinkage: float = 0.1,
 ) -> Floats:
-    """The matrix logarithms of a scan's sliding-window correlations.
+    """Return the matrix logarithms of a scan's sliding-window correlations.
 
     Parameters
     ----------
@@ -203,7 +207,10 @@ def window_logs(
 
 
 def scan_windows(scan: Scan, window: float, step: float) -> tuple[int, NDArray[np.int64]]:
-    """The width of a scan's windows and their first volumes. There is at least one."""
+    """Return the width of a scan's windows in volumes, and their first volumes.
+
+    ``window`` and ``step`` are in seconds. A scan without a window is refused.
+    """
     width, stride = window_volumes(scan.tr, window, step)
     starts = window_starts(scan.kept_volumes, width, stride, scan.seams)
     if len(starts) == 0:

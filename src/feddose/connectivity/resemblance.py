@@ -7,7 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feddose.connectivity.edges import edges_of
-from feddose.study.checks.resemblance import Matrix, difference, lacking, likeness, networks_shown
+from feddose.study.checks.resemblance import (
+    Matrix,
+    difference,
+    likeness,
+    missing_regions,
+    networks_shown,
+)
 
 #: Under this share of the consortium, the others' mean is mostly rounding or noise.
 _LEAST_SHARE_OF_OTHERS = 0.01
@@ -23,7 +29,7 @@ def unlike_consortium(
     consortium_people: int,
     networks: Sequence[str | None] = (),
 ) -> list[str]:
-    """Warnings, for the site's own staff, if its mean whole-scan connectivity is unlike the rest.
+    """Warn a site's own staff if its mean whole-scan connectivity is unlike the rest.
 
     Both means are edge vectors, each edge averaged over the people who have it, and zero where
     nobody does. The consortium's mean and head count include the site's, which is taken out.
@@ -33,16 +39,16 @@ def unlike_consortium(
     others = consortium_people - site_people
     if others <= _LEAST_SHARE_OF_OTHERS * consortium_people:
         return []
-    own, everyone = _matrix(site_mean), _matrix(consortium_mean)
-    rest = (consortium_people * everyone - site_people * own) / others
-    rest = np.where(np.isnan(own), everyone, rest)
+    site, everyone = _matrix(site_mean), _matrix(consortium_mean)
+    rest = (consortium_people * everyone - site_people * site) / others
+    rest = np.where(np.isnan(site), everyone, rest)
     others_disordered = (
-        networks_shown(own, networks) > networks_shown(rest, networks) + _CLEARLY_BETTER
-        and likeness(own, rest) < _SAME_PATTERN
+        networks_shown(site, networks) > networks_shown(rest, networks) + _CLEARLY_BETTER
+        and likeness(site, rest) < _SAME_PATTERN
     )
-    why = lacking(own, rest)
+    why = missing_regions(site, rest)
     if not why and not others_disordered:
-        why = difference(own, rest, min(site_people, others))
+        why = difference(site, rest, min(site_people, others))
     if not why:
         return []
     return [
@@ -52,5 +58,6 @@ def unlike_consortium(
 
 
 def _matrix(edges: ArrayLike) -> Matrix:
+    """Turn a vector of edges into a matrix, with NaN for an edge that nobody has."""
     vector = np.asarray(edges, dtype=np.float32)
     return edges_of(math.isqrt(2 * len(vector))).unpack(np.where(vector == 0, np.nan, vector))

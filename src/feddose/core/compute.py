@@ -27,12 +27,13 @@ _PACKAGES = ("feddose", "torch", "numpy", "scipy", "scikit-learn")
 
 
 def generator(seed: int, *context: object) -> np.random.Generator:
-    """A generator that depends on the seed and the context, and on nothing else."""
+    """Return a generator that depends on the seed and the context, and on nothing else."""
     digest = hashlib.sha256(repr((int(seed), *context)).encode()).digest()
     return np.random.default_rng(int.from_bytes(digest, "little"))
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of FedDOSE and its numerical libraries, as results record them."""
     return {package: version(package) for package in _PACKAGES}
 
 
@@ -47,6 +48,7 @@ def code_version() -> str:
 
 
 def job_count(jobs: int | None) -> int:
+    """Return ``jobs``, or if it is ``None`` the number of cores that this process may use."""
     if jobs is None:
         # It allows for the process's affinity, and for a container's quota.
         from loky import cpu_count
@@ -59,11 +61,13 @@ def job_count(jobs: int | None) -> int:
 
 
 def check_seed(seed: int) -> None:
+    """Refuse a seed that does not fit in 32 bits."""
     if not 0 <= seed < 2**32:
         raise InputError(f"The seed is {seed}. Give a whole number from 0 to {2**32 - 1}.")
 
 
 def check_device(device: str) -> None:
+    """Refuse a device that is neither the CPU nor a GPU that PyTorch sees."""
     if device == "cpu":
         return
     import torch

@@ -14,7 +14,7 @@ _SHOWN_CHARACTERS = 60
 
 
 def quote(text: object) -> str:
-    """A user's text, shortened and with control characters made visible."""
+    """Return a user's text, shortened and with control characters made visible."""
     shown = str(text)
     if len(shown) > _SHOWN_CHARACTERS:
         shown = shown[:_SHOWN_CHARACTERS] + "..."
@@ -22,29 +22,30 @@ def quote(text: object) -> str:
 
 
 def in_a_command(path: PathLike[str]) -> str:
-    """As a shell needs it, in a command that a message suggests."""
+    """Return a path as a shell needs it, for a command that a message suggests."""
     return shlex.quote(str(path))
 
 
 def some(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, and how many more there are."""
+    """Return the first few items, and how many more there are."""
     listed = list(items)
     shown = ", ".join(quote(item) for item in listed[:most])
     return shown + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a count with its noun, such as ``1 scan`` or ``1,200 scans``."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def listed(words: Iterable[str]) -> str:
-    """``a, b and c``."""
+    """Join words as in ``a, b and c``."""
     *first, last = [*words] or [""]
     return f"{', '.join(first)} and {last}" if first else last
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """`` Did you mean ...?``, or nothing when no known word is close."""
+    """Return `` Did you mean ...?``, or nothing when no known word is close."""
     by_case = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold()[:_SHOWN_CHARACTERS], by_case, n=1)
     return f" Did you mean {quote(by_case[close[0]])}?" if close else ""
@@ -103,16 +104,17 @@ class Caution(str):
 
 
 def shareable(text: str) -> Caution:
-    """A warning about the data that a report may repeat as it is."""
+    """Mark a warning about the data as one that a report may repeat as it is."""
     return Caution(text, text)
 
 
 def confidential(warnings: Iterable[str]) -> tuple[Caution, ...]:
-    """Whatever was said of a study's files stays with its owner, unless it has words for others."""
+    """Keep each warning about a study's files with its owner, unless it has words for others."""
     return tuple(each if isinstance(each, Caution) else Caution(each) for each in warnings)
 
 
 def for_readers(warnings: Iterable[str]) -> tuple[str, ...]:
+    """Return the warnings as a shareable file states them, with a count of those withheld."""
     worded = [each.for_readers if isinstance(each, Caution) else each for each in warnings]
     if unsaid := worded.count(""):
         worded.append(

@@ -30,12 +30,12 @@ _work: Callable[[Any], Any]
 
 
 def may_start_workers() -> bool:
-    """A worker of the user's own ``multiprocessing.Pool`` may not."""
+    """Return whether this process may have children. A worker of the user's own pool may not."""
     return not multiprocessing.current_process().daemon
 
 
 def _watch_parent(parent: int) -> None:
-    """A parent that is killed cannot end its workers."""
+    """End this worker once its parent is gone, since a parent that is killed cannot end it."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
@@ -59,6 +59,7 @@ class Workers(Generic[Item, Outcome]):
         self._pool = pool
 
     def submit(self, items: Sequence[Item]) -> Future[list[Outcome]]:
+        """Send items to one worker, and return the future of their outcomes."""
         # A process that starts here inherits the mask. Ctrl-C is then the parent's alone to handle.
         with ExitStack() as stack:
             if hasattr(signal, "pthread_sigmask"):
@@ -69,7 +70,10 @@ class Workers(Generic[Item, Outcome]):
 
 @contextmanager
 def workers(work: Callable[[Item], Outcome], count: int) -> Iterator[Workers[Item, Outcome]]:
-    """They end with the block. loky does not import the user's script, which so needs no guard."""
+    """Start ``count`` processes that do ``work``, and end them with the block.
+
+    loky does not import the user's script, which so needs no main guard.
+    """
     import loky
 
     pool = loky.ProcessPoolExecutor(

@@ -25,9 +25,22 @@ GROUPED_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]0*)?")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 
+_NUMBER_AND_UNIT = re.compile(r"(.*?\d\.?)\+? ?(\D*)")
+
+#: The plausible range of each number, and its standard unit.
+NUMBERS = {
+    "age": (0.0, 120.0, "years"),
+    "iq": (10.0, 250.0, "IQ points"),
+    "mean_fd": (0.0, 50.0, "millimetres"),
+    "field_strength": (0.01, 25.0, "tesla"),
+    "echo_time": (0.0001, 1.0, "seconds"),
+    "flip_angle": (1.0, 180.0, "degrees"),
+    "tr": (1e-6, 1e6, "seconds"),
+}
+
 
 def tidy(text: str) -> str:
-    """Without the padding and invisible characters that typing and pasting leave."""
+    """Remove the padding and the invisible characters that typing and pasting leave."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text))
         text = text.replace("\xa0", " ")
@@ -35,30 +48,31 @@ def tidy(text: str) -> str:
 
 
 def code(text: str) -> str:
-    """A form in which ``ASD`` equals ``asd``, and ``1`` equals ``01`` and ``1.0``."""
+    """Return a form in which ``ASD`` equals ``asd``, and ``1`` equals ``01`` and ``1.0``."""
     folded = " ".join(tidy(text).casefold().split())
     whole = _WHOLE_NUMBER.fullmatch(folded[:100])
     return whole[1] + whole[2] if whole and len(folded) <= 100 else folded
 
 
 def is_missing(text: str) -> bool:
+    """Return whether a cell is one of the usual marks of a missing value."""
     form = code(text)
     return form in _MISSING_CODES or bool(_LOWEST_DOUBLE.fullmatch(form))
 
 
 def column_key(name: str) -> str:
-    """A form in which ``Participant ID`` equals ``participant_id``."""
+    """Return a form in which ``Participant ID`` equals ``participant_id``."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def number(text: str) -> float | None:
-    """The number in ``text``, with a decimal point or comma, or ``None`` if it is not one."""
+    """Return the number in ``text``, with a decimal point or comma, or else ``None``."""
     plain = text.replace(",", ".").replace("\N{MINUS SIGN}", "-")
     return float(plain) if len(plain) < 100 and _NUMBER.fullmatch(plain) else None
 
 
 def value_key(text: str) -> str:
-    """As ``code``, and ``0.50`` also equals ``0,5``."""
+    """Return a form like ``code``'s, in which ``0.50`` also equals ``0,5``."""
     form = code(text)
     value = None if form.lstrip("-").isdigit() else number(form)
     return form if value is None else code(repr(value))
@@ -74,22 +88,8 @@ def usual_spellings(names: Iterable[str], form: Callable[[str], str] = code) -> 
     }
 
 
-_NUMBER_AND_UNIT = re.compile(r"(.*?\d\.?)\+? ?(\D*)")
-
-#: The plausible range of each number, and its standard unit.
-NUMBERS = {
-    "age": (0.0, 120.0, "years"),
-    "iq": (10.0, 250.0, "IQ points"),
-    "mean_fd": (0.0, 50.0, "millimetres"),
-    "field_strength": (0.01, 25.0, "tesla"),
-    "echo_time": (0.0001, 1.0, "seconds"),
-    "flip_angle": (1.0, 180.0, "degrees"),
-    "tr": (1e-6, 1e6, "seconds"),
-}
-
-
 class Unit(NamedTuple):
-    """``size`` is in the standard unit."""
+    """A unit's size in the standard unit, and its other spellings, with spaces between them."""
 
     size: float
     spellings: str
@@ -121,7 +121,7 @@ UNITS = {
 
 
 def unit_named(column: str, word: str) -> str | None:
-    """The unit of a standard column that ``word`` spells."""
+    """Return the unit of a standard column that ``word`` spells."""
     for name, unit in UNITS.get(column, {}).items():
         if word.casefold() in (name, *unit.spellings.split()):
             return name
@@ -129,7 +129,7 @@ def unit_named(column: str, word: str) -> str | None:
 
 
 def quantity(text: str, unit: str | None) -> float | None:
-    """The number in ``text``, converted to ``unit`` if another is typed after it."""
+    """Return the number in ``text``, converted to ``unit`` if another is typed after it."""
     typed = _NUMBER_AND_UNIT.fullmatch(text[:100])
     if (plain := number(text)) is not None or not (typed and unit):
         return plain
@@ -142,7 +142,10 @@ def quantity(text: str, unit: str | None) -> float | None:
 
 
 def parse_number(column: str, text: str, unit: str | None = None) -> float:
-    """A number in the standard unit. A unit typed after it outranks the column's ``unit``."""
+    """Return a number in the standard unit.
+
+    A unit typed after it outranks the column's ``unit``.
+    """
     low, high, usual = NUMBERS[column]
     value, unit = number(text), unit or usual
     if value is None and (typed := _NUMBER_AND_UNIT.fullmatch(text[:100])):

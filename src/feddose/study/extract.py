@@ -24,11 +24,11 @@ from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import at, counted, quote, reading_as, refuse, some
 from feddose.study import limits
+from feddose.study.atlases import atlas_from_image, load_image, read_labels
 from feddose.study.cells import code
 from feddose.study.files import ignoring_library_warnings, list_files, require_file
 from feddose.study.init import LabTable, NewStudy, init_study, read_table
 from feddose.study.records import Atlas
-from feddose.study.scans.images import atlas_from_image, load_image, read_labels
 from feddose.study.scans.reading import agreed_tr
 from feddose.study.scans.sidecars import (
     ACQUISITION,
@@ -43,105 +43,10 @@ from feddose.study.tables.regions import format_atlas, read_atlas
 #: Only these leave fMRIPrep's sidecar, which can also hold paths and names.
 _SCANNER_FIELDS = "Manufacturer", "MagneticFieldStrength", "EchoTime", "FlipAngle"
 
-
-def extract_run(
-    bold: Path,
-    target: Path,
-    *,
-    labels: nibabel.Nifti1Image,
-    atlas: Atlas,
-    strategy: str,
-    global_signal: bool,
-) -> None:
-    """Write the run's series to ``target``, with a sidecar. Censored volumes are rows of zeros."""
-    image = load_image(bold)
-    if len(image.shape) != 4 or math.prod(image.shape) > limits.BOLD_VALUES:
-        raise InputError(
-            f"its shape is {image.shape}. A run is 4-D, with at most {limits.BOLD_VALUES:,} values."
-        )
-    stem = bold.name.removesuffix(".gz").removesuffix(".nii")
-    # The header's TR is often wrong, so only the sidecar's is trusted.
-    fields = read_json(bold.with_name(f"{stem}.json"))
-    stated = fields.get("RepetitionTime")
-    if not isinstance(stated, int | float):
-        raise InputError(f"{stem}.json has no RepetitionTime. Add it, in seconds.")
-    tr = agreed_tr([(stated, f"{stem}.json")])
-    table = _confounds_table(bold)
-    confounds, kept = _confounds(table, strategy, global_signal, volumes=image.shape[3])
-    mask = bold.with_name(bold.name.replace("desc-preproc_bold", "desc-brain_mask"))
-    with at(f"its mask {mask.name}"):
-        mask_image = load_image(mask) if os.path.lexists(mask) else None
-    masker = NiftiLabelsMasker(labels, mask_img=mask_image, standardize=None, reports=False)
-    with reading_as("a BOLD run in the atlas's space"), ignoring_library_warnings():
-        signals = masker.fit_transform(image, confounds=confounds, sample_mask=kept)
-
-    # nilearn drops the labels that have no voxel, so columns are put back by their ids.
-    places = {code(region.id): place for place, region in enumerate(atlas.regions)}
-    found = masker.region_ids_
-    present = [places[str(int(found[key]))] for key in found if key != "background"]
-    series = np.full((image.shape[3], len(places)), np.nan)
-    series[:, present] = 0
-    series[kept[:, None], present] = signals
-    sidecar = {name: fields[name] for name in _SCANNER_FIELDS if name in fields}
-    sidecar |= {"RepetitionTime": tr, "MeanFramewiseDisplacement": mean_displacement(table)}
-    write_atomically(target.with_suffix(".json"), json.dumps(sidecar, indent=2))
-    rows = ([float(f"{value:.7g}") for value in volume] for volume in series)
-    write_atomically(target, format_table([f"#{ident}" for ident in places], rows))
-
-
-def _confounds_table(bold: Path) -> Path:
-    """The confounds of exactly this acquisition. One table serves all echoes of a run."""
-    own = acquisition(bold.name)
-    tables = sorted(bold.parent.glob("sub-*_desc-confounds_*.tsv"))
-    for wanted in own, {pair for pair in own if pair[0] != "echo"}:
-        found = [table for table in tables if acquisition(table.name) == wanted]
-        if len(found) > 1:
-            raise InputError(f"{found[0].name} and {found[1].name} both fit it. Keep one.")
-        if found:
-            with at(found[0].name):
-                require_file(found[0])
-            return found[0]
-    raise InputError(
-        "it has no confounds of its own name. Keep fMRIPrep's desc-confounds_timeseries .tsv and "
-        ".json beside the image."
-    )
-
-
-def _confounds(
-    table: Path, strategy: str, global_signal: bool, volumes: int
-) -> tuple[Any, NDArray[np.intp]]:
-    """The regressors, and the volumes to keep."""
-    options = {"global_signal": "basic"} if global_signal else {}
-    try:
-        # nilearn looks beside an image's name, and takes any table with a part of that name.
-        # It reads no image, so it is shown a folder that holds this table alone.
-        with tempfile.TemporaryDirectory() as folder, ignoring_library_warnings():
-            for file in filter(Path.exists, (table, table.with_suffix(".json"))):
-                shutil.copyfile(file, Path(folder, f"sub-x_desc-confounds_timeseries{file.suffix}"))
-            image = Path(folder, "sub-x_space-x_desc-preproc_bold.nii.gz")
-            confounds, kept = load_confounds_strategy(str(image), strategy, **options)
-    except Exception as error:
-        raise InputError(
-            f"nilearn could not load {table.name} for {strategy}: {str(error)[:300]} Keep "
-            "fMRIPrep's table and its .json as they were written."
-        ) from None
-    if len(confounds) != volumes:
-        raise InputError(
-            f"it has {volumes} volumes, but its confounds have {len(confounds)} rows. "
-            "Copy both again."
-        )
-    kept = np.arange(volumes) if kept is None else np.asarray(kept)
-    if len(kept) <= confounds.shape[1] + 1:
-        raise InputError(
-            f"{strategy} leaves {len(kept)} volumes for {confounds.shape[1]} regressors, so "
-            "nothing of the signal would remain."
-        )
-    return confounds, kept
-
-
 STRATEGIES = "simple", "scrubbing", "compcor"
 _BOLD = re.compile(r"sub-[^_]+_.*desc-preproc_bold\.nii(\.gz)?")
 _NATIVE_SPACES = None, "T1w", "T2w", "anat", "boldref", "func"
+#: The file that notes an extraction's settings, so that only the same one resumes it.
 _RECORD = "extraction.json"
 
 
@@ -221,38 +126,8 @@ def extract_study(
     return NewStudy(new.path, [*notes, *new.notes], new.to_do)
 
 
-def _listed(runs: Sequence[Path], table: LabTable) -> list[Path]:
-    """The runs of the table's people, matched as loading the study will match them."""
-    on_disk = defaultdict(list)
-    for run in runs:
-        on_disk[entities(run.name)["sub"]].append(run)
-    for place in table.naming:
-        matches = match_ids(table.sheet.column(place), on_disk)
-        refuse([f"{table.sheet.path}: {collision}" for collision in matches.collisions])
-        if wanted := sorted(run for own in matches.files.values() for run in own):
-            break
-    else:
-        raise InputError(
-            f"{table.sheet.path}: none of its ids ({some(table.sheet.column(table.naming[0]), 3)}) "
-            f"has a run, such as {runs[0].name}. Name the right column with --id-column."
-        )
-    firsts: dict[str, Path] = {}
-    for run in wanted:
-        if (first := firsts.setdefault(_series_name(run), run)) != run:
-            raise InputError(
-                f"{first} and {run} are two versions of one run. Name the folder of one, or "
-                "choose with --match."
-            )
-    return wanted
-
-
-def _processing(run: Path) -> str:
-    """What must be alike in all runs of a study: the task, and all that is no acquisition's."""
-    own = {*ACQUISITION, "desc"} - {"task"}
-    return "_".join(f"{key}-{label}" for key, label in entities(run.name).items() if key not in own)
-
-
 def _runs(folder: Path, images: Sequence[Path], match: str | None) -> Sequence[Path]:
+    """Return the images to extract: of one kind, in a template's space, and preferably at rest."""
     runs = [image for image in images if (match or "").casefold() in image.name.casefold()]
     # An atlas is in a template's space, which fMRIPrep's native outputs are not.
     runs = [run for run in runs if entities(run.name).get("space") not in _NATIVE_SPACES]
@@ -270,10 +145,43 @@ def _runs(folder: Path, images: Sequence[Path], match: str | None) -> Sequence[P
     return runs
 
 
+def _listed(runs: Sequence[Path], table: LabTable) -> list[Path]:
+    """Return the runs of the table's people, matched as loading the study will match them."""
+    on_disk = defaultdict(list)
+    for run in runs:
+        on_disk[entities(run.name)["sub"]].append(run)
+    for place in table.naming:
+        matches = match_ids(table.sheet.column(place), on_disk)
+        refuse([f"{table.sheet.path}: {collision}" for collision in matches.collisions])
+        if wanted := sorted(run for matched in matches.files.values() for run in matched):
+            break
+    else:
+        raise InputError(
+            f"{table.sheet.path}: none of its ids ({some(table.sheet.column(table.naming[0]), 3)}) "
+            f"has a run, such as {runs[0].name}. Name the right column with --id-column."
+        )
+    firsts: dict[str, Path] = {}
+    for run in wanted:
+        if (first := firsts.setdefault(_series_name(run), run)) != run:
+            raise InputError(
+                f"{first} and {run} are two versions of one run. Name the folder of one, or "
+                "choose with --match."
+            )
+    return wanted
+
+
+def _processing(run: Path) -> str:
+    """Return the entities that all runs of a study must share: the task's and the processing's."""
+    may_differ = {*ACQUISITION, "desc"} - {"task"}
+    return "_".join(
+        f"{key}-{label}" for key, label in entities(run.name).items() if key not in may_differ
+    )
+
+
 def _series_name(run: Path) -> str:
-    found = entities(run.name)
-    own = "_".join(f"{key}-{found[key]}" for key in ACQUISITION if key in found)
-    return f"{own}_seg-atlas_timeseries.tsv"
+    labels = entities(run.name)
+    stem = "_".join(f"{key}-{labels[key]}" for key in ACQUISITION if key in labels)
+    return f"{stem}_seg-atlas_timeseries.tsv"
 
 
 def _claim(out: Path, record: dict[str, object]) -> None:
@@ -282,3 +190,98 @@ def _claim(out: Path, record: dict[str, object]) -> None:
     if not (out / _RECORD).is_file() or (out / _RECORD).read_bytes() != text.encode():
         require_free(out)
         write_atomically(out / _RECORD, text)
+
+
+def extract_run(
+    bold: Path,
+    target: Path,
+    *,
+    labels: nibabel.Nifti1Image,
+    atlas: Atlas,
+    strategy: str,
+    global_signal: bool,
+) -> None:
+    """Write the run's series to ``target``, with a sidecar. Censored volumes are rows of zeros."""
+    image = load_image(bold)
+    if len(image.shape) != 4 or math.prod(image.shape) > limits.BOLD_VALUES:
+        raise InputError(
+            f"its shape is {image.shape}. A run is 4-D, with at most {limits.BOLD_VALUES:,} values."
+        )
+    stem = bold.name.removesuffix(".gz").removesuffix(".nii")
+    # The header's TR is often wrong, so only the sidecar's is trusted.
+    fields = read_json(bold.with_name(f"{stem}.json"))
+    stated = fields.get("RepetitionTime")
+    if not isinstance(stated, int | float):
+        raise InputError(f"{stem}.json has no RepetitionTime. Add it, in seconds.")
+    tr = agreed_tr([(stated, f"{stem}.json")])
+    table = _confounds_table(bold)
+    confounds, kept = _confounds(table, strategy, global_signal, volumes=image.shape[3])
+    mask = bold.with_name(bold.name.replace("desc-preproc_bold", "desc-brain_mask"))
+    with at(f"its mask {mask.name}"):
+        mask_image = load_image(mask) if os.path.lexists(mask) else None
+    masker = NiftiLabelsMasker(labels, mask_img=mask_image, standardize=None, reports=False)
+    with reading_as("a BOLD run in the atlas's space"), ignoring_library_warnings():
+        signals = masker.fit_transform(image, confounds=confounds, sample_mask=kept)
+
+    # nilearn drops the labels that have no voxel, so columns are put back by their ids.
+    places = {code(region.id): place for place, region in enumerate(atlas.regions)}
+    region_ids = masker.region_ids_
+    present = [places[str(int(region_ids[key]))] for key in region_ids if key != "background"]
+    series = np.full((image.shape[3], len(places)), np.nan)
+    series[:, present] = 0
+    series[kept[:, None], present] = signals
+    sidecar = {name: fields[name] for name in _SCANNER_FIELDS if name in fields}
+    sidecar |= {"RepetitionTime": tr, "MeanFramewiseDisplacement": mean_displacement(table)}
+    write_atomically(target.with_suffix(".json"), json.dumps(sidecar, indent=2))
+    rows = ([float(f"{value:.7g}") for value in volume] for volume in series)
+    write_atomically(target, format_table([f"#{ident}" for ident in places], rows))
+
+
+def _confounds_table(bold: Path) -> Path:
+    """Return the confounds of exactly this acquisition. One table serves all echoes of a run."""
+    acquired = acquisition(bold.name)
+    tables = sorted(bold.parent.glob("sub-*_desc-confounds_*.tsv"))
+    for wanted in acquired, {pair for pair in acquired if pair[0] != "echo"}:
+        fitting = [table for table in tables if acquisition(table.name) == wanted]
+        if len(fitting) > 1:
+            raise InputError(f"{fitting[0].name} and {fitting[1].name} both fit it. Keep one.")
+        if fitting:
+            with at(fitting[0].name):
+                require_file(fitting[0])
+            return fitting[0]
+    raise InputError(
+        "it has no confounds of its own name. Keep fMRIPrep's desc-confounds_timeseries .tsv and "
+        ".json beside the image."
+    )
+
+
+def _confounds(
+    table: Path, strategy: str, global_signal: bool, volumes: int
+) -> tuple[Any, NDArray[np.intp]]:
+    """Return the regressors (volumes x confounds), and the places of the volumes to keep."""
+    options = {"global_signal": "basic"} if global_signal else {}
+    try:
+        # nilearn looks beside an image's name, and takes any table with a part of that name.
+        # It reads no image, so it is shown a folder that holds this table alone.
+        with tempfile.TemporaryDirectory() as folder, ignoring_library_warnings():
+            for file in filter(Path.exists, (table, table.with_suffix(".json"))):
+                shutil.copyfile(file, Path(folder, f"sub-x_desc-confounds_timeseries{file.suffix}"))
+            image = Path(folder, "sub-x_space-x_desc-preproc_bold.nii.gz")
+            confounds, kept = load_confounds_strategy(str(image), strategy, **options)
+    except Exception as error:
+        raise InputError(
+            f"nilearn could not load {table.name} for {strategy}: {str(error)[:300]} Keep "
+            "fMRIPrep's table and its .json as they were written."
+        ) from None
+    if len(confounds) != volumes:
+        raise InputError(
+            f"it has {volumes} volumes, but its confounds have {len(confounds)} rows. "
+            "Copy both again."
+        )
+    kept = np.arange(volumes) if kept is None else np.asarray(kept)
+    if len(kept) <= confounds.shape[1] + 1:
+        raise InputError(
+            f"{strategy} leaves {len(kept)} volumes for {confounds.shape[1]} regressors, so "
+            "nothing of the signal would remain."
+        )
+    return confounds, kept

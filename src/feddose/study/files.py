@@ -21,9 +21,16 @@ from feddose.study.limits import MEGABYTE
 _ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252"]
 _NO_CONTENT = "it is a DataLad or git-annex link without its content. Run `datalad get` on it."
 
+#: The modules to which the libraries that read files ascribe their warnings. A warning for the
+#: user is ascribed to the user's own code.
+_READING_MODULES = r"(feddose\.study|h5py|nibabel|nilearn|numpy|openpyxl|pandas|scipy|sklearn)\b"
+
+#: Folders of intermediate files, which can hold millions of entries and copies of the results.
+_SKIPPED = {"nipype", "working", "work", "figures", "freesurfer", "node_modules", "__MACOSX"}
+
 
 def require_file(path: Path) -> int:
-    """The size of a regular file, or an error that says what is there in its place."""
+    """Return the size of a regular file, or an error that says what is there in its place."""
     try:
         if path.is_file():
             return path.stat().st_size
@@ -38,7 +45,7 @@ def require_file(path: Path) -> int:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """The content of a file, unpacked if it is gzipped."""
+    """Return a file's content, unpacked if it is gzipped, or refuse more than ``limit`` bytes."""
     too_large = InputError(f"it holds more than the limit of {limit // MEGABYTE} MB.")
     if require_file(path) > limit:
         raise too_large
@@ -61,18 +68,13 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def decode(content: bytes) -> str:
-    """Text whose lines all end in a line feed."""
+    """Return text in any of the usual encodings, with every line ending in a line feed."""
     # Tables of codes and numbers look like no language, so no reading is rejected as too messy.
     matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=100)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in (text := str(match)):
         raise InputError("it is not text, or is damaged. Save it again as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-#: The modules to which the libraries that read files ascribe their warnings. A warning for the
-#: user is ascribed to the user's own code.
-_READING_MODULES = r"(feddose\.study|h5py|nibabel|nilearn|numpy|openpyxl|pandas|scipy|sklearn)\b"
 
 
 @contextmanager
@@ -90,12 +92,8 @@ def ignoring_library_warnings() -> Iterator[None]:
         yield
 
 
-#: Folders of intermediate files, which can hold millions of entries and copies of the results.
-_SKIPPED = {"nipype", "working", "work", "figures", "freesurfer", "node_modules", "__MACOSX"}
-
-
 def list_files(folder: Path) -> list[Path]:
-    """Every visible file below ``folder``, in order of path."""
+    """Return every visible file below ``folder``, in order of path."""
     if not folder.is_dir():
         raise InputError(f"{folder}: there is no such folder.")
     files, seen, entries = [], set(), 0
@@ -128,7 +126,7 @@ def write_once(path: Path, content: bytes) -> None:
 
 
 def relative_name(path: Path, folder: Path) -> str:
-    """How a file in ``folder`` should name ``path``: relatively, unless they share only a root."""
+    """Return ``path`` relative to ``folder``, or whole if they share only a root."""
     path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
     folder = folder.resolve()
     shared = path.parts[:2] == folder.parts[:2]

@@ -11,61 +11,6 @@ from typing import NamedTuple
 from feddose.study.cells import column_key
 from feddose.study.records import Atlas
 
-
-class Scanner(NamedTuple):
-    """Named as the participants table's columns, and in their units."""
-
-    tr: float | None
-    scanner_vendor: str | None = None
-    field_strength: float | None = None
-    echo_time: float | None = None
-    flip_angle: float | None = None
-
-
-#: By the start of the file's name, not by site: CMU has two TRs.
-ABIDE1_SCANNERS = {
-    "Caltech": Scanner(2.0, "Siemens", 3, 0.03, 75),
-    "CMU_a": Scanner(2.0, "Siemens", 3, 0.03, 73),
-    "CMU_b": Scanner(1.5, "Siemens", 3, 0.03, 73),
-    "KKI": Scanner(2.5, "Philips", 3, 0.03, 75),
-    "Leuven": Scanner(1.667, "Philips", 3, 0.033, 90),
-    "MaxMun": Scanner(3.0, "Siemens", 3, 0.03, 80),
-    "NYU": Scanner(2.0, "Siemens", 3, 0.015, 90),
-    "OHSU": Scanner(2.5, "Siemens", 3, 0.03, 90),
-    "Olin": Scanner(1.5, "Siemens", 3, 0.027, 60),
-    "Pitt": Scanner(1.5, "Siemens", 3, 0.025, 70),
-    "SBL": Scanner(2.2, "Philips", 3, 0.03, 80),
-    "SDSU": Scanner(2.0, "GE", 3, 0.03, 90),
-    "Stanford": Scanner(2.0, "GE", 3, 0.03, 80),
-    "Trinity": Scanner(2.0, "Philips", 3, 0.028, 90),
-    "UCLA": Scanner(3.0, "Siemens", 3, 0.028, 90),
-    "UM": Scanner(2.0, "GE", 3, 0.03, 90),
-    "USM": Scanner(2.0, "Siemens", 3, 0.028, 90),
-    "Yale": Scanner(2.0, "Siemens", 3, 0.025, 60),
-}
-
-ABIDE2_SCANNERS = {
-    "BNI_1": Scanner(3.0, "Philips", 3, 0.025, 80),
-    "EMC_1": Scanner(2.0, "GE", 3, 0.03, 85),
-    "ETH_1": Scanner(2.0, "Philips", None, 0.025, 90),
-    "GU_1": Scanner(2.0, "Siemens", 3, 0.03, 90),
-    "IP_1": Scanner(2.7, "Philips", 1.5, 0.045, 90),
-    "IU_1": Scanner(0.813, "Siemens", 3, 0.028, 60),
-    "KKI_1": Scanner(2.5, "Philips", None, 0.03, 75),
-    "KUL_3": Scanner(2.5, "Philips", 3, 0.03, 90),
-    "NYU_1": Scanner(2.0, "Siemens", 3),
-    "NYU_2": Scanner(2.0, "Siemens", 3),
-    "OHSU_1": Scanner(2.5, "Siemens", 3, 0.03, 90),
-    "OILH_2": Scanner(0.475, "Siemens", None, 0.03, 60),
-    "SDSU_1": Scanner(2.0, "GE", 3, 0.03, 90),
-    "SU_2": Scanner(None, "GE"),
-    "TCD_1": Scanner(2.0, "Philips", 3, 0.027, 90),
-    "UCD_1": Scanner(2.0, "Siemens", 3, 0.024, 90),
-    "UCLA_1": Scanner(3.0, "Siemens", 3, 0.028, 90),
-    "U_MIA_1": Scanner(2.0, "GE"),
-    "USM_1": Scanner(2.0, "Siemens", 3, 0.028, 90),
-}
-
 #: Each site code's name and TR.
 ADHD200_SITES = {
     "1": ("Peking", 2.0),
@@ -125,18 +70,73 @@ _AAL_VERMIS = "1_2", "3", "4_5", "6", "7", "8", "9", "10"
 _LEAST_OF_AAL = 80
 
 
+class Scanner(NamedTuple):
+    """A site's acquisition, named as the participants table's columns are, and in their units."""
+
+    tr: float | None
+    scanner_vendor: str | None = None
+    field_strength: float | None = None
+    echo_time: float | None = None
+    flip_angle: float | None = None
+
+
+#: By the start of the file's name, not by site: CMU has two TRs.
+ABIDE1_SCANNERS = {
+    "Caltech": Scanner(2.0, "Siemens", 3, 0.03, 75),
+    "CMU_a": Scanner(2.0, "Siemens", 3, 0.03, 73),
+    "CMU_b": Scanner(1.5, "Siemens", 3, 0.03, 73),
+    "KKI": Scanner(2.5, "Philips", 3, 0.03, 75),
+    "Leuven": Scanner(1.667, "Philips", 3, 0.033, 90),
+    "MaxMun": Scanner(3.0, "Siemens", 3, 0.03, 80),
+    "NYU": Scanner(2.0, "Siemens", 3, 0.015, 90),
+    "OHSU": Scanner(2.5, "Siemens", 3, 0.03, 90),
+    "Olin": Scanner(1.5, "Siemens", 3, 0.027, 60),
+    "Pitt": Scanner(1.5, "Siemens", 3, 0.025, 70),
+    "SBL": Scanner(2.2, "Philips", 3, 0.03, 80),
+    "SDSU": Scanner(2.0, "GE", 3, 0.03, 90),
+    "Stanford": Scanner(2.0, "GE", 3, 0.03, 80),
+    "Trinity": Scanner(2.0, "Philips", 3, 0.028, 90),
+    "UCLA": Scanner(3.0, "Siemens", 3, 0.028, 90),
+    "UM": Scanner(2.0, "GE", 3, 0.03, 90),
+    "USM": Scanner(2.0, "Siemens", 3, 0.028, 90),
+    "Yale": Scanner(2.0, "Siemens", 3, 0.025, 60),
+}
+
+ABIDE2_SCANNERS = {
+    "BNI_1": Scanner(3.0, "Philips", 3, 0.025, 80),
+    "EMC_1": Scanner(2.0, "GE", 3, 0.03, 85),
+    "ETH_1": Scanner(2.0, "Philips", None, 0.025, 90),
+    "GU_1": Scanner(2.0, "Siemens", 3, 0.03, 90),
+    "IP_1": Scanner(2.7, "Philips", 1.5, 0.045, 90),
+    "IU_1": Scanner(0.813, "Siemens", 3, 0.028, 60),
+    "KKI_1": Scanner(2.5, "Philips", None, 0.03, 75),
+    "KUL_3": Scanner(2.5, "Philips", 3, 0.03, 90),
+    "NYU_1": Scanner(2.0, "Siemens", 3),
+    "NYU_2": Scanner(2.0, "Siemens", 3),
+    "OHSU_1": Scanner(2.5, "Siemens", 3, 0.03, 90),
+    "OILH_2": Scanner(0.475, "Siemens", None, 0.03, 60),
+    "SDSU_1": Scanner(2.0, "GE", 3, 0.03, 90),
+    "SU_2": Scanner(None, "GE"),
+    "TCD_1": Scanner(2.0, "Philips", 3, 0.027, 90),
+    "UCD_1": Scanner(2.0, "Siemens", 3, 0.024, 90),
+    "UCLA_1": Scanner(3.0, "Siemens", 3, 0.028, 90),
+    "U_MIA_1": Scanner(2.0, "GE"),
+    "USM_1": Scanner(2.0, "Siemens", 3, 0.028, 90),
+}
+
+
 def aal_networks(names: Sequence[str]) -> list[str | None] | None:
-    """Each region's network, if these are AAL's names."""
+    """Return each region's network, or ``None`` unless these are AAL's names."""
     labels = {f"Vermis_{part}": 9100 + 10 * at for at, part in enumerate(_AAL_VERMIS)}
     for name, left in (pair.split(":") for pair in _AAL_PAIRS.split()):
         labels |= {f"{name}_L": int(left), f"{name}_R": int(left) + 1}
     known = {column_key(name): str(label) for name, label in labels.items()}
     # Later releases of the atlas mend its spelling.
-    found = [known.get(column_key(name).replace("cerebellum", "cerebelum")) for name in names]
-    if len(set(found)) <= _LEAST_OF_AAL or found.count(None) > len(found) / 20:
+    region_ids = [known.get(column_key(name).replace("cerebellum", "cerebelum")) for name in names]
+    if len(set(region_ids)) <= _LEAST_OF_AAL or region_ids.count(None) > len(region_ids) / 20:
         return None
     networks = _networks_by_id("aal")
-    return [networks.get(label or "") for label in found]
+    return [networks.get(label or "") for label in region_ids]
 
 
 def _networks_by_id(atlas_name: str) -> dict[str, str]:
@@ -145,7 +145,7 @@ def _networks_by_id(atlas_name: str) -> dict[str, str]:
 
 
 def abide1_prefix(file_name: str) -> str | None:
-    """The key of ``ABIDE1_SCANNERS`` for a file such as ``CMU_b_0050643_rois_cc200.1D``."""
+    """Return the key of ``ABIDE1_SCANNERS`` for a file such as ``CMU_b_0050643_rois_cc200.1D``."""
     return next((key for key in ABIDE1_SCANNERS if file_name.startswith(f"{key}_")), None)
 
 

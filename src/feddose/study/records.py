@@ -40,6 +40,7 @@ class Atlas(BaseModel):
 
     @classmethod
     def numbered(cls, count: int) -> "Atlas":
+        """Return an atlas whose regions are known only as columns 1 to ``count``."""
         regions = tuple(Region(id=str(number)) for number in range(1, count + 1))
         return cls(regions=regions, identified=False)
 
@@ -91,11 +92,11 @@ class Scan:
     seams: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
     matrix: NDArray[np.float64] | None = None
-    #: Doubts that mean something only where this share of a site's scans raise them.
+    #: Notes that mean something only where this share of a site's scans raise them.
     hints: tuple[tuple[str, float], ...] = ()
 
     def correlations(self, dtype: DTypeLike = np.float64) -> NDArray[Any]:
-        """Pearson's r over the whole scan (N x N), with NaN in empty regions."""
+        """Return Pearson's r over the whole scan (N x N), with NaN in empty regions."""
         if self.matrix is not None:
             present = self.present_regions
             return np.where(np.outer(present, present), self.matrix, np.nan).astype(dtype)
@@ -106,7 +107,10 @@ class Scan:
         return np.asarray(columns.T @ columns)
 
     def fisher_z(self) -> NDArray[np.float64]:
-        """Of each pair, in the order of ``triu_indices(N, 1)``, with NaN for an empty region."""
+        """Return Fisher's z of each pair of regions, in the order of ``triu_indices(N, 1)``.
+
+        It is NaN where either region is empty.
+        """
         pairs = self.correlations()[np.triu_indices(len(self.present_regions), 1)]
         return np.asarray(np.arctanh(pairs.clip(-_NEARLY_ONE, _NEARLY_ONE)))
 

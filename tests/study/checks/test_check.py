@@ -13,10 +13,10 @@ def test_a_clean_study_is_counted_by_person(lab, run):
     rows[20]["participant_id"] = "p0"
     lab.write("p1.tsv", lab.series(1) * [1, 1, 1, 1, 0, 0])
     status, output, _ = run("check", lab.study(rows), "--json")
-    found = json.loads(output)
-    assert (status, found["problems"]) == (0, [])
-    assert found["sites"] == {site: {"cases": 5, "controls": 5} for site in "AB"}
-    site = found["scans"]["A"]
+    printed = json.loads(output)
+    assert (status, printed["problems"]) == (0, [])
+    assert printed["sites"] == {site: {"cases": 5, "controls": 5} for site in "AB"}
+    site = printed["scans"]["A"]
     assert (site["scans"], site["seconds"], site["most_empty_regions"]) == (11, [120, 120], 2)
     assert (site["cases_with_empty_regions"], site["controls_with_empty_regions"]) == (0, 1)
 
@@ -67,15 +67,15 @@ def test_confounds_and_revealing_columns_are_named(lab):
             "SRS": rng.uniform(40, 50) + 30 * case,
             "height": rng.uniform(150, 180),
         }
-    found = check_study(lab.study(rows))
-    strengths = {item.variable: item.strength for item in found.confounds if item.notable}
+    check = check_study(lab.study(rows))
+    strengths = {item.variable: item.strength for item in check.confounds if item.notable}
     table = contingency.crosstab([row["site"] for row in rows], labels).count
     assert strengths == {
         "site": pytest.approx(contingency.association(table)),
         "motion": pytest.approx(2 * roc_auc_score(labels, [row["mean_fd"] for row in rows]) - 1),
     }
-    warnings = "\n".join(found.warnings)
+    warnings = "\n".join(check.warnings)
     assert "Site 'C' has only the ASD group" in warnings
     assert "The column 'iq' gives the diagnosis away" in warnings
     assert "give the diagnosis away: 'ADOS', 'SRS'." in warnings
-    assert not found.problems
+    assert not check.problems

@@ -38,16 +38,16 @@ def scans(site, spoil=np.asarray, count=PEOPLE):
 
 def compared(*sites, networks=()):
     means, names, samples = {}, [], []
-    for name, own in zip("ABCD", sites, strict=False):
-        for matrix in (scan.correlations(np.float32) for scan in own):
+    for name, site_scans in zip("ABCD", sites, strict=False):
+        for matrix in (scan.correlations(np.float32) for scan in site_scans):
             means.setdefault(name, RunningMean.of_nothing(REGIONS)).add(matrix)
             names.append(name)
             samples.append(sample(matrix))
     return compare(means, names, samples, networks)
 
 
-def mean_edges(own):
-    edges = np.array([each.channels[0] for each in summarise(own, ConnectivitySettings())])
+def mean_edges(site_scans):
+    edges = np.array([each.channels[0] for each in summarise(site_scans, ConnectivitySettings())])
     return edges.sum(axis=0) / np.count_nonzero(edges, axis=0).clip(1)
 
 
@@ -57,9 +57,9 @@ def test_correlations_are_pearsons():
 
 @pytest.mark.parametrize("words", FAULTS)
 def test_the_spoilt_site_alone_is_named_even_if_it_is_the_largest(words):
-    found = compared(scans(0), scans(1, FAULTS[words], 3 * PEOPLE), scans(2))
-    assert (list(found.odd_sites), found.odd_scans) == (["B"], {})
-    assert words in found.odd_sites["B"]
+    result = compared(scans(0), scans(1, FAULTS[words], 3 * PEOPLE), scans(2))
+    assert (list(result.odd_sites), result.odd_scans) == (["B"], {})
+    assert words in result.odd_sites["B"]
 
 
 def test_of_two_sites_that_differ_both_are_named():
@@ -75,8 +75,8 @@ def test_networks_show_which_of_two_sites_is_out_of_order_or_that_all_are():
     def shuffled(x):
         return FAULTS["correlates with theirs at only"](joined(x))
 
-    found = compared(scans(0, shuffled), scans(1, joined), networks=networks)
-    assert (list(found.odd_sites), found.ignores_networks) == (["A"], False)
+    result = compared(scans(0, shuffled), scans(1, joined), networks=networks)
+    assert (list(result.odd_sites), result.ignores_networks) == (["A"], False)
     assert compared(scans(0, shuffled), networks=networks).ignores_networks
     sites = [scans(0, shuffled), scans(1, joined)]
     everyone = mean_edges(sites[0] + sites[1])
@@ -87,21 +87,21 @@ def test_networks_show_which_of_two_sites_is_out_of_order_or_that_all_are():
 def test_sound_sites_and_sites_without_any_pattern_are_not_named():
     rng = np.random.default_rng(0)
     for spoil in np.asarray, lambda x: rng.standard_normal(x.shape):
-        found = compared(*(scans(site, spoil) for site in range(3)))
-        assert not found.odd_sites and not found.odd_scans
+        result = compared(*(scans(site, spoil) for site in range(3)))
+        assert not result.odd_sites and not result.odd_scans
 
 
 @pytest.mark.parametrize("words", list(FAULTS)[:3])
 def test_a_single_spoilt_scan_is_named(words):
-    found = compared(scans(0), scans(1) + scans(2, FAULTS[words], 1))
-    assert (found.odd_sites, list(found.odd_scans)) == ({}, [2 * PEOPLE])
+    result = compared(scans(0), scans(1) + scans(2, FAULTS[words], 1))
+    assert (result.odd_sites, list(result.odd_scans)) == ({}, [2 * PEOPLE])
 
 
 @pytest.mark.parametrize("words", FAULTS)
 def test_a_site_finds_its_own_fault_from_the_consortiums_mean(words):
     sites = [scans(0, FAULTS[words]), scans(1), scans(2), scans(3)]
-    everyone = mean_edges([scan for own in sites for scan in own])
-    said = [unlike_consortium(mean_edges(own), everyone, PEOPLE, 4 * PEOPLE) for own in sites]
+    everyone = mean_edges([scan for site in sites for scan in site])
+    said = [unlike_consortium(mean_edges(site), everyone, PEOPLE, 4 * PEOPLE) for site in sites]
     assert words in said[0][0] and not any(said[1:])
     assert not unlike_consortium(everyone, everyone, PEOPLE, PEOPLE)
 
@@ -113,8 +113,8 @@ def test_screening_warns_of_all_that_check_does_and_drops_nobody(lab):
         spoil = FAULTS["shifted back by one"] if n == 1 or row["site"] == "C" else np.asarray
         lab.write(row["timeseries"], spoil(brain(n)))
     study = lab.study(rows, ids=range(1, REGIONS + 1))
-    found, screening = check_study(study), screen(load_study(study), lambda scan: None, jobs=2)
-    assert (found.unlike_sites, found.unlike_scans, len(screening.scans)) == (["C"], ["p1"], 24)
-    assert list(screening.warnings) == found.warnings
+    check, screening = check_study(study), screen(load_study(study), lambda scan: None, jobs=2)
+    assert (check.unlike_sites, check.unlike_scans, len(screening.scans)) == (["C"], ["p1"], 24)
+    assert list(screening.warnings) == check.warnings
     for words in "site 'C' is unlike", "1 scan is unlike the others': 'p1'", "with motion":
-        assert words in "\n".join(found.warnings)
+        assert words in "\n".join(check.warnings)

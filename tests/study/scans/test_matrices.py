@@ -235,9 +235,9 @@ def study_of(lab, matrices, tables='[scans]\nkind = "correlation"'):
 def test_check_needs_no_tr_says_that_dynamics_are_off_and_finds_a_copy(lab, run):
     matrices = [pearson(series(n, volumes=1000)) for n in range(9)]
     path = study_of(lab, [*matrices, matrices[2].round(3)])
-    found = check_study(path)
-    assert (found.problems, found.duplicates, found.scans["A"].trs) == ([], [("p2", "p9")], [])
-    assert any("so model.dynamic is false" in warning for warning in found.warnings)
+    check = check_study(path)
+    assert (check.problems, check.duplicates, check.scans["A"].trs) == ([], [("p2", "p9")], [])
+    assert any("so model.dynamic is false" in warning for warning in check.warnings)
     assert not load_study(path).settings.model.dynamic
     status, output, _ = run("check", path, "--json")
     assert (status, "NaN" in output) == (0, False)

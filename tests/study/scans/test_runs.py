@@ -103,11 +103,11 @@ def test_volumes_scrubbed_without_a_mask_are_a_warning(lab):
 
 
 def test_xcp_ds_hashed_companions_are_those_of_the_scans_own_hash(lab):
-    for own, fd, flagged in ("aa+11", 0.25, 3), ("bb+22", 0.75, 9):
-        motion = {f"trans_x_hash-{own}": 0.01, f"{FD}_hash-{own}": fd}
-        lab.table([motion] * 60, f"sub-1_hash-{own}_motion.tsv")
-        flags = [{f"{FD}_hash-{own}": int(at == flagged)} for at in range(60)]
-        lab.table(flags, f"sub-1_hash-{own}_outliers.tsv")
+    for digest, fd, flagged in ("aa+11", 0.25, 3), ("bb+22", 0.75, 9):
+        motion = {f"trans_x_hash-{digest}": 0.01, f"{FD}_hash-{digest}": fd}
+        lab.table([motion] * 60, f"sub-1_hash-{digest}_motion.tsv")
+        flags = [{f"{FD}_hash-{digest}": int(at == flagged)} for at in range(60)]
+        lab.table(flags, f"sub-1_hash-{digest}_outliers.tsv")
     scan = lab.scan(lab.write("sub-1_hash-bb+22_stat-mean_timeseries.tsv", lab.series()))
     assert np.flatnonzero(~scan.kept_volumes).tolist() == [9]
     assert lab.screen().scans[0].participant.mean_fd == 0.75

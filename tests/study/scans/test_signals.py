@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from feddose.study.scans.scan import scan_from_array
-from feddose.study.scans.signals import doubts
+from feddose.study.scans.signals import signal_notes
 
 
 def put(values, column):
@@ -29,14 +29,14 @@ SPOILT = {
 }
 
 
-def doubts_of(values):
-    return doubts(scan_from_array(values, tr=2), list(map(str, range(values.shape[1]))))
+def notes_of(values):
+    return signal_notes(scan_from_array(values, tr=2), list(map(str, range(values.shape[1]))))
 
 
 @pytest.mark.parametrize("words", SPOILT)
 def test_what_is_no_brain_signal_is_named(lab, words):
-    (found,) = doubts_of(SPOILT[words](lab.series(regions=30)))
-    assert words in found
+    (note,) = notes_of(SPOILT[words](lab.series(regions=30)))
+    assert words in note
 
 
 @pytest.mark.parametrize("regions", [2, 6, 12, 30])
@@ -44,4 +44,4 @@ def test_what_is_no_brain_signal_is_named(lab, words):
 def test_sound_series_raise_no_doubt_in_any_units(lab, regions, scale, level):
     for seed in range(20):
         values = lab.series(seed, regions=regions)
-        assert not doubts_of((values - values.mean(axis=0)) * scale + level)
+        assert not notes_of((values - values.mean(axis=0)) * scale + level)

@@ -23,8 +23,8 @@ def matched(lab, pattern, ids, names):
     ],
 )
 def test_each_person_gets_the_file_with_their_whole_id(lab, pattern, owners):
-    found = matched(lab, pattern, list(owners), owners.values())
-    assert found == {name: [file] for name, file in owners.items()}
+    files = matched(lab, pattern, list(owners), owners.values())
+    assert files == {name: [file] for name, file in owners.items()}
 
 
 def test_punctuation_never_gives_a_file_to_another_person(lab):

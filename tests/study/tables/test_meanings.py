@@ -15,8 +15,8 @@ def load(lab, tables="", **columns):
         | {key: cells[n] for key, cells in columns.items()}
         for n, row in enumerate(lab.rows(count))
     ]
-    own = {"diagnosis": ""} if "diagnosis" in tables else {}
-    return load_study(lab.study(rows, tables, **own))
+    without_codes = {"diagnosis": ""} if "diagnosis" in tables else {}
+    return load_study(lab.study(rows, tables, **without_codes))
 
 
 def values(study, name):

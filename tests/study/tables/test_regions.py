@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from feddose.core.errors import InputError
-from feddose.study.load import read_atlas
+from feddose.study.tables.regions import read_atlas
 
 FORMS = {
     "FreeSurfer": "#$Id: lut, v1\n#No. Label Name:  R G B A\n\n0 Unknown 0 0 0 0\n"

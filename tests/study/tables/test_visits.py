@@ -23,8 +23,10 @@ def visits(lab, values=("ses-a", "ses-b"), folders=None, heading="visit", files=
             name = f"in/p{person}/{folder}/run-1.tsv"
             lab.write(name, lab.series(10 * person + at))
             row = {"participant_id": f"p{person}", "site": "A", "diagnosis": "ASD", "tr": 2}
-            own = {key: cells[at] for key, cells in columns.items()}
-            rows.append(row | {heading: value} | own | ({} if files else {"timeseries": name}))
+            visit_cells = {key: cells[at] for key, cells in columns.items()}
+            rows.append(
+                row | {heading: value} | visit_cells | ({} if files else {"timeseries": name})
+            )
     pattern = f"scans.files = 'in/{{participant_id}}/{files}/*.tsv'" if files else ""
     return lab.study(rows, pattern)
 

@@ -84,14 +84,11 @@ class StudyCheck:
 
 
 class _Measures(NamedTuple):
+    """A scan's counts of volumes, of volumes that are not censored, and of empty regions."""
+
     volumes: int
     kept: int
     empty: int
-
-
-def _measure(scan: Scan) -> _Measures:
-    empty = int((~scan.present_regions).sum())
-    return _Measures(len(scan.series), int(scan.kept_volumes.sum()), empty)
 
 
 @dataclass(frozen=True)
@@ -104,6 +101,7 @@ class Inspection:
 
 
 def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progress) -> Inspection:
+    """Read a whole study, and return its mistakes as problems rather than raise them."""
     study, problems = None, list[str]()
     try:
         study, problems = load_with_problems(path, overrides=overrides)
@@ -111,24 +109,24 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
             return Inspection(StudyCheck(study.name, problems), study)
         study = with_outcome(study)
         with threadpool_limits(1):
-            found = survey(study, _measure, jobs=jobs, progress=progress)
+            surveyed = survey(study, _measure, jobs=jobs, progress=progress)
     except InputError as error:
         name = study.name if study else str(path)
         return Inspection(StudyCheck(name, [*problems, str(error)]), study)
-    screening, alike = found.screening, found.findings.resemblance
+    screening, alike = surveyed.screening, surveyed.findings.resemblance
     by_site = defaultdict(list)
     for scan in screening.scans:
         by_site[scan.participant.site].append(scan)
     sites = {site: _classes(s.participant for s in scans) for site, scans in by_site.items()}
-    ids = [entry.participant.participant_id for entry in found.entries]
+    ids = [entry.participant.participant_id for entry in surveyed.entries]
     codes = [text for column in study.columns for text in column.doubts if LIKELY_CODES in text]
     outcome = study.settings.outcome.column
     values = {site: _values(scans) for site, scans in by_site.items() if outcome}
     check = StudyCheck(
         name=study.name,
-        problems=[*problems, *found.problems]
+        problems=[*problems, *surveyed.problems]
         or _cannot_train(study, sites, values)
-        or _unanswerable(study, found),
+        or _unanswerable(study, surveyed),
         regions=len(screening.atlas.regions),
         networks=len({region.network for region in screening.atlas.regions} - {None}),
         sites=sites,
@@ -136,8 +134,8 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
             site: _summarise(scans, study.schema.scans.kind_at(site))
             for site, scans in by_site.items()
         },
-        confounds=found.findings.confounds,
-        duplicates=[(ids[first], ids[second]) for first, second in found.findings.duplicates],
+        confounds=surveyed.findings.confounds,
+        duplicates=[(ids[first], ids[second]) for first, second in surveyed.findings.duplicates],
         excluded=list(screening.excluded),
         warnings=list(dict.fromkeys([*screening.warnings, *codes[:_COLUMNS_WITH_CODES]])),
         groups=tuple(study.settings.reporting.groups),
@@ -145,20 +143,28 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
         unlike_scans=[ids[at] for at in sorted(alike.odd_scans)],
         outcome=outcome,
         outcomes={
-            site: OutcomeSummary(len(own), fmean(own), pstdev(own), min(own), max(own))
-            for site, own in values.items()
+            site: OutcomeSummary(
+                len(numbers), fmean(numbers), pstdev(numbers), min(numbers), max(numbers)
+            )
+            for site, numbers in values.items()
         },
     )
-    return Inspection(check, study, found)
+    return Inspection(check, study, surveyed)
+
+
+def _measure(scan: Scan) -> _Measures:
+    empty = int((~scan.present_regions).sum())
+    return _Measures(len(scan.series), int(scan.kept_volumes.sum()), empty)
 
 
 def _classes(rows: Iterable[Participant]) -> dict[str, int]:
+    """Count the people who are cases and those who are controls."""
     labels = [person.label for person in people(rows)]
     return {"cases": labels.count(1), "controls": labels.count(0)}
 
 
 def _values(scans: Iterable[UsableScan[_Measures]]) -> list[float]:
-    """Each person's outcome."""
+    """Return each person's outcome, averaged over their runs."""
     runs = defaultdict(list)
     for scan in scans:
         runs[scan.participant.participant_id].append(scan.participant.outcome or 0.0)
@@ -188,13 +194,16 @@ def _summarise(scans: Sequence[UsableScan[_Measures]], kind: str) -> SiteSummary
 def _cannot_train(
     study: Study, sites: dict[str, dict[str, int]], values: dict[str, list[float]]
 ) -> list[str]:
+    """Return why no model could be trained on the usable people, if none could."""
     if column := study.settings.outcome.column:
         try:
             require_learnable(column, values)
         except InputError as error:
             return [f"{study.path}: {error}"]
-    sizes = {site: len(values.get(site, ())) or sum(own.values()) for site, own in sites.items()}
-    large = [own for site, own in sites.items() if sizes[site] >= study.minimum_group]
+    sizes = {
+        site: len(values.get(site, ())) or sum(classes.values()) for site, classes in sites.items()
+    }
+    large = [classes for site, classes in sites.items() if sizes[site] >= study.minimum_group]
     if not large:
         return [
             f"{study.path}: no site has {study.minimum_group} usable people, the least that may "
@@ -208,12 +217,12 @@ def _cannot_train(
     ]
 
 
-def _unanswerable(study: Study, found: Survey[_Measures]) -> list[str]:
-    """What a command would refuse in the study file's selection, or in the columns it names."""
+def _unanswerable(study: Study, surveyed: Survey[_Measures]) -> list[str]:
+    """Return what a command would refuse in the study file's selection, or in its columns."""
     try:
         selection = Selection.of(study.settings.analysis.only, study.columns)
         selection.require_sense([entry.participant for entry in study.entries], whole=False)
-        used = [[e.participant] for e in found.entries if not selection.failure(e.participant)]
+        used = [[e.participant] for e in surveyed.entries if not selection.failure(e.participant)]
         for name in study.settings.named_columns():
             Column.of(used, name)
     except InputError as error:

@@ -14,14 +14,51 @@ from feddose.study.spec.settings import Groups
 
 #: The columns that the model can see, besides the scan.
 PHENOTYPES = ("age", "sex", "iq", "mean_fd")
+#: With fewer cases or controls, no column is said to give the diagnosis away.
 _LEAST_CLASS = 5
 #: A column gives the label away when its values, or their absence, separate the classes this well.
 _REVEALING_GAP = 0.5
 _REVEALING_AUC = 0.95
 
+#: A confound is worth a warning when it is unlikely by chance, and not negligible.
+_NOTABLE_P = 0.01
+_NOTABLE_STRENGTH = 0.1
+#: Every command shows these warnings, so they name no option.
+MAY_REFLECT = "A result that does not allow for it may reflect that."
+
+#: A column that the model sees gives the outcome away from this rank correlation.
+_REPEATS_OUTCOME = 0.98
+#: With fewer, no rank correlation is taken.
+_LEAST_PEOPLE = 5
+
+
+@dataclass(frozen=True)
+class Confound:
+    """How strongly the outcome goes with another variable.
+
+    ``strength`` runs from 0 to 1: Cramér's V for a category, else ``|2 AUC - 1|``.
+    """
+
+    variable: str
+    comparison: str
+    strength: float
+    p_value: float
+
+    @property
+    def notable(self) -> bool:
+        return self.p_value < _NOTABLE_P and self.strength >= _NOTABLE_STRENGTH
+
+    def caution(self, subject: str, advice: str = MAY_REFLECT) -> Caution:
+        """Return the warning.
+
+        Readers get it without the comparison, which may be of a small group.
+        """
+        finding = f"{subject} is confounded with {self.variable}"
+        return Caution(f"{finding}: {self.comparison}. {advice}", f"{finding}. {advice}")
+
 
 def people(rows: Iterable[Participant]) -> list[Participant]:
-    """One row for each person with a label, however many runs they have."""
+    """Return one row for each person with a label, however many runs they have."""
     firsts: dict[str, Participant] = {}
     for row in rows:
         if row.label is not None:
@@ -29,7 +66,15 @@ def people(rows: Iterable[Participant]) -> list[Participant]:
     return list(firsts.values())
 
 
+def auc(cases: Sequence[float], controls: Sequence[float]) -> float:
+    """Return the chance that a case's value exceeds a control's, ties counting half."""
+    ordered = np.sort(controls)
+    below = np.searchsorted(ordered, cases, "left") + np.searchsorted(ordered, cases, "right")
+    return float(below.mean() / (2 * len(controls)))
+
+
 def design_warnings(rows: Sequence[Participant], minimum_group: int, groups: Groups) -> list[str]:
+    """Warn of small sites, sites of one class, and phenotypes that give the diagnosis away."""
     everyone = people(rows)
     sites: dict[str, Counter[int | None]] = defaultdict(Counter)
     for person in everyone:
@@ -54,83 +99,51 @@ def design_warnings(rows: Sequence[Participant], minimum_group: int, groups: Gro
             )
             warnings.append(Caution(text, f"Site {quote(site)} has few people, and {risk}"))
     for name, how in revealing_columns(everyone, PHENOTYPES).items():
-        found = f"The column {quote(name)} gives the diagnosis away"
+        finding = f"The column {quote(name)} gives the diagnosis away"
         fix = f'so fill it in for everyone, or drop it with {name} = "" under [columns].'
-        text = f"{found}: {how}. A model may see it, {fix}"
-        warnings.append(Caution(text, f"{found}, and a model may see it."))
+        text = f"{finding}: {how}. A model may see it, {fix}"
+        warnings.append(Caution(text, f"{finding}, and a model may see it."))
     return warnings
 
 
 def unused_column_warnings(everyone: Sequence[Participant]) -> list[str]:
+    """Warn of columns that give the diagnosis away, though the model does not see them."""
     names = dict.fromkeys(name for person in everyone for name in person.columns)
     standard = {"participant_id", "diagnosis", *PHENOTYPES}
     revealing = revealing_columns(everyone, [name for name in names if name not in standard])
     if not revealing:
         return []
     name, how = next(iter(revealing.items()))
-    found = f"These columns give the diagnosis away: {some(revealing, 30)}."
+    finding = f"These columns give the diagnosis away: {some(revealing, 30)}."
     fix = "The model does not see them; do not map one to a phenotype under [columns]."
-    return [Caution(f"{found} For {quote(name)}, {how}. {fix}", f"{found} {fix}")]
+    return [Caution(f"{finding} For {quote(name)}, {how}. {fix}", f"{finding} {fix}")]
 
 
 def revealing_columns(everyone: Sequence[Participant], names: Iterable[str]) -> dict[str, str]:
-    """The columns that all but state the diagnosis, each with how it does."""
+    """Return the columns that all but state the diagnosis, each with how it does."""
     groups = [[person for person in everyone if person.label == label] for label in (1, 0)]
     if min(map(len, groups)) < _LEAST_CLASS:
         return {}
-    found = {}
+    revealing = {}
     for name in names:
         cells = [[text for p in group if (text := p.columns.get(name))] for group in groups]
         cases, controls = (len(c) / len(group) for c, group in zip(cells, groups, strict=True))
         values = [[value for value in map(number, texts) if value is not None] for texts in cells]
         if abs(cases - controls) >= _REVEALING_GAP:
-            found[name] = f"it exists for {cases:.0%} of cases and {controls:.0%} of controls"
+            revealing[name] = f"it exists for {cases:.0%} of cases and {controls:.0%} of controls"
         elif min(map(len, values)) >= 2 * _LEAST_CLASS:
             separation = 0.5 + abs(auc(*values) - 0.5)
             if separation >= _REVEALING_AUC:
-                found[name] = f"its value alone has an AUC of {separation:.2f}"
-    return found
-
-
-def auc(cases: Sequence[float], controls: Sequence[float]) -> float:
-    """The chance that a case's value exceeds a control's, ties counting half."""
-    ordered = np.sort(controls)
-    below = np.searchsorted(ordered, cases, "left") + np.searchsorted(ordered, cases, "right")
-    return float(below.mean() / (2 * len(controls)))
-
-
-#: A confound is worth a warning when it is unlikely by chance, and not negligible.
-_NOTABLE_P = 0.01
-_NOTABLE_STRENGTH = 0.1
-#: Every command shows these warnings, so they name no option.
-MAY_REFLECT = "A result that does not allow for it may reflect that."
-
-
-@dataclass(frozen=True)
-class Confound:
-    """``strength`` runs from 0 to 1: Cramér's V for a category, else ``|2 AUC - 1|``."""
-
-    variable: str
-    comparison: str
-    strength: float
-    p_value: float
-
-    @property
-    def notable(self) -> bool:
-        return self.p_value < _NOTABLE_P and self.strength >= _NOTABLE_STRENGTH
-
-    def caution(self, subject: str, advice: str = MAY_REFLECT) -> Caution:
-        """The comparison may be of a small group, so readers get the finding without it."""
-        found = f"{subject} is confounded with {self.variable}"
-        return Caution(f"{found}: {self.comparison}. {advice}", f"{found}. {advice}")
+                revealing[name] = f"its value alone has an AUC of {separation:.2f}"
+    return revealing
 
 
 def confounds(
     everyone: Sequence[Participant], empty_regions: Mapping[str, int], groups: Groups
 ) -> list[Confound]:
-    """A row for each variable that varies and is known in both classes."""
+    """Return a row for each variable that varies and is known in both classes."""
     labels = [person.label for person in everyone]
-    found = [
+    candidates = [
         _of_category("site", [person.site for person in everyone], labels, groups),
         _of_category("sex", [person.sex for person in everyone], labels, groups),
         _of_number("age", [person.age for person in everyone], labels, groups),
@@ -139,12 +152,13 @@ def confounds(
             "empty regions", [empty_regions[p.participant_id] for p in everyone], labels, groups
         ),
     ]
-    return [confound for confound in found if confound]
+    return [confound for confound in candidates if confound]
 
 
 def _of_category(
     variable: str, values: Sequence[str | None], labels: Sequence[int | None], groups: Groups
 ) -> Confound | None:
+    """Test the diagnosis against a category, by Pearson's chi-squared."""
     known = [(value, label) for value, label in zip(values, labels, strict=True) if value]
     levels, places = np.unique([value for value, _ in known], return_inverse=True)
     if len(levels) < 2 or len({label for _, label in known}) < 2:
@@ -170,6 +184,7 @@ def _of_category(
 def _of_number(
     variable: str, values: Sequence[float | None], labels: Sequence[int | None], groups: Groups
 ) -> Confound | None:
+    """Test the diagnosis against a number, by Mann and Whitney's U."""
     cases, controls = (
         [v for v, label in zip(values, labels, strict=True) if label == wanted and v is not None]
         for wanted in (1, 0)
@@ -187,16 +202,11 @@ def _of_number(
 
 
 def _mann_whitney(strength: float, cases: Sequence[float], controls: Sequence[float]) -> float:
-    """The two-sided p-value, by the normal approximation with ties and continuity allowed for."""
+    """Return the two-sided p-value by the normal approximation, with ties and continuity."""
     pairs, people = len(cases) * len(controls), len(cases) + len(controls)
     ties = np.unique([*cases, *controls], return_counts=True)[1].astype(float)
     variance = pairs / 12 * (people + 1 - (ties**3 - ties).sum() / (people * (people - 1)))
     return min(math.erfc((strength * pairs - 1) / 2 / math.sqrt(2 * variance)), 1)
-
-
-#: A column that the model sees gives the outcome away from this rank correlation.
-_TWIN = 0.98
-_LEAST_PEOPLE = 5
 
 
 def _outcome_by_category(variable: str, pairs: Sequence[tuple[str, float]]) -> Confound | None:
@@ -234,12 +244,15 @@ def _outcome_by_number(variable: str, pairs: Sequence[tuple[float, float]]) -> C
 def number_findings(
     everyone: Sequence[Participant], empty_regions: Mapping[str, int], groups: Groups
 ) -> tuple[list[Confound], list[str]]:
-    """From one row of each person. A strength is the correlation ratio, or Spearman's rho."""
+    """Return the confounds of a numeric outcome, and the warnings about them.
+
+    ``everyone`` has one row of each person. A strength is the correlation ratio, or Spearman's rho.
+    """
     rows, column = [(row, row.outcome or 0.0) for row in everyone], everyone[0].outcome_column
     diagnoses = {1: groups.cases, 0: groups.controls}
     numbers = {
         name: _outcome_by_number(
-            title, [(own, y) for row, y in rows if (own := getattr(row, name)) is not None]
+            title, [(x, y) for row, y in rows if (x := getattr(row, name)) is not None]
         )
         for name, title in (("age", "age"), ("mean_fd", "motion"))
         if name != column
@@ -255,24 +268,24 @@ def number_findings(
             "empty regions", [(empty_regions[row.participant_id], y) for row, y in rows]
         ),
     ]
-    found = [each for each in candidates if each]
+    associations = [each for each in candidates if each]
     advice = {
         "site": "Judge a model by its r within sites.",
         "diagnosis": "Judge a model by its r within each.",
     }
-    return found, [
+    return associations, [
         *(
             shareable(
                 f"The column {quote(name)} all but repeats the outcome. The model and the "
                 "confounds control see it, so make it the outcome, or drop it with "
                 f'{name} = "" under [columns].'
             )
-            for name, own in numbers.items()
-            if own and own.strength >= _TWIN
+            for name, confound in numbers.items()
+            if confound and confound.strength >= _REPEATS_OUTCOME
         ),
         *(
             each.caution("The outcome", advice.get(each.variable, MAY_REFLECT))
-            for each in found
+            for each in associations
             if each.notable
         ),
     ]

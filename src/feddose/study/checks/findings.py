@@ -22,74 +22,16 @@ from feddose.study.records import Atlas, Participant, Scan
 from feddose.study.scans.labels import is_nuisance
 from feddose.study.spec.settings import Groups
 
-_VOLUMES = 64
-_LENGTH = 512
+_SKETCHED_VOLUMES = 64
+_SKETCH_LENGTH = 512
 #: Sketches of unrelated scans correlate at 0 +- 0.05.
 _ALIKE = 0.8
+#: So many scans are compared with the rest at once, which bounds the memory.
 _BLOCK = 256
 #: In radians per typical correlation: slow enough that rounding to two decimals hardly shows.
 _WAVES = np.arange(16, 48, 4)
 
-
-def sketch(scan: Scan) -> NDArray[np.float32]:
-    """A unit vector whose products estimate how the first volumes of two scans correlate.
-
-    It ignores each region's scale and offset, and a copy's being cut short.
-    """
-    flat = _first_volumes(scan) if scan.matrix is None else _fine_detail(scan.matrix)
-    flat = flat * np.where(np.random.default_rng(0).random(len(flat)) < 0.5, -1, 1)
-    folded = np.bincount(np.arange(len(flat)) % _LENGTH, weights=flat, minlength=_LENGTH)
-    return (folded / (np.linalg.norm(folded) or 1)).astype(np.float32)
-
-
-def _first_volumes(scan: Scan) -> NDArray[np.float64]:
-    start = scan.series[scan.kept_volumes][:_VOLUMES]
-    start = start - start.mean(axis=0)
-    spread = start.std(axis=0)
-    return np.asarray(start / np.where(spread > 0, spread, 1)).ravel()
-
-
-def _fine_detail(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
-    """All brains' matrices correlate, but fast waves of their values agree only between copies."""
-    pairs = matrix[np.triu_indices(len(matrix), 1)]
-    pairs = pairs[:: max(1, len(pairs) // _LENGTH)] / (np.sqrt(np.mean(pairs**2)) or 1)
-    return np.asarray(np.sin(np.outer(pairs, _WAVES))).ravel()
-
-
-def alike_pairs(sketches: Sequence[NDArray[np.float32]]) -> list[tuple[int, int]]:
-    """Each scan that resembles an earlier one, as (the first such earlier scan, that scan)."""
-    stacked = np.array(sketches, dtype=np.float32).reshape(-1, _LENGTH)
-    pairs = []
-    for start in range(0, len(stacked), _BLOCK):
-        end = start + _BLOCK
-        alike = np.tril(stacked[start:end] @ stacked[:end].T > _ALIKE, start - 1)
-        pairs += [(int(row.argmax()), start + at) for at, row in enumerate(alike) if row.any()]
-    return pairs
-
-
-def related_pairs(rows: Sequence[Participant]) -> list[tuple[int, int]]:
-    """Each row of a family, with the first row of that family at the same site."""
-    first: dict[tuple[str, str], int] = {}
-    return [
-        (first.setdefault((row.site, row.family), at), at)
-        for at, row in enumerate(rows)
-        if row.family is not None
-    ]
-
-
-def families(ids: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[str]:
-    """For each scan, the least id among the people whom ``pairs`` link to its own."""
-    if not pairs:
-        return list(ids)
-    from scipy.cluster.hierarchy import DisjointSet
-
-    linked = DisjointSet(ids)
-    for first, second in pairs:
-        linked.merge(ids[first], ids[second])
-    least = {name: min(family) for family in linked.subsets() for name in family}
-    return [least[name] for name in ids]
-
-
+#: So many notes, or pairs of duplicates, get a warning each.
 _LISTED = 10
 
 
@@ -105,14 +47,14 @@ class Traits:
 
 
 def traits_of(scan: Scan) -> tuple[Traits, Matrix]:
-    """A scan's traits and its correlations. Safe in any thread."""
+    """Return a scan's traits, and its correlations (N x N)."""
     matrix, empty = scan.correlations(np.float32), int((~scan.present_regions).sum())
     return Traits(empty, scan.notes, scan.hints, sketch(scan), resemblance.sample(matrix)), matrix
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Scans are given by their places, in the order in which they were added."""
+    """What the checks found. A scan is given by its place, in the order of ``Inspector.add``."""
 
     warnings: list[str]
     confounds: list[Confound]
@@ -131,6 +73,7 @@ class Inspector:
         self._means: dict[str, RunningMean] = {}
 
     def add(self, row: Participant, traits: Traits, correlations: Matrix) -> None:
+        """Take in one scan, with what ``traits_of`` gave for it."""
         self._rows.append(row)
         self._traits.append(traits)
         if row.site not in self._means:
@@ -138,6 +81,7 @@ class Inspector:
         self._means[row.site].add(correlations)
 
     def findings(self, atlas: Atlas, minimum_group: int, groups: Groups) -> Findings:
+        """Compare the scans that were added, and word the warnings."""
         rows, traits = self._rows, self._traits
         ids = [row.participant_id for row in rows]
         within, everywhere = self._duplicates()
@@ -158,7 +102,7 @@ class Inspector:
         return Findings(warnings, associations, everywhere, within, alike, notes)
 
     def _duplicates(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-        """The near-identical pairs within sites, and those in and across sites."""
+        """Return the near-identical pairs within sites, and those in and across sites."""
         by_site = defaultdict(list)
         for place, row in enumerate(self._rows):
             by_site[row.site].append(place)
@@ -169,13 +113,15 @@ class Inspector:
 
         groups = [by_site[site] for site in sorted(by_site)]
         within = [pair for places in groups for pair in among(places)]
-        return within, sorted({*within, *among([place for own in groups for place in own])})
+        return within, sorted(
+            {*within, *among([place for site_places in groups for place in site_places])}
+        )
 
 
 def people_findings(
     rows: Sequence[Participant], empty_regions: Sequence[int], minimum_group: int, groups: Groups
 ) -> tuple[list[Confound], list[str]]:
-    """How far the outcome goes with other things, and the warnings about who is in the study."""
+    """Return the outcome's confounds, and the warnings about who is in the study."""
     most_empty: dict[str, int] = defaultdict(int)
     for row, empty in zip(rows, empty_regions, strict=True):
         most_empty[row.participant_id] = max(most_empty[row.participant_id], empty)
@@ -193,10 +139,10 @@ def people_findings(
 
 
 def note_warnings(names: Sequence[str], notes: Sequence[Sequence[str]]) -> list[str]:
-    """One warning for each note, however many scans have it."""
+    """Return one warning for each note, however many scans have it."""
     having = defaultdict(list)
-    for name, own in zip(names, notes, strict=True):
-        for note in own:
+    for name, scan_notes in zip(names, notes, strict=True):
+        for note in scan_notes:
             having[note].append(name)
     ranked = sorted(having, key=lambda note: -len(having[note]))
     warnings = [
@@ -209,12 +155,17 @@ def note_warnings(names: Sequence[str], notes: Sequence[Sequence[str]]) -> list[
 
 
 def _hint_warnings(sites: Sequence[str], hints: Sequence[Sequence[tuple[str, float]]]) -> list[str]:
+    """Warn of each hint at the sites where enough scans raise it."""
     scans, having = Counter(sites), defaultdict(list)
-    raised = Counter((hint, site) for site, own in zip(sites, hints, strict=True) for hint in own)
+    raised = Counter(
+        (hint, site) for site, scan_hints in zip(sites, hints, strict=True) for hint in scan_hints
+    )
     for ((hint, share), site), count in sorted(raised.items()):
         if count >= max(share * scans[site], resemblance.LEAST_PEOPLE):
             having[hint].append(site)
-    return [f"In the scans of {some(own, 3)}: {hint}" for hint, own in having.items()]
+    return [
+        f"In the scans of {some(hinted_sites, 3)}: {hint}" for hint, hinted_sites in having.items()
+    ]
 
 
 def _atlas_warnings(atlas: Atlas) -> list[str]:
@@ -255,3 +206,68 @@ def _duplicate_warnings(duplicates: Sequence[tuple[Participant, Participant]]) -
     return [
         Caution(each, "Some people have near-identical scans (duplicates).") for each in warnings
     ]
+
+
+def sketch(scan: Scan) -> NDArray[np.float32]:
+    """Return a unit vector whose products estimate how the first volumes of two scans correlate.
+
+    It ignores each region's scale and offset, and a copy's being cut short.
+    """
+    flat = _first_volumes(scan) if scan.matrix is None else _fine_detail(scan.matrix)
+    flat = flat * np.where(np.random.default_rng(0).random(len(flat)) < 0.5, -1, 1)
+    folded = np.bincount(
+        np.arange(len(flat)) % _SKETCH_LENGTH, weights=flat, minlength=_SKETCH_LENGTH
+    )
+    return (folded / (np.linalg.norm(folded) or 1)).astype(np.float32)
+
+
+def _first_volumes(scan: Scan) -> NDArray[np.float64]:
+    """Return the first kept volumes as one vector, with each region standardised."""
+    start = scan.series[scan.kept_volumes][:_SKETCHED_VOLUMES]
+    start = start - start.mean(axis=0)
+    spread = start.std(axis=0)
+    return np.asarray(start / np.where(spread > 0, spread, 1)).ravel()
+
+
+def _fine_detail(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return fast waves of a matrix's values, which agree only between copies.
+
+    The matrices of all brains correlate.
+    """
+    pairs = matrix[np.triu_indices(len(matrix), 1)]
+    pairs = pairs[:: max(1, len(pairs) // _SKETCH_LENGTH)] / (np.sqrt(np.mean(pairs**2)) or 1)
+    return np.asarray(np.sin(np.outer(pairs, _WAVES))).ravel()
+
+
+def alike_pairs(sketches: Sequence[NDArray[np.float32]]) -> list[tuple[int, int]]:
+    """Pair the place of each scan that resembles an earlier one with the first such one's."""
+    stacked = np.array(sketches, dtype=np.float32).reshape(-1, _SKETCH_LENGTH)
+    pairs = []
+    for start in range(0, len(stacked), _BLOCK):
+        end = start + _BLOCK
+        alike = np.tril(stacked[start:end] @ stacked[:end].T > _ALIKE, start - 1)
+        pairs += [(int(row.argmax()), start + at) for at, row in enumerate(alike) if row.any()]
+    return pairs
+
+
+def related_pairs(rows: Sequence[Participant]) -> list[tuple[int, int]]:
+    """Return each row of a family, with the first row of that family at the same site."""
+    first: dict[tuple[str, str], int] = {}
+    return [
+        (first.setdefault((row.site, row.family), at), at)
+        for at, row in enumerate(rows)
+        if row.family is not None
+    ]
+
+
+def families(ids: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[str]:
+    """Return, for each scan, the least id among the people whom ``pairs`` link to its own."""
+    if not pairs:
+        return list(ids)
+    from scipy.cluster.hierarchy import DisjointSet
+
+    linked = DisjointSet(ids)
+    for first, second in pairs:
+        linked.merge(ids[first], ids[second])
+    least = {name: min(family) for family in linked.subsets() for name in family}
+    return [least[name] for name in ids]

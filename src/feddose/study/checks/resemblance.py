@@ -33,7 +33,10 @@ _FIX = "Check its atlas, the order of its columns, and that its rows are volumes
 
 
 def pattern(matrix: Matrix) -> Matrix:
-    """Off the diagonal, less each region's mean, which scanner and denoising move. Else zero."""
+    """Return a matrix less each region's mean, which scanner and denoising move.
+
+    The diagonal, and the pairs that were not seen, are zero.
+    """
     seen = ~np.isnan(matrix)
     np.fill_diagonal(seen, False)
     values, counts = np.where(seen, matrix, np.float32(0)), seen.sum(axis=0, dtype=np.float32)
@@ -53,15 +56,25 @@ def _likeness(first: Matrix, second: Matrix) -> float:
     return float(_unit(first.ravel()) @ _unit(second.ravel()))
 
 
-def likeness(own: Matrix, others: Matrix) -> float:
-    """The correlation of two patterns, over the pairs of regions that both have."""
-    unseen = own * 0 + others * 0
-    return _likeness(pattern(own + unseen), pattern(others + unseen))
+def likeness(matrix: Matrix, others: Matrix) -> float:
+    """Return the correlation of two patterns, over the pairs of regions that both have."""
+    unseen = matrix * 0 + others * 0
+    return _likeness(pattern(matrix + unseen), pattern(others + unseen))
+
+
+def networks_shown(matrix: Matrix, networks: Sequence[str | None]) -> float:
+    """Return the likeness to a pattern that joins each network's regions, or NaN without enough."""
+    named = [name for name in networks if name]
+    if len(named) < 2 * LEAST_REGIONS or not 2 <= len(set(named)) <= len(named) / 2:
+        return np.nan
+    names = np.array([name or "" for name in networks])
+    together = np.where(np.outer(names != "", names != ""), names[:, None] == names, np.nan)
+    return likeness(matrix, together.astype(np.float32))
 
 
 @lru_cache(maxsize=4)
-def _slips(regions: int) -> dict[str, NDArray[np.intp]]:
-    """Common mistakes of order, each as the region that every column then really holds."""
+def _misorderings(regions: int) -> dict[str, NDArray[np.intp]]:
+    """Return common mistakes of order, each as the region that every column then really holds."""
     places = np.arange(regions)
     return {
         "shifted by one": np.roll(places, -1),
@@ -74,29 +87,31 @@ def _slips(regions: int) -> dict[str, NDArray[np.intp]]:
 
 
 def _strength(matrix: Matrix) -> float:
-    """A region's mean total connection with the others, which the global signal raises."""
+    """Return a region's mean total connection with the others, which the global signal raises."""
     between = matrix[~np.eye(len(matrix), dtype=bool)]
     return float(np.nanmean(between)) * (len(matrix) - 1)
 
 
-def difference(own: Matrix, others: Matrix, people: float) -> str | None:
-    """How a mean is unlike another, if it is. ``people`` is the smaller of their head counts."""
-    unseen = own * 0 + others * 0
+def difference(mean: Matrix, others: Matrix, people: float) -> str | None:
+    """Say how a mean is unlike the others', if it is. ``people`` is the smaller head count."""
+    unseen = mean * 0 + others * 0
     seen = np.isfinite(unseen).sum(axis=0) > 1
     if seen.sum() < LEAST_REGIONS or people < LEAST_PEOPLE:
         return None
-    first, second = pattern(own + unseen), pattern(others + unseen)
+    first, second = pattern(mean + unseen), pattern(others + unseen)
     alike, noise = _likeness(first, second), 2 / seen.sum()
-    slips = {
+    by_mistake = {
         name: _likeness(first, second[np.ix_(order, order)])
-        for name, order in _slips(len(own)).items()
+        for name, order in _misorderings(len(mean)).items()
     }
-    slip = max(slips, key=slips.__getitem__)
+    mistake = max(by_mistake, key=by_mistake.__getitem__)
     # Undoing a slip must close a good part of the gap: some atlases are nearly symmetric.
-    if slips[slip] > max(alike + 0.02 + noise, alike + (1 - alike) / 3, _LEAST_SITE_LIKENESS):
+    if by_mistake[mistake] > max(
+        alike + 0.02 + noise, alike + (1 - alike) / 3, _LEAST_SITE_LIKENESS
+    ):
         return (
-            f"its regions seem to be {slip}: its pattern correlates with theirs at {alike:.2f}, "
-            f"and at {slips[slip]:.2f} once that is undone. Check the order of its columns."
+            f"its regions seem to be {mistake}: its pattern correlates with theirs at {alike:.2f}, "
+            f"and at {by_mistake[mistake]:.2f} once that is undone. Check the order of its columns."
         )
     if alike < _LEAST_SITE_LIKENESS:
         return f"its pattern correlates with theirs at only {alike:.2f}. {_FIX}"
@@ -109,7 +124,7 @@ def difference(own: Matrix, others: Matrix, people: float) -> str | None:
             f"{len(displaced)} of its regions, at the places {places}, connect as "
             f"other regions do there. {_FIX}"
         )
-    ours, theirs = _strength(own + unseen), _strength(others + unseen)
+    ours, theirs = _strength(mean + unseen), _strength(others + unseen)
     low, high = sorted((ours, theirs))
     if low < high / 8 and high - low > 0.3 + 3 * noise:
         here, there = ("it", "they") if ours < theirs else ("they", "it")
@@ -120,13 +135,13 @@ def difference(own: Matrix, others: Matrix, people: float) -> str | None:
     return None
 
 
-def lacking(own: Matrix, others: Matrix) -> str | None:
-    """Whether a mean lacks much that the others have, as that of one hemisphere does."""
-    have, theirs = (np.isfinite(matrix).any(axis=0) for matrix in (own, others))
+def missing_regions(mean: Matrix, others: Matrix) -> str | None:
+    """Say so if a mean lacks many regions that the others have, as one hemisphere's does."""
+    have, theirs = (np.isfinite(matrix).any(axis=0) for matrix in (mean, others))
     if (missing := int((theirs & ~have).sum())) < max(2, theirs.sum() / 4):
         return None
     return (
-        f"{missing} of {len(own)} regions are empty in all its scans, though not in theirs. Check "
+        f"{missing} of {len(mean)} regions are empty in all its scans, though not in theirs. Check "
         "that its files hold both hemispheres and the whole atlas."
     )
 
@@ -169,17 +184,21 @@ def _sampled_pairs(regions: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
 
 
 def sample(matrix: Matrix) -> Matrix:
-    """A fixed few of a pattern's pairs, so that memory does not grow with the atlas."""
+    """Return a fixed few of a pattern's pairs, so that memory does not grow with the atlas."""
     return _unit(pattern(matrix)[_sampled_pairs(len(matrix))])
 
 
 def _likeness_to_rest(samples: Matrix) -> Matrix:
+    """Return the correlation of each scan's sample (scans x pairs) with the sum of the others'."""
     return np.asarray(np.einsum("se,se->s", samples, _unit(samples.sum(axis=0) - samples)))
 
 
 @dataclass(frozen=True)
 class Resemblance:
-    """``odd_scans`` is keyed by a scan's place, and ``likeness`` is each site's to the others."""
+    """Each site's mean and its ``likeness`` to the others', and why a site or a scan is odd.
+
+    ``odd_scans`` is keyed by a scan's place.
+    """
 
     means: dict[str, Matrix]
     likeness: dict[str, float]
@@ -216,52 +235,46 @@ def compare(
         places = np.flatnonzero([site in group for site in sites])
         if len(places) >= LEAST_PEOPLE:
             usual = _mean_of([matrices[site] for site in sorted(group)])
-            found = _odd_scans(stacked[places], pattern(usual))
-            odd_scans |= {int(places[at]): why for at, why in found.items()}
+            reasons = _odd_scans(stacked[places], pattern(usual))
+            odd_scans |= {int(places[at]): why for at, why in reasons.items()}
     unseen = patterned and all(value < _NETWORKS_SHOW for value in shown.values())
     return Resemblance(matrices, alike, odd_sites, odd_scans, unseen)
-
-
-def networks_shown(matrix: Matrix, networks: Sequence[str | None]) -> float:
-    """The likeness to a pattern that joins each network's regions, or NaN without enough."""
-    named = [name for name in networks if name]
-    if len(named) < 2 * LEAST_REGIONS or not 2 <= len(set(named)) <= len(named) / 2:
-        return np.nan
-    own = np.array([name or "" for name in networks])
-    together = np.where(np.outer(own != "", own != ""), own[:, None] == own, np.nan)
-    return likeness(matrix, together.astype(np.float32))
 
 
 def _compare_sites(
     matrices: Mapping[str, Matrix], sizes: Mapping[str, int]
 ) -> tuple[dict[str, float], dict[str, str]]:
-    """Sites count alike, and the oddest is set aside first, so that it makes no other look odd."""
+    """Return each site's likeness to the rest, and why the odd ones are odd.
+
+    Sites count alike, and the oddest is set aside first, so that it makes no other look odd.
+    """
     sound, alike, odd = dict(sizes), dict[str, float](), dict[str, str]()
     while len(sound) > 1:
         everyone = RunningMean.of_nothing(len(matrices[next(iter(sound))]))
         for site in sound:
             everyone.add(matrices[site])
-        found, distance = {}, {}
+        reasons, distance = {}, {}
         for site, size in sound.items():
-            own = matrices[site]
+            mean = matrices[site]
             rest = RunningMean(
-                everyone.total - np.nan_to_num(own), everyone.counts - ~np.isnan(own)
+                everyone.total - np.nan_to_num(mean), everyone.counts - ~np.isnan(mean)
             ).matrix
-            alike[site] = likeness(own, rest)
+            alike[site] = likeness(mean, rest)
             people = min(size, sum(sound.values()) - size)
-            if why := lacking(own, rest) or difference(own, rest, people):
-                ours, theirs = _strength(own), _strength(rest)
-                apart = abs(ours - theirs) / (abs(ours) + abs(theirs) + 1)
-                found[site], distance[site] = why, 1 - alike[site] + apart / 2
-        if len(sound) == 2 or not found:
-            return alike, odd | found
+            if why := missing_regions(mean, rest) or difference(mean, rest, people):
+                ours, theirs = _strength(mean), _strength(rest)
+                strength_gap = abs(ours - theirs) / (abs(ours) + abs(theirs) + 1)
+                reasons[site], distance[site] = why, 1 - alike[site] + strength_gap / 2
+        if len(sound) == 2 or not reasons:
+            return alike, odd | reasons
         worst = max(distance, key=distance.__getitem__)
-        odd[worst] = found[worst]
+        odd[worst] = reasons[worst]
         del sound[worst]
     return alike, odd
 
 
 def _odd_scans(samples: Matrix, usual: Matrix) -> dict[int, str]:
+    """Return why each odd scan is odd, by its row of ``samples``. ``usual`` is the mean pattern."""
     alike = _likeness_to_rest(samples)
     middle, upper = np.percentile(alike, [50, 84])
     if middle < _SHARED_PATTERN:
@@ -275,7 +288,7 @@ def _odd_scans(samples: Matrix, usual: Matrix) -> dict[int, str]:
     }
     rows, columns = _sampled_pairs(len(usual))
     best = alike + 0.03 + 6 / len(usual)
-    for name, order in _slips(len(usual)).items():
+    for name, order in _misorderings(len(usual)).items():
         slipped = samples @ _unit(usual[order[rows], order[columns]])
         odd |= dict.fromkeys(
             np.flatnonzero(slipped > best.clip(least)).tolist(), f"its regions seem to be {name}"
@@ -284,19 +297,19 @@ def _odd_scans(samples: Matrix, usual: Matrix) -> dict[int, str]:
     return odd
 
 
-def resemblance_warnings(found: Resemblance, names: Sequence[str]) -> list[str]:
-    """``names`` are those of the scans that were compared."""
+def resemblance_warnings(compared: Resemblance, names: Sequence[str]) -> list[str]:
+    """Word a comparison's findings. ``names`` are those of the scans that were compared."""
     warnings: list[str] = [
         shareable(f"The connectivity of site {quote(site)} is unlike the other sites': {why}")
-        for site, why in sorted(found.odd_sites.items())
+        for site, why in sorted(compared.odd_sites.items())
     ]
-    if found.ignores_networks:
+    if compared.ignores_networks:
         text = (
             "Regions of one network are no more connected than others, so the columns may be in "
             "another order than the region table, or of another atlas."
         )
         warnings.append(shareable(text))
-    if odd := [names[at] for at in sorted(found.odd_scans)]:
+    if odd := [names[at] for at in sorted(compared.odd_scans)]:
         cause = (
             "Heavy motion, poor coverage or columns out of order can do that. They are still used: "
             "look at them with `feddose check --out`."

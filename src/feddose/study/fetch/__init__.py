@@ -9,9 +9,9 @@ from feddose.core.files import format_table, write_atomically
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import counted, quote, some, suggestion
-from feddose.study.fetch import abide, abide2
+from feddose.study.fetch import abide
 from feddose.study.fetch.adhd200 import HOW_TO_GET, gather_adhd200
-from feddose.study.fetch.gather import Gathered
+from feddose.study.fetch.phenotypes import Gathered
 from feddose.study.fetch.sources import Disk, Source, Web
 from feddose.study.files import write_once
 from feddose.study.init import NewStudy
@@ -94,7 +94,7 @@ def fetch_study(
                 files, out, variant=variant, sites=sites, table=table, progress=progress
             )
         else:
-            gathered = abide2.gather_abide2(files, out, sites=sites, table=table, progress=progress)
+            gathered = abide.gather_abide2(files, out, sites=sites, table=table, progress=progress)
     if not gathered.people:
         raise InputError(
             f"No usable scan of {gathered.name} was found in {source or mirror or 'the bucket'}. "
@@ -104,6 +104,7 @@ def fetch_study(
 
 
 def _chosen(what: str, value: str | None, choices: Sequence[str]) -> str | None:
+    """Return a choice in lower case, or refuse one that is not among ``choices``."""
     if value is not None and value.casefold() not in choices:
         allowed = f"one of {', '.join(choices)}" if choices else "left out"
         raise InputError(
@@ -119,10 +120,11 @@ def _source(collection: str, folder: Path | str | None, mirror: str | None) -> S
         return Web(mirror, {})
     if collection == "abide1":
         return Web(abide.ABIDE1_ADDRESS, {})
-    return Web(abide2.ADDRESS, {abide2.TABLE: abide2.TABLE_ADDRESS})
+    return Web(abide.ABIDE2_ADDRESS, {abide.ABIDE2_TABLE: abide.ABIDE2_TABLE_ADDRESS})
 
 
 def _write_study(gathered: Gathered, out: Path, terms: str) -> NewStudy:
+    """Write the tables, the terms of use and, unless it is there already, the study file."""
     people = sorted(gathered.people, key=lambda person: (person.participant_id, person.timeseries))
     tables = {
         "participants.tsv": format_table(

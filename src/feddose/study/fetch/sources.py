@@ -1,4 +1,4 @@
-"""Where a collection's files come from: the web, through pooch, or a folder on this disk."""
+"""Fetching a collection's files: from the web, through pooch, or from a folder on this disk."""
 
 import io
 import logging
@@ -6,8 +6,10 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol, TypeVar
 from urllib.parse import quote as quote_address
 from urllib.parse import unquote, urlencode, urlsplit
 
@@ -16,6 +18,7 @@ import requests
 
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
+from feddose.core.progress import Progress
 from feddose.core.wording import at
 from feddose.study import limits
 from feddose.study.files import list_files
@@ -26,16 +29,24 @@ FILE_SECONDS = 600.0
 #: S3 answers 403 for a missing file where listing is not allowed.
 _ABSENT = (403, 404)
 
+_AT_ONCE = 4
+#: After this many files have failed, the network is at fault, and the rest are not tried.
+_MOST_FAILURES = 8
+
+Person = TypeVar("Person")
+Outcome = TypeVar("Outcome")
 #: Raises ``InputError`` for a file that is not whole.
 Verify = Callable[[Path], object]
 
 
 class Source(Protocol):
+    """Where a collection's files come from."""
+
     def get(self, names: Sequence[str], target: Path, verify: Verify) -> bool:
         """Put a whole copy of the first of ``names`` that exists at ``target``, if any does."""
 
     def listing(self, subject: str) -> list[str] | None:
-        """The names of a BIDS subject's files, without folders, or ``None`` if none can be had."""
+        """Return the bare names of a BIDS subject's files, or ``None`` if none can be had."""
 
 
 class _AbsentError(Exception):
@@ -69,18 +80,18 @@ def _download(address: str, file: BinaryIO) -> None:
 
 
 class Web:
-    """``elsewhere`` gives the addresses of files that are not under ``base``."""
+    """Files under the address ``base``. ``other_addresses`` gives those that are not, by name."""
 
-    def __init__(self, base: str, elsewhere: dict[str, str]) -> None:
+    def __init__(self, base: str, other_addresses: dict[str, str]) -> None:
         if not base.startswith(("https://", "http://")):
             raise InputError(f"--mirror {base}: give an address that starts with https://.")
         self._base = base.rstrip("/")
-        self._elsewhere = elsewhere
+        self._other_addresses = other_addresses
         self._lists = True
         pooch.get_logger().setLevel(logging.WARNING)
 
     def listing(self, subject: str) -> list[str] | None:
-        """By S3's ListObjectsV2. A server that answers otherwise is not asked again."""
+        """List by S3's ListObjectsV2. A server that answers otherwise is not asked again."""
         base = urlsplit(self._base)
         prefix = f"{unquote(base.path)}/{subject}/".lstrip("/")
         query = urlencode({"list-type": 2, "prefix": prefix})
@@ -111,7 +122,7 @@ class Web:
 
         target.unlink(missing_ok=True)  # A damaged copy, which pooch would take for complete.
         for name in names:
-            address = self._elsewhere.get(name, f"{self._base}/{quote_address(name)}")
+            address = self._other_addresses.get(name, f"{self._base}/{quote_address(name)}")
             # The collections publish no hashes, so a file is whole when it can be read. pooch
             # downloads beside the target, and moves the file there only if ``verify`` passes.
             store = pooch.Pooch(
@@ -146,15 +157,15 @@ class Disk:
         return self._by_subject.get(subject, [])
 
     def get(self, names: Sequence[str], target: Path, verify: Verify) -> bool:
-        found = [path for name in names for path in self._candidates(name)]
-        if found:
-            with at(found[0]):
-                verify(found[0])
-            write_atomically(target, found[0].read_bytes())
-        return bool(found)
+        copies = [path for name in names for path in self._candidates(name)]
+        if copies:
+            with at(copies[0]):
+                verify(copies[0])
+            write_atomically(target, copies[0].read_bytes())
+        return bool(copies)
 
     def _candidates(self, name: str) -> list[Path]:
-        """ABIDE's pipelines and strategies share file names, so their folders must agree."""
+        """Return the files of a name. ABIDE's variants share names, so their folders must agree."""
         *folders, last = name.split("/")
         candidates = self._by_name.get(last, [])
         if folders[:1] != ["Outputs"]:
@@ -166,3 +177,40 @@ class Disk:
             if f"/{pipeline}/{strategy}/" in path.absolute().as_posix()
             or not any(part.endswith(("_global", "_noglobal")) for part in path.absolute().parts)
         ]
+
+
+def obtain(source: Source, names: Sequence[str], target: Path, verify: Verify) -> bool:
+    """Fetch a file unless a whole one is at ``target``, and return whether one is there now."""
+    with suppress(InputError):
+        verify(target)
+        return True
+    return source.get(names, target, verify)
+
+
+def for_each_scan(
+    get: Callable[[Person], Outcome], wanted: Sequence[Person], progress: Progress
+) -> list[Outcome | None]:
+    """Return what ``get`` gives for each person. One error at the end lists the failures."""
+    failures: list[str] = []
+
+    def attempt(person: Person) -> Outcome | None:
+        try:
+            return get(person) if len(failures) < _MOST_FAILURES else None
+        except InputError as error:
+            failures.append(str(error))
+            return None
+
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    present = []
+    try:
+        for there in pool.map(attempt, wanted):
+            present.append(there)
+            progress("Fetching scans", len(present), len(wanted))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if failures:
+        raise InputError(
+            "\n".join(["Some scans could not be fetched:", *(f"- {f}" for f in sorted(failures))])
+            + "\nMend the cause and run the same command again: complete files are kept."
+        )
+    return present

@@ -10,9 +10,9 @@ from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
 from feddose.core.paths import user_path
 from feddose.core.wording import at, counted, quote, refuse, some, suggestion
+from feddose.study.atlases import atlas_from_image, find_region_table, public_atlas
 from feddose.study.cells import code, column_key, is_missing
 from feddose.study.files import list_files, relative_name, write_once
-from feddose.study.init.atlases import find_region_table, public_atlas
 from feddose.study.init.draft import (
     EVERY_USUAL_NAME,
     Draft,
@@ -24,7 +24,6 @@ from feddose.study.init.layouts import ABIDE_PCP, ATHENA
 from feddose.study.init.pairing import NoMatchError, Pairing, pair
 from feddose.study.public_data import ABIDE1_SCANNERS, ADHD200_SITES, abide1_prefix
 from feddose.study.records import Atlas
-from feddose.study.scans.images import atlas_from_image
 from feddose.study.scans.matrices import evident_kind
 from feddose.study.scans.readers import read_any_kind
 from feddose.study.scans.readers.raw import RawSeries
@@ -38,6 +37,7 @@ from feddose.study.tables.participants import beside
 from feddose.study.tables.regions import format_atlas, read_atlas
 from feddose.study.tables.sheets import Row, Sheet, read_sheet
 
+#: About so many scans are read to learn their kind, TR and regions.
 _SAMPLES = 10
 
 
@@ -91,7 +91,7 @@ def init_study(
         raise InputError("--network-image needs --atlas-image, the labels that it should overlap.")
     lab_table = read_table(user_path(participants), id_column)
     sheet, files = lab_table.sheet, list_files(folder)
-    places = {key: found[0] for key, found in lab_table.candidates.items()}
+    places = {key: candidates[0] for key, candidates in lab_table.candidates.items()}
     pairing = _pair(folder, files, lab_table, match, numbers_given=bool(id_column))
     scans, notes = pairing.scans, pairing.notes
     root = relative_name(folder, out.parent)
@@ -109,15 +109,15 @@ def init_study(
         described_sexes=described_sexes(lab_table.codebook, sex_heading),
         files=pairing.pattern and Path(root, pairing.pattern).as_posix(),
         passed_over=[user_path(root).as_posix() + "/" + other for other in pairing.passed_over],
-        doubts=pairing.to_do,
+        scan_questions=pairing.to_do,
         outcome=None if outcome is None else _outcome(sheet, places, outcome),
         family=next(iter(family_columns(sheet, places["participant_id"])), None),
     )
     notes.append("Columns: " + ", ".join(f"{k} is {quote(v)}" for k, v in draft.columns.items()))
     notes += [
-        f"{key} could also be {some(sheet.header[at] for at in found[1:])}: see [columns]."
-        for key, found in lab_table.candidates.items()
-        if len(found) > 1
+        f"{key} could also be {some(sheet.header[at] for at in candidates[1:])}: see [columns]."
+        for key, candidates in lab_table.candidates.items()
+        if len(candidates) > 1
     ]
     if "site" not in places:
         notes.append("No column names a site, so everyone is at one. If one does, see [columns].")
@@ -133,7 +133,7 @@ def init_study(
         _find_trs(draft, sheet, places, pairing)
 
     given = (user_path(path) if path else None for path in (regions, atlas_image, network_image))
-    atlas, table = _settle_regions(out, files, samples, *given)
+    atlas, table = _atlas_and_table(out, files, samples, *given)
     draft.regions = relative_name(table, out.parent) if table else None
     notes.append(_describe(atlas, draft.regions))
     write_atomically(out, draft.text())
@@ -141,17 +141,20 @@ def init_study(
 
 
 def _outcome(sheet: Sheet, places: dict[str, int], asked: str) -> str:
-    """Its standard name, if it has one, since units are converted under that."""
+    """Return the outcome's standard name if it has one, since units are converted under that."""
     place = places.get(column_key(asked), places.get(asked, sheet.find(asked)))
     if place is None:
         raise InputError(
             f"{sheet.path}: no column is named {quote(asked)}.{suggestion(asked, sheet.header)} "
             f"Its columns are {some(sheet.header, 20)}."
         )
-    return next((key for key, own in places.items() if own == place), sheet.header[place])
+    return next(
+        (key for key, standard_place in places.items() if standard_place == place),
+        sheet.header[place],
+    )
 
 
-def _settle_regions(
+def _atlas_and_table(
     out: Path,
     files: Sequence[Path],
     samples: dict[Path, RawSeries],
@@ -159,7 +162,7 @@ def _settle_regions(
     atlas_image: Path | None,
     network_image: Path | None,
 ) -> tuple[Atlas | None, Path | None]:
-    """The atlas and its table: an existing one, or one written beside the study file."""
+    """Return the atlas and its table: an existing one, or one written beside the study file."""
     if table is None and samples:
         table = find_region_table(files, *next(iter(samples.items())))
     atlas = read_atlas(table) if table else None
@@ -174,6 +177,7 @@ def _settle_regions(
 
 
 def read_table(path: Path, id_column: str | None) -> LabTable:
+    """Read a lab's table, and find the columns that could be the standard ones."""
     sheet = read_sheet(path, [*EVERY_USUAL_NAME, *filter(None, [id_column])])
     refuse(sheet.problems)
     candidates = candidate_columns(sheet)
@@ -192,7 +196,7 @@ def read_table(path: Path, id_column: str | None) -> LabTable:
 def _pair(
     folder: Path, files: Sequence[Path], table: LabTable, match: str | None, *, numbers_given: bool
 ) -> Pairing:
-    """By the table's own paths, or else by the first column whose ids are in the files' names."""
+    """Pair by the table's own paths, or else by the first column whose ids name files."""
     sheet = table.sheet
     if "timeseries" in table.candidates:
         names = zip(sheet.rows, sheet.column(table.candidates["timeseries"][0]), strict=True)
@@ -211,22 +215,23 @@ def _pair(
 
 
 def _tally(rows: Sequence[Row], places: dict[str, int], key: str, *, gaps: bool) -> Counter[str]:
-    """How many people have each code of a column, in its first spelling, or have none."""
+    """Count the people who have each code of a column, in its first spelling.
+
+    With ``gaps``, those who have none count as n/a.
+    """
     if key not in places:
         return Counter()
     spellings: dict[str, str] = {}
     codes: dict[str, dict[str, None]] = {}
     for row in rows:
-        own, cell = (
-            codes.setdefault(row.cells[places["participant_id"]], {}),
-            row.cells[places[key]],
-        )
-        if not is_missing(cell):
-            own[spellings.setdefault(code(cell), cell)] = None
-    return Counter(text for own in codes.values() for text in own or ["n/a"] * gaps)
+        person_codes = codes.setdefault(row.cells[places["participant_id"]], {})
+        if not is_missing(cell := row.cells[places[key]]):
+            person_codes[spellings.setdefault(code(cell), cell)] = None
+    return Counter(text for spelt in codes.values() for text in spelt or ["n/a"] * gaps)
 
 
 def _read_samples(files: Sequence[Path], notes: list[str]) -> dict[Path, RawSeries]:
+    """Read a few of the files, and add a note on the first that cannot be read."""
     samples, faults = {}, []
     for file in files[:: max(1, len(files) // _SAMPLES)]:
         try:
@@ -238,7 +243,7 @@ def _read_samples(files: Sequence[Path], notes: list[str]) -> dict[Path, RawSeri
 
 
 def _kind(pairing: Pairing, samples: Sequence[RawSeries]) -> Kind | None:
-    """What the files hold, or ``None`` for matrices that could be of either kind."""
+    """Return what the files hold, or ``None`` for matrices that could be of either kind."""
     named = pairing.pipeline.kind if pairing.pipeline else "series"
     matrices = [sample for sample in samples if sample.is_matrix]
     if named != "series" or 2 * len(matrices) <= len(samples):
@@ -271,7 +276,7 @@ def _describe(atlas: Atlas | None, table: str | None) -> str:
         return f"No region table was found, so regions are known only from the scans. {advice}"
     networks = Counter(region.network for region in atlas.regions)
     outside = networks.pop(None, 0)
-    found = f"Regions: {len(atlas.regions):,} in {table}"
+    summary = f"Regions: {len(atlas.regions):,} in {table}"
     if not networks:
-        return f"{found}, without networks. {advice}"
-    return f"{found}, in {counted(len(networks), 'network')}; {outside:,} are in none."
+        return f"{summary}, without networks. {advice}"
+    return f"{summary}, in {counted(len(networks), 'network')}; {outside:,} are in none."

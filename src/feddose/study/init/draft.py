@@ -40,28 +40,6 @@ USUAL_NAMES = {
 }
 EVERY_USUAL_NAME = [name for names in USUAL_NAMES.values() for name in names.split(", ")]
 
-
-def candidate_columns(sheet: Sheet) -> dict[str, list[int]]:
-    """The places of the columns that could be each standard one, the likeliest first."""
-    found = {key: sheet.find_all(*names.split(", ")) for key, names in USUAL_NAMES.items()}
-    return {key: places for key, places in found.items() if places}
-
-
-def is_adhd200(sheet: Sheet) -> bool:
-    # A lab's own table may well have ID, Site, Gender and DX, with other codes.
-    own = sheet.find_all("ScanDir ID") or (
-        sheet.find_all("ID") and sheet.find_all("ADHD Measure", "Secondary Dx", "QC_Athena")
-    )
-    return bool(own) and len(sheet.find_all("Site", "Gender", "DX")) == 3
-
-
-def published_sex_codes(sheet: Sheet) -> Mapping[str, str]:
-    """The codes of a table that is ABIDE's or ADHD-200's own, and otherwise none."""
-    if all(sheet.find(name) is not None for name in ("SUB_ID", "SITE_ID", "DX_GROUP", "SEX")):
-        return ABIDE_SEX
-    return ADHD200_SEX if is_adhd200(sheet) else {}
-
-
 _LISTED = 20
 
 EXCLUSIONS = """\
@@ -73,23 +51,6 @@ EXCLUSIONS = """\
 # sites = []
 # participants = []
 """
-
-
-def literal(value: str | float) -> str:
-    """A TOML value on one line, so that it is also safe inside a comment."""
-    return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
-
-
-def _list(codes: Iterable[str]) -> str:
-    return f"[{', '.join(map(literal, codes))}]"
-
-
-def _tally(cells: Counter[str]) -> list[str]:
-    lines = [
-        f"#   {literal(text[:80])} for {counted(n, 'person', 'people')}"
-        for text, n in cells.most_common(_LISTED)
-    ]
-    return lines + [f"#   and {len(cells) - _LISTED:,} more"] * (len(cells) > _LISTED)
 
 
 @dataclass
@@ -108,7 +69,7 @@ class Draft:
     family: str | None = None
     files: str | None = None
     passed_over: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    scan_questions: list[str] = field(default_factory=list)
     trs: dict[str, float] | None = None
     without_tr: int = 0
     #: ``None`` for matrices that could be of either kind.
@@ -117,10 +78,12 @@ class Draft:
     outcome: str | None = None
 
     def undeclared_sexes(self) -> list[str]:
+        """Return the codes for sex whose meaning nothing states."""
         known = {*SEX_WORDS, *self.sex_codes, *self.described_sexes}
         return [text for text in self.sexes if code(text) not in known]
 
     def to_do(self) -> list[str]:
+        """Return what the user must decide before the study can run."""
         steps = []
         if "diagnosis" not in self.columns:
             steps.append("Under [columns], name the column that holds the diagnosis.")
@@ -139,9 +102,10 @@ class Draft:
             steps.append("Under [scans], say whether the matrices hold correlations or Fisher's z.")
         if self.without_tr:
             steps.append(f"Under [scans], give the TR: {self.without_tr:,} scans have none.")
-        return steps + self.doubts
+        return steps + self.scan_questions
 
     def text(self) -> str:
+        """Return the study file, as TOML with comments."""
         sections = [self._top(), self._diagnosis(), self._columns(), self._sex(), self._scans()]
         if self.kind != "series":
             sections.append(["[model]", "dynamic = false   # a matrix has no dynamics"])
@@ -213,7 +177,7 @@ class Draft:
             lines.append('# kind = "correlation"   # TO DO: or "fisher-z"')
         elif self.kind != "series":
             lines.append(f"kind = {literal(self.kind)}")
-        lines += [f"# TO DO: {literal(doubt)}" for doubt in self.doubts]
+        lines += [f"# TO DO: {literal(question)}" for question in self.scan_questions]
         if self.passed_over:
             lines.append(
                 "# Sets of files that were passed over. Another atlas needs its own regions."
@@ -231,3 +195,43 @@ class Draft:
             )
             lines.append("# tr = 2.0")
         return lines
+
+
+def candidate_columns(sheet: Sheet) -> dict[str, list[int]]:
+    """Return the places of the columns that could be each standard one, the likeliest first."""
+    by_column = {key: sheet.find_all(*names.split(", ")) for key, names in USUAL_NAMES.items()}
+    return {key: places for key, places in by_column.items() if places}
+
+
+def is_adhd200(sheet: Sheet) -> bool:
+    """Return whether a table is ADHD-200's own."""
+    # A lab's own table may well have ID, Site, Gender and DX, with other codes.
+    has_its_headings = sheet.find_all("ScanDir ID") or (
+        sheet.find_all("ID") and sheet.find_all("ADHD Measure", "Secondary Dx", "QC_Athena")
+    )
+    return bool(has_its_headings) and len(sheet.find_all("Site", "Gender", "DX")) == 3
+
+
+def published_sex_codes(sheet: Sheet) -> Mapping[str, str]:
+    """Return the codes of a table that is ABIDE's or ADHD-200's own, and otherwise none."""
+    if all(sheet.find(name) is not None for name in ("SUB_ID", "SITE_ID", "DX_GROUP", "SEX")):
+        return ABIDE_SEX
+    return ADHD200_SEX if is_adhd200(sheet) else {}
+
+
+def literal(value: str | float) -> str:
+    """Return a TOML value on one line, so that it is also safe inside a comment."""
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
+
+
+def _list(codes: Iterable[str]) -> str:
+    return f"[{', '.join(map(literal, codes))}]"
+
+
+def _tally(cells: Counter[str]) -> list[str]:
+    """Return comments that count the people with each code."""
+    lines = [
+        f"#   {literal(text[:80])} for {counted(n, 'person', 'people')}"
+        for text, n in cells.most_common(_LISTED)
+    ]
+    return lines + [f"#   and {len(cells) - _LISTED:,} more"] * (len(cells) > _LISTED)

@@ -10,21 +10,7 @@ from pathlib import Path
 from feddose.study.spec.schema import Kind
 from feddose.study.tables.matching import are_copies, id_key
 
-
-@dataclass(frozen=True)
-class Pipeline:
-    """``numbered`` files are named by their place in a list, which is no participant's id."""
-
-    name: str
-    file_name: str
-    numbered: bool = False
-    kind: Kind = "series"
-
-
 _BIDS = r"sub-(?P<id>[^_]+)(?=_).*"
-ABIDE_PCP = Pipeline("ABIDE PCP", r"(?:.+_)?(?P<id>[^_]+)_rois_\w+\.1D")
-ATHENA = Pipeline("ADHD-200 Athena", r"sf?nwmrda(?P<id>\d+)_session_.*_TCs\.1D")
-DPABI = Pipeline("DPABI", r"ROISignals_(?P<id>.+)\.(mat|txt)")
 _CORRELATIONS = {
     "HALFpipe": _BIDS + r"_feature-.*_desc-correlation_matrix\.tsv(\.gz)?",
     "giga_connectome": _BIDS + r"_meas-PearsonCorrelation_.*relmat\.tsv",
@@ -32,6 +18,32 @@ _CORRELATIONS = {
     "C-PAC": _BIDS + r"_desc-Pearson[^_]*_correlations\.tsv",
     "DPABI": r"ROICorrelation_(?!FisherZ_)(?P<id>.+)\.(mat|txt)",
 }
+
+_BIDS_REPEAT = re.compile(r"(?:ses|acq|ce|rec|dir|run|echo)-[^_.]+")
+_COUNTERS = re.compile(r"(?<![a-z])((?:session|ses|rest|run|scan)[_-]?)\d+|(?<=_)\d{3}(?=\.netts)")
+_SUBJECT_LABEL = re.compile(r"(?<![^\W_])sub-[^\W_]+")
+_NO_ID_AFTER = re.compile(r"(?<![a-z])(?:session|ses|run|echo)[_-]?$", re.IGNORECASE)
+_LONGEST_ID_IN_WORDS = 8
+#: Marks the id's place in a path.
+_ID = "\0"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A pipeline, and a regular expression for its files' names, with the group ``id``.
+
+    ``numbered`` files are named by their place in a list, which is no participant's id.
+    """
+
+    name: str
+    file_name: str
+    numbered: bool = False
+    kind: Kind = "series"
+
+
+ABIDE_PCP = Pipeline("ABIDE PCP", r"(?:.+_)?(?P<id>[^_]+)_rois_\w+\.1D")
+ATHENA = Pipeline("ADHD-200 Athena", r"sf?nwmrda(?P<id>\d+)_session_.*_TCs\.1D")
+DPABI = Pipeline("DPABI", r"ROISignals_(?P<id>.+)\.(mat|txt)")
 PIPELINES = (
     ABIDE_PCP,
     ATHENA,
@@ -54,14 +66,6 @@ PLAIN = Pipeline(
     "plain files", r".*?\.(1D|netts|txt|csv|tsv|dat|npy|mat|(ptseries|pconn)\.nii)(\.gz)?"
 )
 
-_BIDS_REPEAT = re.compile(r"(?:ses|acq|ce|rec|dir|run|echo)-[^_.]+")
-_COUNTERS = re.compile(r"(?<![a-z])((?:session|ses|rest|run|scan)[_-]?)\d+|(?<=_)\d{3}(?=\.netts)")
-_SUBJECT_LABEL = re.compile(r"(?<![^\W_])sub-[^\W_]+")
-_NO_ID_AFTER = re.compile(r"(?<![a-z])(?:session|ses|run|echo)[_-]?$", re.IGNORECASE)
-_LONGEST_ID_IN_WORDS = 8
-#: Marks the id's place in a path.
-_ID = "\0"
-
 
 @dataclass
 class FolderLayout:
@@ -81,6 +85,7 @@ class FolderLayout:
         return set(self.people.values())
 
     def pattern(self, column: str) -> str:
+        """Return the ``scans.files`` that matches the set, with ``column`` in the id's place."""
         levels = list(zip(*self.folders, strict=False))
         if _all_alike(map(len, self.folders)):
             folders = [parts[0] if _all_alike(parts) else "*" for parts in levels]
@@ -106,7 +111,7 @@ def _shared(levels: Iterable[tuple[str, ...]]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ParsedPath:
     """A path taken to name ``person``. Its ``template`` marks the id, and has ``*`` for runs."""
 
     name: str
@@ -125,14 +130,18 @@ def find_layouts(
     """
     spans: list[tuple[str, Pipeline, tuple[int, int]]] = []
     for name in names:
-        found = _pipeline_span(name)
-        spans += [(name, *found)] if found else [(name, PLAIN, s) for s in _id_spans(name, id_keys)]
-    own_folders = _own_folders(spans)
-    readings = [_reading(*span, own_folders, chosen) for span in spans]
+        recognised = _pipeline_span(name)
+        spans += (
+            [(name, *recognised)]
+            if recognised
+            else [(name, PLAIN, s) for s in _id_spans(name, id_keys)]
+        )
+    person_folders = _person_folders(spans)
+    readings = [_parse_path(*span, person_folders, chosen) for span in spans]
     known = [reading for reading in readings if reading.pipeline is not PLAIN]
     plain = [reading for reading in readings if reading.pipeline is PLAIN]
     groups: dict[tuple[Pipeline, str], FolderLayout] = {}
-    for reading, template in [*((r, r.template) for r in known), *_any_own_number(plain)]:
+    for reading, template in [*((r, r.template) for r in known), *_with_wild_numbers(plain)]:
         before, _, ending = template.partition(_ID)
         *folders, beginning = before.split("/")
         layout = groups.setdefault(
@@ -144,6 +153,7 @@ def find_layouts(
 
 
 def _pipeline_span(name: str) -> tuple[Pipeline, tuple[int, int]] | None:
+    """Return the known pipeline that names files so, and where the id lies in the path."""
     for pipeline in PIPELINES:
         if match := re.compile(pipeline.file_name).fullmatch(name, name.rfind("/") + 1):
             return pipeline, match.span("id")
@@ -151,7 +161,7 @@ def _pipeline_span(name: str) -> tuple[Pipeline, tuple[int, int]] | None:
 
 
 def _id_spans(name: str, id_keys: Collection[str]) -> list[tuple[int, int]]:
-    """Each run of words and numbers in a path that spells one of the table's ids."""
+    """Return each run of words and numbers in a path that spells one of the table's ids."""
     match = re.fullmatch(PLAIN.file_name, name, re.IGNORECASE)
     if not match:
         return []
@@ -170,8 +180,11 @@ def _id_spans(name: str, id_keys: Collection[str]) -> list[tuple[int, int]]:
     return list(spans.values())
 
 
-def _own_folders(spans: Iterable[tuple[str, Pipeline, tuple[int, int]]]) -> set[tuple[str, str]]:
-    """Each folder with the id that most files below it are named for, unlike 200 in ``cc200``."""
+def _person_folders(spans: Iterable[tuple[str, Pipeline, tuple[int, int]]]) -> set[tuple[str, str]]:
+    """Return each folder with the id that most files below it are named for.
+
+    The 200 of ``cc200`` is no such id.
+    """
     named = defaultdict(set)
     for name, _, (start, end) in spans:
         if "/" not in name[end:]:
@@ -184,22 +197,23 @@ def _own_folders(spans: Iterable[tuple[str, Pipeline, tuple[int, int]]]) -> set[
     return {use for use, count in uses.items() if 2 * count > files[use[0]]}
 
 
-def _reading(
+def _parse_path(
     name: str,
     pipeline: Pipeline,
     span: tuple[int, int],
-    own_folders: set[tuple[str, str]],
+    person_folders: set[tuple[str, str]],
     chosen: str,
-) -> _Reading:
+) -> _ParsedPath:
+    """Take ``span`` of a path as its id, and generalise the person's folders and runs to ``*``."""
     person, ending = name[slice(*span)], name[span[1] :]
     again = rf"(?<!\d){re.escape(person)}(?!\d)"
     *folders, beginning = name[: span[0]].split("/")
     home: list[str] = []
     for depth, part in enumerate(folders, start=1):
-        own = ("/".join(folders[:depth]), person) in own_folders and person in part
+        is_personal = ("/".join(folders[:depth]), person) in person_folders and person in part
         # Below the person's folder, the 1 of "run_1" or "cc1" is not the id again.
-        own = own and ("**" not in home or part.startswith(("sub-", person)))
-        general = re.sub(again, "*", part) if own else part
+        is_personal = is_personal and ("**" not in home or part.startswith(("sub-", person)))
+        general = re.sub(again, "*", part) if is_personal else part
         if "**" not in home and general != part:
             home += [general, "**"]  # Some people have a folder for each session.
         elif "**" not in home or not part.startswith("ses-"):
@@ -213,15 +227,15 @@ def _reading(
     else:
         ending = _any_run(ending, chosen)
     before = _any_run("/".join([*home, beginning]), chosen)
-    return _Reading(name, pipeline, id_key(person), before + _ID + ending)
+    return _ParsedPath(name, pipeline, id_key(person), before + _ID + ending)
 
 
 def _any_run(text: str, chosen: str) -> str:
     return _COUNTERS.sub(lambda m: m[0] if m[0] in chosen else f"{m[1] or ''}*", text)
 
 
-def _any_own_number(readings: Iterable[_Reading]) -> Iterator[tuple[_Reading, str]]:
-    """Templates with ``*`` for the numbers that go with a person or run, such as dates and jobs.
+def _with_wild_numbers(readings: Iterable[_ParsedPath]) -> Iterator[tuple[_ParsedPath, str]]:
+    """Yield templates with ``*`` for numbers that go with a person or run, such as dates.
 
     A number of which the same people have several, such as an atlas's size, sets files apart.
     """
@@ -242,7 +256,7 @@ def _any_own_number(readings: Iterable[_Reading]) -> Iterator[tuple[_Reading, st
 
 
 def _join_sites(folder: Path, groups: Iterable[FolderLayout]) -> list[FolderLayout]:
-    """Groups of different people are parts of one set, and so are those that share copies."""
+    """Join groups of different people into one set, and those that share only copies."""
     alike: dict[tuple[Pipeline, str], list[FolderLayout]] = defaultdict(list)
     # The largest go first, so that each set is founded before the small parts choose theirs.
     for group in sorted(groups, key=lambda group: -len(group.people)):
@@ -263,6 +277,7 @@ def _words(layout: FolderLayout) -> set[str]:
 
 
 def _complements(folder: Path, layout: FolderLayout, group: FolderLayout) -> bool:
+    """Return whether a group adds only other people's files, or copies, to a layout."""
     ids = group.ids
     shared: dict[str, list[Path]] = defaultdict(list)
     for name, person in layout.people.items():
@@ -278,7 +293,7 @@ def _complements(folder: Path, layout: FolderLayout, group: FolderLayout) -> boo
 
 
 def preference(layout: FolderLayout) -> tuple[bool, ...]:
-    """Lowest for the better series: filtered, of an atlas with networks, and as text."""
+    """Return a key that is lowest for the better series: filtered, with networks, and as text."""
     pattern, example = layout.pattern("id").casefold(), min(layout.people).casefold()
     # DPABI spells the steps in a folder's name: F for the filter, and global for that signal.
     steps = re.search(r"roisignals_\w*fun(?:img|surf|volu)(\w*)/", example)

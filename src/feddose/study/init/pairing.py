@@ -1,15 +1,32 @@
-"""Pairing a table's rows with a folder's files, and accounting for every file passed over."""
+"""Choosing the set of files in a folder that holds the scans, and pairing it with a table.
+
+Two sets that are about as likely are refused, and every file that is passed over is accounted for.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
+
+import numpy as np
 
 from feddose.core.errors import InputError
 from feddose.core.wording import counted, quote, refuse, some
 from feddose.study.cells import is_missing
-from feddose.study.init.choice import Candidate, Doubt, rank, require_clear_lead, undecided
-from feddose.study.init.layouts import PLAIN, Pipeline, find_layouts
+from feddose.study.init.layouts import (
+    DPABI,
+    PLAIN,
+    FolderLayout,
+    Pipeline,
+    find_layouts,
+    preference,
+)
+from feddose.study.scans.discovery import outline
+from feddose.study.scans.matrices import require_pearson
+from feddose.study.scans.readers import read_any_kind
+from feddose.study.scans.signals import head_motion_sign
+from feddose.study.spec.schema import Scans
 from feddose.study.tables.matching import (
     PLACEHOLDER,
     Matches,
@@ -20,12 +37,60 @@ from feddose.study.tables.matching import (
 )
 from feddose.study.tables.sheets import Row, Sheet
 
+#: A rival with this share of the best set's people is as likely.
+_CLOSE = 0.75
+#: An error shows so many candidates.
+_SHOWN = 8
+#: One file is opened in each of so many of the largest sets.
+_MOST_SAMPLED = 50
+#: Six parameters of motion, their derivatives, the squares of both, and some tissues.
+_MOST_NUISANCE_COLUMNS = 36
+#: The whole brain, white matter and CSF.
+_TISSUES = 3
+_OTHER_OUTPUT = re.compile(
+    r"desc-confounds|_(motion|outliers|design|events|scans|sessions|dseg|qc)\.|_stat-(?!mean|pearson)"
+    r"|(?<!results)ROI_Subject\d+_(?!Condition000)|ROI_(OrderKey|CenterOfMass)_|\.xmat\."
+)
+#: DPABISurf writes each hemisphere and the volume apart, and then all three joined.
+_PART = re.compile(r"(^|/)Fun(Surf[LR]H|Volu)/|_hemi-[LR]_")
+#: DPARSF keeps the tissues' and the global signal here, under the regions' file names.
+_COVARIATES = re.compile(r"Covs/")
+_MOTION = re.compile(r"motion|movement|realign|(?<![a-z])(rp|mcf|dfile|fd)(?![a-z])", re.IGNORECASE)
+_NUISANCE = re.compile(r"confound|nuisance|regressor|covariate|physio", re.IGNORECASE)
+
+#: The notes name so many of the sets that were passed over.
 _NOTED_SETS = 5
+
+
+class Defect(IntEnum):
+    """Why a set of files may not be regions' series, from the mildest to the worst."""
+
+    NONE = 0
+    MATRICES = 1
+    PART = 2
+    NUISANCE = 3
+    UNREADABLE = 4
+    NO_SERIES = 5
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A set of files, the table's ids that it has, and what a look at one file showed."""
+
+    layout: FolderLayout
+    people: frozenset[str]
+    defect: Defect
+    remark: str
+    regions: int = 0
+
+    def describe(self, column: str) -> str:
+        summary = f"{counted(len(self.people), 'person', 'people')}, {self.remark}".rstrip(", ")
+        return f"{self.layout.pattern(column)} ({summary})"
 
 
 @dataclass
 class Pairing:
-    """``pattern`` and ``passed_over`` are relative to the folder."""
+    """Each scan with its row. ``pattern`` and ``passed_over`` are relative to the folder."""
 
     scans: list[tuple[Row, Path]]
     pipeline: Pipeline | None = None
@@ -49,14 +114,17 @@ def pair(
     *,
     numbers_given: bool,
 ) -> Pairing:
-    """``naming`` is the place of the ids in ``sheet``, and ``column`` their name in a pattern."""
+    """Find the pattern of the scans among ``files``, and give each scan to a row.
+
+    ``naming`` is the place of the ids in ``sheet``, and ``column`` their name in a pattern.
+    """
     ids = {text for text in sheet.column(naming) if not is_missing(text)}
     keys = {*map(id_key, ids), *map(bids_key, ids)}
     names = [file.relative_to(folder).as_posix() for file in files if file != sheet.path]
     whole_pattern = match and PLACEHOLDER.search(match)
     part = "" if whole_pattern else (match or "").casefold()
     wanted = [name for name in names if part in name.casefold()]
-    candidates = rank(folder, find_layouts(folder, wanted, keys, part), keys)
+    candidates = _rank(folder, find_layouts(folder, wanted, keys, part), keys)
     if match and whole_pattern:
         best, pattern = None, PLACEHOLDER.sub(lambda _: f"{{{column}}}", match)
     else:
@@ -73,9 +141,9 @@ def pair(
             f"files are {some((Path(name).name for name in examples), 3) or 'none'}. Name the "
             "pipeline's output folder, or the right column with --id-column."
         )
-    owners = {_name(file, folder): name for name, own in matches.files.items() for file in own}
+    owners = {_name(file, folder): name for name, paths in matches.files.items() for file in paths}
     if best:
-        require_clear_lead(folder, candidates, column)
+        _require_clear_lead(folder, candidates, column)
         _require_exact(folder, candidates, owners, column)
     pairing = Pairing(
         [(row, file) for row in sheet.rows for file in matches.files.get(row.cells[naming], [])],
@@ -89,12 +157,12 @@ def pair(
         f"For example, {quote(owners[example])} has {example}.",
         *matches.notes(),
     ]
-    if best and best.doubt is Doubt.NUISANCE:
+    if best and best.defect is Defect.NUISANCE:
         pairing.to_do.append(
             "Under [scans], make sure that the files are regions' series: their names or values "
             "are like nuisance signals'."
         )
-    if best and best.doubt is Doubt.PART:
+    if best and best.defect is Defect.PART:
         pairing.to_do.append(
             "Under [scans], the files hold one hemisphere, or the subcortex, alone. Name the set "
             "with all regions, unless you mean to study this part."
@@ -126,14 +194,15 @@ def _require_series(
     *,
     numbers_given: bool,
 ) -> None:
-    series = [candidate.layout for candidate in candidates if candidate.doubt < Doubt.NO_SERIES]
+    """Refuse a folder that has no series, or series whose numbers are no ids."""
+    series = [candidate.layout for candidate in candidates if candidate.defect < Defect.NO_SERIES]
     if not series and any("desc-preproc_bold.nii" in name for name in names):
         raise InputError(
             f"{folder}: it holds fMRIPrep's images, not regions' time series. "
             "`feddose extract` makes a study from them."
         )
     if candidates and not series:
-        raise undecided(
+        raise _undecided(
             folder, "no set of files looks like regions' series or correlations", candidates, column
         )
     if series and series[0].pipeline.numbered and not numbers_given:
@@ -147,13 +216,13 @@ def _require_series(
 def _require_exact(
     folder: Path, candidates: Sequence[Candidate], owners: dict[str, str], column: str
 ) -> None:
-    """The pattern, read as loading the study will read it, must mean the chosen set alone."""
+    """Refuse a pattern that, as loading the study will read it, means more than the chosen set."""
     best = candidates[0]
     for name, owner in owners.items():
         if best.layout.people.get(name) not in (id_key(owner), bids_key(owner)):
             fault = f"the pattern of the likeliest set would also give {name} to {quote(owner)}"
             touched = [other for other in candidates[1:] if name in other.layout.people]
-            raise undecided(folder, fault, [best, *touched], column)
+            raise _undecided(folder, fault, [best, *touched], column)
 
 
 def _account(
@@ -167,7 +236,7 @@ def _account(
 
     ``taken`` has the files that are accounted for, with the ids that they may be read as.
     """
-    seen, elsewhere = dict(taken), set[str]()
+    seen, in_other_sets = dict(taken), set[str]()
     for candidate in candidates:
         files = candidate.layout.people
         new = {name: {person} for name, person in files.items() if name not in seen}
@@ -175,19 +244,146 @@ def _account(
         if new and all(person in seen.get(name, {person}) for name, person in files.items()):
             pairing.passed_over.append(candidate.describe(column))
             seen |= new
-            if candidate.doubt < Doubt.NO_SERIES:
-                elsewhere.update(*new.values())
+            if candidate.defect < Defect.NO_SERIES:
+                in_other_sets.update(*new.values())
     pairing.notes += [f"Passed over: {other}" for other in pairing.passed_over[:_NOTED_SETS]]
     if pairing.passed_over:
         pairing.notes.append(
             f"The study file lists {counted(len(pairing.passed_over), 'other set')} of files. To "
             "use one, run again with --match and its pattern, or a part of its name."
         )
-    seen_elsewhere = [n for n in unmatched if not elsewhere.isdisjoint({id_key(n), bids_key(n)})]
-    if seen_elsewhere:
+    passed_over_ids = [
+        n for n in unmatched if not in_other_sets.isdisjoint({id_key(n), bids_key(n)})
+    ]
+    if passed_over_ids:
         pairing.to_do.append(
-            f"Under [scans], the pattern leaves out {some(seen_elsewhere, 5)}, whose files are in "
+            f"Under [scans], the pattern leaves out {some(passed_over_ids, 5)}, whose files are in "
             "a set that was passed over. If those are the same kind of series, widen the pattern."
         )
-    if without := sorted(set(unmatched) - set(seen_elsewhere)):
+    if without := sorted(set(unmatched) - set(passed_over_ids)):
         pairing.notes.append(f"Left out, having no scan: {some(without, 5)}.")
+
+
+def _rank(folder: Path, layouts: Iterable[FolderLayout], keys: Collection[str]) -> list[Candidate]:
+    """Order sets by use: a known pipeline's, rest, most people, and then by ``preference``."""
+    layouts = sorted(layouts, key=lambda layout: ("/" in layout.ending, -len(layout.people)))
+    known = any(layout.pipeline is not PLAIN for layout in layouts)
+    candidates: dict[frozenset[tuple[str, str]], Candidate] = {}
+    largest = sorted(layouts, key=lambda layout: -len(layout.ids))[:_MOST_SAMPLED]
+    for layout in layouts:
+        # An id in both a folder's and a file's name gives two patterns of one meaning.
+        if (meaning := frozenset(layout.people.items())) not in candidates:
+            # DPABI gives every set of signals the same file names, so only a look tells them apart.
+            sample = (not known or layout.pipeline is DPABI) and layout in largest
+            look = _look(folder, min(layout.people), layout.pipeline, sample=sample)
+            candidates[meaning] = Candidate(layout, frozenset(layout.ids & set(keys)), *look)
+
+    def demerit(candidate: Candidate) -> tuple[object, ...]:
+        layout = candidate.layout
+        return (
+            *_standing(candidate),
+            -len(candidate.people),
+            -candidate.regions,
+            preference(layout),
+            "/" in layout.ending,
+            layout.pattern("id").casefold(),
+        )
+
+    return sorted(candidates.values(), key=demerit)
+
+
+def _standing(candidate: Candidate) -> tuple[object, ...]:
+    """Return the first terms of the ranking. Sets that differ in them are no rivals."""
+    pattern = candidate.layout.pattern("id").casefold()
+    return (
+        candidate.defect is Defect.NO_SERIES,
+        candidate.layout.pipeline is PLAIN,
+        not candidate.people,
+        candidate.defect,
+        "task-" in pattern and "task-rest" not in pattern,
+    )
+
+
+def _look(folder: Path, name: str, pipeline: Pipeline, *, sample: bool) -> tuple[Defect, str, int]:
+    """Return a file's defect, a remark on it, and its count of regions where that helps."""
+    if _OTHER_OUTPUT.search(name):
+        return Defect.NO_SERIES, "another output than series", 0
+    if _COVARIATES.search(name):
+        return Defect.NUISANCE, "nuisance signals", 0
+    if _PART.search(name):
+        return Defect.PART, "one part of the brain", 0
+    if pipeline.kind != "series":
+        return Defect.MATRICES, "connectivity matrices", 0
+    if not sample:
+        return Defect.NONE, "", 0
+    try:
+        series = read_any_kind(folder / name)
+        outline(series, Scans())
+    except InputError as error:
+        return (
+            (Defect.NO_SERIES if _MOTION.search(name) else Defect.UNREADABLE),
+            f"unread: {_cause(error)}",
+            0,
+        )
+    shape = "{} x {} values".format(*series.values.shape)
+    if series.is_matrix:
+        try:
+            require_pearson(Path(name).name, series.values)
+        except InputError as error:
+            return Defect.NO_SERIES, _cause(error), 0
+        return Defect.MATRICES, f"{shape}, connectivity matrices", 0
+    regions = series.values.shape[1] if pipeline is DPABI else 0
+    if min(series.values.shape) <= _MOST_NUISANCE_COLUMNS:
+        moves = head_motion_sign(np.nan_to_num(series.values))
+        if _MOTION.search(name) or (moves and series.values.shape[1] == 6):
+            return Defect.NO_SERIES, f"{shape}, head motion", 0
+        if moves or _NUISANCE.search(name) or 0 < regions <= _TISSUES:
+            return Defect.NUISANCE, f"{shape}, perhaps nuisance signals", 0
+    return Defect.NONE, shape, regions
+
+
+def _cause(error: InputError) -> str:
+    return str(re.split(r"\. |\.$", str(error))[0])
+
+
+def _require_clear_lead(folder: Path, candidates: Sequence[Candidate], column: str) -> None:
+    """Refuse plain files that another set, or another place of the id, fits about as well."""
+    best, *others = candidates
+    if best.layout.pipeline is not PLAIN:
+        return
+    rereadings = [other for other in others if _rereads(other, best)]
+    rivals = [
+        other
+        for other in others
+        if _standing(other) == _standing(best)
+        and not other.layout.people.items() <= best.layout.people.items()
+        and len(other.people) >= _CLOSE * len(best.people)
+        and preference(other.layout) <= preference(best.layout)
+    ]
+    if rereadings:
+        fault = "the files' names hold several numbers or words that could be the id"
+        raise _undecided(folder, fault, [best, *rereadings], column)
+    if rivals:
+        raise _undecided(folder, "several sets of files fit the table", [best, *rivals], column)
+
+
+def _rereads(other: Candidate, best: Candidate) -> bool:
+    """Return whether ``other`` gives the same files to other people, and as specifically."""
+    ours, theirs = best.layout.people, other.layout.people
+    if all(ours.get(name, person) == person for name, person in theirs.items()):
+        return False
+    as_specific = len(other.people) / len(theirs) >= _CLOSE * len(best.people) / len(ours)
+    return len(other.people) >= _CLOSE * len(best.people) or (len(other.people) > 1 and as_specific)
+
+
+def _undecided(
+    folder: Path, fault: str, candidates: Sequence[Candidate], column: str
+) -> InputError:
+    """Return the error that shows the candidates, and says how to choose."""
+    lines = [f"- {candidate.describe(column)}" for candidate in candidates[:_SHOWN]]
+    lines += [f"- and {len(candidates) - _SHOWN:,} more"] * (len(candidates) > _SHOWN)
+    fix = (
+        f"Run again with --match and the right pattern in quotes, where {{{column}}} marks the id "
+        "and * is any text. Or name each scan in a timeseries column."
+    )
+    return InputError("\n".join([f"{folder}: {fault}:", *lines, fix]))

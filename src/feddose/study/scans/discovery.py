@@ -30,6 +30,7 @@ class Outline:
 
 
 def outline(raw: RawSeries, options: Scans) -> Outline:
+    """Return what one file says of the regions."""
     candidates = readings(raw, options)
     declared = raw.rows and not raw.is_matrix
     headed = [r for r in candidates if r.labels and not r.positional and (r.named or declared)]
@@ -43,6 +44,7 @@ def outline(raw: RawSeries, options: Scans) -> Outline:
 
 
 def _are_times(labels: tuple[str, ...]) -> bool:
+    """Return whether row labels tell the time, or repeat, and so name no regions."""
     try:
         steps = np.diff([float(label) for label in labels])
     except ValueError:
@@ -51,7 +53,7 @@ def _are_times(labels: tuple[str, ...]) -> bool:
 
 
 def discover_atlas(outlines: Sequence[Outline]) -> tuple[Atlas, list[str]]:
-    """The atlas that most files share, and any assumption that was made."""
+    """Return the atlas that most files share, and any assumption that was made."""
     headers = Counter(item.labels for item in outlines if item.labels)
     notes: list[str] = []
     if headers:
@@ -72,7 +74,7 @@ def discover_atlas(outlines: Sequence[Outline]) -> tuple[Atlas, list[str]]:
 
 
 def require_same_regions(outlines: Sequence[Outline]) -> None:
-    """A private model shows its atlas without noise, so no one scan may shape it."""
+    """Refuse headers that differ, since a private model shows its atlas without noise."""
     if len({item.labels for item in outlines}) > 1:
         raise InputError(
             "the scans' headers differ, so a private model's regions would show who is in the "
@@ -82,22 +84,26 @@ def require_same_regions(outlines: Sequence[Outline]) -> None:
 
 
 def _from_headers(headers: Counter[tuple[str, ...]]) -> Atlas:
+    """Return the commonest header's regions, and those that headers of the same atlas add."""
     ranked = sorted(headers, key=lambda labels: (-headers[labels], -len(labels), labels))
     usual = set(map(loose_key, ranked[0]))
-    found = dict.fromkeys(ranked[0])
+    ordered_ids = dict.fromkeys(ranked[0])
     for labels in ranked[1:]:
         if len(usual.intersection(map(loose_key, labels))) >= _SHARED_LABELS * len(labels):
             # Another spelling of a known region is no new one.
-            known = set(map(loose_key, found))
-            found |= dict.fromkeys(label for label in labels if loose_key(label) not in known)
-    ids = list(found)
+            known = set(map(loose_key, ordered_ids))
+            ordered_ids |= dict.fromkeys(label for label in labels if loose_key(label) not in known)
+    ids = list(ordered_ids)
     if all(label.isdecimal() and len(label) < 12 for label in ids):
         ids.sort(key=int)
     return Atlas(regions=tuple(with_networks_from_names([Region(id=label) for label in ids])))
 
 
 def _region_count(outlines: Sequence[Outline]) -> tuple[int, list[str]]:
-    """Scans differ in length but not in regions. Failing that, time is the smoother side."""
+    """Return the count of regions in files without labels, and any assumption that was made.
+
+    Scans differ in length but not in regions. Failing that, time is the smoother side.
+    """
     votes = Counter(count for item in outlines for count in set(item.counts.values()))
     (count, most), *others = votes.most_common(2)
     if not others or others[0][1] < 0.9 * most:
@@ -110,5 +116,5 @@ def _region_count(outlines: Sequence[Outline]) -> tuple[int, list[str]]:
     down, across = np.mean([o.smoothness for o in alike if o.counts == alike[0].counts], axis=0)
     side, sure = time_side(rows, columns, down, across)
     count, volumes = (columns, rows) if side == "volumes" else (rows, columns)
-    doubt = f"The scans were read as {volumes} volumes of {count} regions. {ROWS_FIX}"
-    return count, [] if sure else [doubt]
+    note = f"The scans were read as {volumes} volumes of {count} regions. {ROWS_FIX}"
+    return count, [] if sure else [note]

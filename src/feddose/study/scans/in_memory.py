@@ -19,7 +19,7 @@ from feddose.study.scans.orientation import CLEAR_LEAD, smoothness
 from feddose.study.scans.readers import as_kind, read_any_kind
 from feddose.study.scans.readers.raw import RawSeries, is_connectivity
 from feddose.study.scans.scan import as_matrix, scan_from_array
-from feddose.study.scans.signals import doubts
+from feddose.study.scans.signals import signal_notes
 from feddose.study.spec.schema import Kind
 
 #: More columns than this for each row are a reason to ask which side is time.
@@ -27,17 +27,20 @@ _WIDE = 2
 
 
 def is_path(given: object) -> bool:
+    """Return whether a scan was given as a path, rather than as numbers."""
     return isinstance(given, str | os.PathLike)
 
 
 def series_of(given: Any) -> RawSeries:
+    """Return an array or a table as a series. A connectivity matrix is refused."""
     return as_kind(table_of(given), "series")
 
 
 def read_given(scan: Any, stated: Kind | None, *, windows: bool) -> tuple[RawSeries, Kind]:
-    """A file or a table outside any study, and its kind: the ``stated`` one, or the one it shows.
+    """Read a file or a table outside any study, and return it with its kind.
 
-    ``windows`` says whether the model reads dynamics.
+    The kind is the ``stated`` one, or else the one that it shows. ``windows`` says whether the
+    model reads dynamics.
     """
     if stated not in (None, *get_args(Kind)):
         raise InputError(f"the kind is {quote(stated)}. Give one of {some(get_args(Kind))}.")
@@ -57,7 +60,10 @@ def read_given(scan: Any, stated: Kind | None, *, windows: bool) -> tuple[RawSer
 
 
 def table_of(given: Any) -> RawSeries:
-    """Rows are volumes, unless a table has names for its rows and none for its columns."""
+    """Return the numbers and labels of an array, a tensor or a data frame.
+
+    Rows are volumes, unless a table has names for its rows and none for its columns.
+    """
     if is_path(given):
         raise InputError(f"{quote(given)} is a path. Load the file, and pass its numbers.")
     if hasattr(given, "affine") or hasattr(given, "dataobj"):
@@ -101,7 +107,7 @@ def _from_table(table: Any) -> RawSeries:
 
 
 def _labels(index: Any) -> tuple[str, ...]:
-    """As they would stand in a file. Of several levels, the names are joined."""
+    """Return an index's labels as they would stand in a file. Several levels are joined."""
     parts = (label if isinstance(label, tuple) else (label,) for label in index)
     return tuple(
         "_".join(f"{part:.10g}" if isinstance(part, float) else tidy(str(part)) for part in label)
@@ -110,7 +116,7 @@ def _labels(index: Any) -> tuple[str, ...]:
 
 
 def turned_doubt(raw: RawSeries) -> str | None:
-    """A hint for series of one shape that neither an atlas nor labels show the way round of."""
+    """Return a note if a series may be transposed, for use where no atlas or label tells."""
     volumes, regions = raw.values.shape
     if regions <= _WIDE * volumes or raw.rows != "volumes":
         return None
@@ -124,12 +130,12 @@ def turned_doubt(raw: RawSeries) -> str | None:
 
 
 def scan_as_given(series: object, tr: float) -> Scan:
-    """A scan with every column in its own place, and notes on those that seem to be no region."""
+    """Return a scan with every column in its place, and notes on any that seem no region."""
     raw = series_of(series)
     if raw.rows == "regions":
         raise InputError("its rows have names and its columns none. Give volumes x regions.")
     scan = scan_from_array(raw.values, tr=tr)
-    notes = doubts(scan, raw.column_labels or range(raw.values.shape[1]))
+    notes = signal_notes(scan, raw.column_labels or range(raw.values.shape[1]))
     if strange := list(filter(is_nuisance, raw.column_labels or ())):
         notes.append(f"by name, it holds more than regions: {some(strange, 3)}. Drop those.")
     if hint := turned_doubt(raw):

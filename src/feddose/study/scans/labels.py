@@ -16,7 +16,7 @@ _HASH = re.compile(r"_hash-[A-Za-z0-9+]+$")
 _STATISTICS = "mean|sigma|std|stdev|sd|var|min|max|median|mode|count|voxels|sum|volume"
 _STATISTIC_FIRST = re.compile(rf"((?:nz)?(?:{_STATISTICS}|med|mod|vol))[_ ](.+)", re.IGNORECASE)
 _STATISTIC_LAST = re.compile(rf"(.+)[_ .]({_STATISTICS})", re.IGNORECASE)
-#: These three match a ``column_key``.
+#: This and the next two match a ``column_key``.
 _RUN = re.compile(r"(run|session|ses)(id|number|index)?")
 _CLOCK = re.compile(
     r"(time|timepoint|timestamp|seconds|onset|volume|frame|tr)(s|sec|ms|index|number)?"
@@ -37,9 +37,18 @@ _CONN_NETWORKS = "networks."
 _ONE_WAY = 0.9
 _LEAST_VOLUMES = 20
 
+#: Python's bytes as text, as nilearn's labels come. R reads the quotes as dots.
+_BYTES = re.compile(r"b['\".](.+)['\".]")
+#: R, MATLAB and pandas put a letter before a name that starts with a digit or a sign.
+_LETTER_FIRST = re.compile(r"^[Xx][._]*(?=\d)")
+#: What CONN, FreeSurfer and Schaefer's own tables put before a name, and other tools leave out.
+_ATLAS_FIRST = re.compile(r"^(atlas|ctx|(schaefer2018)?1?7networks)")
+#: Stata cuts a name here, and MATLAB at 63.
+_LEAST_CUT = 32
+
 
 def without_hash(label: str) -> str:
-    """XCP-D can end every column's name with a hash of its settings."""
+    """Remove the hash of its settings with which XCP-D can end every column's name."""
     return _HASH.sub("", label)
 
 
@@ -52,29 +61,33 @@ def _statistic_and_region(label: str) -> tuple[str | None, str]:
 
 
 def bare_name(label: str) -> str:
-    """A column's region, without what tools add to it: ``Insula`` for ``Mean_Insula``."""
+    """Return a column's region, without what tools add to it: ``Insula`` for ``Mean_Insula``."""
     statistic, region = _statistic_and_region(label := without_hash(label))
     return region if statistic in ("mean", "nzmean") else label
 
 
 def is_nuisance(label: str) -> bool:
-    """Whether a name is that of a confound, a clock or a run's number."""
+    """Return whether a name is that of a confound, a clock or a run's number."""
     key = column_key(label)[:200]
     return names_clock(label) or any(pattern.fullmatch(key) for pattern in (_NUISANCE, _RUN))
 
 
 def names_runs(label: str) -> bool:
+    """Return whether a heading is that of a run's or a session's number."""
     return _RUN.fullmatch(column_key(label)) is not None
 
 
 def names_clock(label: str) -> bool:
-    """Also no name at all, which is what pandas and R put above an index."""
+    """Return whether a heading is a clock's, or is empty, as pandas and R leave an index's."""
     return not label or _CLOCK.fullmatch(column_key(label)) is not None
 
 
 @lru_cache(maxsize=64)
 def region_columns(labels: tuple[str, ...], known: Callable[[str], bool]) -> tuple[int, ...]:
-    """The places of the labels that name regions. What the atlas names is ``known``, and stays."""
+    """Return the places of the labels that name regions.
+
+    What the atlas names is ``known``, and stays.
+    """
     labels = tuple(map(without_hash, labels))
     places = [at for at, name in enumerate(labels) if known(name) or not is_nuisance(name)]
     if 2 * len(places) <= len(labels) and not any(known(labels[at]) for at in places):
@@ -91,7 +104,7 @@ def region_columns(labels: tuple[str, ...], known: Callable[[str], bool]) -> tup
 
 
 def _means(labels: Sequence[str], known: Callable[[str], bool]) -> list[int]:
-    """Where a region has a column for each of several statistics, the place of its mean."""
+    """Return the places of the means, where regions have columns of several statistics."""
     parts = [
         (None, label) if _is_whole(label, known) else _statistic_and_region(label)
         for label in labels
@@ -106,46 +119,38 @@ def _means(labels: Sequence[str], known: Callable[[str], bool]) -> list[int]:
         )
     plain = {region for statistic, region in parts if statistic is None}
     # Beside plain names, Med is more likely medial than a median.
-    return [at for at, (kind, own) in enumerate(parts) if kind in (None, "med") or own not in plain]
+    return [
+        at for at, (kind, name) in enumerate(parts) if kind in (None, "med") or name not in plain
+    ]
 
 
 def _is_whole(label: str, known: Callable[[str], bool]) -> bool:
-    """Whether the atlas has a region of this very name, though it reads like a statistic's."""
+    """Return whether a label that reads like a statistic's is a region's very name."""
     return bare_name(label) == label and known(label)
 
 
 def ramps(values: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """The columns that count, tell the time or only drift, also if they start again with a run."""
-    found = np.zeros(values.shape[1], dtype=bool)
+    """Mark the columns that count, tell the time or only drift, even if they restart with a run."""
+    is_ramp = np.zeros(values.shape[1], dtype=bool)
     if len(values) < _LEAST_VOLUMES:
-        return found
+        return is_ramp
     # Most columns turn round too often at the start to be worth a longer look.
     start = values[: max(_LEAST_VOLUMES, len(values) // 4)]
     turns = np.count_nonzero(start[1:] > start[:-1], axis=0) / (len(start) - 1)
     if (likely := np.abs(turns - 0.5) > 0.25).any():
         steps = np.diff(values[:, likely], axis=0)
-        found[likely] = np.maximum((steps > 0).mean(axis=0), (steps < 0).mean(axis=0)) >= _ONE_WAY
-    return found
-
-
-#: Python's bytes as text, as nilearn's labels come. R reads the quotes as dots.
-_BYTES = re.compile(r"b['\".](.+)['\".]")
-#: R, MATLAB and pandas put a letter before a name that starts with a digit or a sign.
-_LETTER_FIRST = re.compile(r"^[Xx][._]*(?=\d)")
-#: What CONN, FreeSurfer and Schaefer's own tables put before a name, and other tools leave out.
-_ATLAS_FIRST = re.compile(r"^(atlas|ctx|(schaefer2018)?1?7networks)")
-#: Stata cuts a name here, and MATLAB at 63.
-_LEAST_CUT = 32
+        is_ramp[likely] = np.maximum((steps > 0).mean(axis=0), (steps < 0).mean(axis=0)) >= _ONE_WAY
+    return is_ramp
 
 
 def undecorated(label: str) -> str:
-    """A label without what a language adds to make it a name of its own."""
+    """Return a label without what a language adds to make it a name of its own."""
     match = _BYTES.fullmatch(label := bare_name(label))
     return _LETTER_FIRST.sub("", match[1] if match else label)
 
 
 def loose_key(label: str) -> str:
-    """A form in which ``X7Networks.LH.Vis.1`` equals ``7Networks_LH_Vis_1``."""
+    """Return a form in which ``X7Networks.LH.Vis.1`` equals ``7Networks_LH_Vis_1``."""
     return column_key(undecorated(label))
 
 
@@ -155,25 +160,29 @@ class AlteredNames:
     def __init__(self, names: Sequence[Sequence[str]]) -> None:
         self._whole: dict[str, set[int]] = defaultdict(set)
         self._short: dict[str, set[int]] = defaultdict(set)
-        for place, own in enumerate(names):
-            for key in filter(None, map(loose_key, own)):
+        for place, spellings in enumerate(names):
+            for key in filter(None, map(loose_key, spellings)):
                 self._whole[key].add(place)
                 self._short[_ATLAS_FIRST.sub("", key)].add(place)
 
     def place(self, label: str) -> int | None:
+        """Return the place of the one region that ``label`` can mean, or ``None``."""
         key = loose_key(label)
         # An atlas's name may be missing on one side, but two different ones are two atlases.
         short = _ATLAS_FIRST.sub("", key)
-        found = self._whole.get(key) or self._short.get(key) or self._whole.get(short)
-        if not found and len(label) >= _LEAST_CUT:
-            found = {at for name, own in self._whole.items() if name.startswith(key) for at in own}
-        return min(found) if found and len(found) == 1 else None
+        fitting = self._whole.get(key) or self._short.get(key) or self._whole.get(short)
+        if not fitting and len(label) >= _LEAST_CUT:
+            fitting = {
+                at for name, places in self._whole.items() if name.startswith(key) for at in places
+            }
+        return min(fitting) if fitting and len(fitting) == 1 else None
 
 
 def in_order(labels: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether labels are these names, some of which repeat and so may have been numbered."""
+    """Return whether labels are these names, some of which repeat and so may have been numbered."""
     keys = list(map(loose_key, names))
     return len(labels) == len(keys) and all(
-        key and (own == key or (keys.count(key) > 1 and own.removeprefix(key).isdecimal()))
-        for own, key in zip(map(loose_key, labels), keys, strict=True)
+        key
+        and (label_key == key or (keys.count(key) > 1 and label_key.removeprefix(key).isdecimal()))
+        for label_key, key in zip(map(loose_key, labels), keys, strict=True)
     )

@@ -39,7 +39,10 @@ class _WrongKindError(InputError):
 
 
 def evident_kind(raw: RawSeries) -> Kind | None:
-    """What a matrix shows itself to be. Small values around an empty diagonal could be either."""
+    """Return what a matrix shows itself to be.
+
+    Small values around an empty diagonal could be either.
+    """
     diagonal = _diagonal(raw.values)
     above_one = np.any(np.abs(_pairs(_whole(raw.values))) > 1 + _ROUNDING)
     if raw.is_fisher_z or above_one or diagonal.max() > _CLIPPED_ONE:
@@ -48,7 +51,7 @@ def evident_kind(raw: RawSeries) -> Kind | None:
 
 
 def require_pearson_name(name: str) -> None:
-    """Partial correlations of few regions cannot be told by their values."""
+    """Refuse a file that is named as partial correlations, which few regions' values hide."""
     if "partial" in name.casefold():
         raise InputError(f"by its name, it holds partial correlations. {_PEARSON}")
 
@@ -64,7 +67,7 @@ def require_pearson(name: str, values: Square) -> None:
 
 
 def scan_from_matrix(values: Square, kind: Kind, names: Sequence[str], tr: float) -> Scan:
-    """A scan of regions x regions. A region whose row is all zero or NaN is empty."""
+    """Return a scan of regions x regions. A region whose row is all zero or NaN is empty."""
     values = _whole(values)
     between = np.nan_to_num(values) != 0
     np.fill_diagonal(between, False)
@@ -91,12 +94,13 @@ class _Table:
     largest: float
     #: In rising order: those of ``correlations``, and those that the other kind would give.
     eigenvalues: Square
-    rivals: Square
+    other_eigenvalues: Square
     #: How far rounding may have moved an eigenvalue.
-    blur: float
+    tolerance: float
 
     @classmethod
     def of(cls, values: Square, kind: Kind, names: Sequence[str]) -> "_Table":
+        """Read a table as ``kind``, and refuse what is asymmetric, thresholded or a covariance."""
         diagonal, values = _diagonal(values), values.clip(-1e100, 1e100)
         np.fill_diagonal(values, 0)
         step = _last_digit(_pairs(values))
@@ -105,23 +109,35 @@ class _Table:
         values, identity = (values + values.T) / 2, np.eye(len(values))
         _require_every_pair(_pairs(values), step)
         both = np.stack([values, np.tanh(values)][:: 1 if kind == "correlation" else -1]) + identity
-        own, rivals = np.linalg.eigvalsh(both)
-        blur = 0.8 * math.sqrt(len(values)) * step
-        return cls(kind, both[0], diagonal, float(np.abs(values).max()), own, rivals, blur)
+        eigenvalues, other_eigenvalues = np.linalg.eigvalsh(both)
+        tolerance = 0.8 * math.sqrt(len(values)) * step
+        return cls(
+            kind,
+            both[0],
+            diagonal,
+            float(np.abs(values).max()),
+            eigenvalues,
+            other_eigenvalues,
+            tolerance,
+        )
 
     @property
     def _is_plainly_z(self) -> bool:
         return self.largest > 1 + _ROUNDING or self.diagonal.max() > _CLIPPED_ONE
 
     def _is_unsound(self, eigenvalues: Square) -> bool:
-        """A mean of runs' Fisher z is a little unsound, the more so the more regions it has."""
-        return bool(eigenvalues[0] < -self.blur - np.clip(len(eigenvalues) / 200, 0.1, 0.5))
+        """Return whether an eigenvalue is too negative for a correlation matrix.
+
+        A mean of runs' Fisher z is a little unsound, the more so the more regions it has.
+        """
+        return bool(eigenvalues[0] < -self.tolerance - np.clip(len(eigenvalues) / 200, 0.1, 0.5))
 
     def require_kind(self) -> None:
+        """Refuse a table that is plainly of the other kind."""
         if self._is_plainly_z:
             if self.kind == "fisher-z":
                 return
-            if self._is_unsound(self.rivals):
+            if self._is_unsound(self.other_eigenvalues):
                 raise InputError(f"it has values up to {self.largest:.3g}, beyond 1. {_PEARSON}")
             sign = "it has values above 1"
         elif self.kind == "fisher-z" and np.allclose(self.diagonal, 1, atol=_ROUNDING):
@@ -137,26 +153,32 @@ class _Table:
         )
 
     def _other_kind_fits(self) -> bool:
-        """Whether it alone gives the eigenvalues of zero that short or filtered series have."""
-        own, other = (np.sum(np.abs(e) <= self.blur) for e in (self.eigenvalues, self.rivals))
-        if self.rivals[0] < -self.blur:
+        """Return whether only the other kind gives the zero eigenvalues that real series do.
+
+        Short or filtered series have such eigenvalues.
+        """
+        stated, other = (
+            np.sum(np.abs(e) <= self.tolerance) for e in (self.eigenvalues, self.other_eigenvalues)
+        )
+        if self.other_eigenvalues[0] < -self.tolerance:
             return False
         unsound = self._is_unsound(self.eigenvalues) and not self.diagonal.any()
-        return bool(other >= 3 + 2 * own or (unsound and not self._may_be_partial))
+        return bool(other >= 3 + 2 * stated or (unsound and not self._may_be_partial))
 
     @property
     def _may_be_partial(self) -> bool:
-        """Partial correlations have eigenvalues up to 2, and none above."""
-        return bool(1.6 < self.eigenvalues[-1] <= 2 + self.blur)
+        """Whether the largest eigenvalue is near 2, which partial correlations never exceed."""
+        return bool(1.6 < self.eigenvalues[-1] <= 2 + self.tolerance)
 
     @property
     def _sums_near_one(self) -> bool:
-        """As a region's partial correlations with all others do, if the regions share a signal."""
+        """Whether a region's values sum to near 1, as partial correlations of one signal do."""
         return bool(self.correlations.sum(axis=0).mean() - 1 > 0.6)
 
     def require_signals(self) -> None:
+        """Refuse partial correlations, and values that no signals could have."""
         least, many = self.eigenvalues[0], len(self.eigenvalues) >= 3 * _LEAST_REGIONS
-        negative = least < -self.blur - _ROUNDING
+        negative = least < -self.tolerance - _ROUNDING
         if self._may_be_partial and (negative or (many and self._sums_near_one)):
             raise InputError(f"by its eigenvalues, it holds partial correlations. {_PEARSON}")
         if self._is_unsound(self.eigenvalues):
@@ -166,22 +188,23 @@ class _Table:
             )
 
     def _is_shrunk(self) -> bool:
-        """Shrinkage lifts the eigenvalues that were nearly zero to one level."""
+        """Return whether the least eigenvalues lie at one level, to which shrinkage lifts them."""
         least, count = self.eigenvalues[0], len(self.eigenvalues)
-        if count < _LEAST_REGIONS or least <= max(self.blur, _ROUNDING):
+        if count < _LEAST_REGIONS or least <= max(self.tolerance, _ROUNDING):
             return False
         rise, middle = self.eigenvalues[[max(4, count // 8), count // 2]] - least
-        level = rise < 0.08 * least + min(self.blur, least / 2)
+        level = rise < 0.08 * least + min(self.tolerance, least / 2)
         steep = count >= 4 * _LEAST_REGIONS and rise < min(0.4 * least, 0.12 * middle)
         return bool(level or steep)
 
     def _may_be_shrunk(self) -> bool:
-        """Sampling skews the lower eigenvalues as it widens them. Shrinkage narrows them alone.
+        """Return whether the lower eigenvalues are narrower than their skew would have them.
 
-        The bound lies above what simulated series give. One matrix says little, and a site's more.
+        Sampling skews them as it widens them, and shrinkage narrows them alone. The bound lies
+        above what simulated series give. One matrix says little, and a site's say more.
         """
         count = len(self.eigenvalues)
-        if count < 3 * _LEAST_REGIONS or self.eigenvalues[0] <= self.blur or self._is_shrunk():
+        if count < 3 * _LEAST_REGIONS or self.eigenvalues[0] <= self.tolerance or self._is_shrunk():
             return False
         low, middle, high = map(np.mean, np.array_split(self.eigenvalues[: 2 * count // 3], 3))
         width = high / low - 1
@@ -189,9 +212,10 @@ class _Table:
         return bool(width < 4 and high - middle > skew * (middle - low))
 
     def notes(self, names: Sequence[str]) -> Iterator[str]:
+        """Yield what is worth a warning in this one matrix."""
         if self._is_shrunk():
             yield f"it was {_SHRUNK}"
-        if self.eigenvalues[0] < -self.blur - _ROUNDING * math.sqrt(len(names)):
+        if self.eigenvalues[0] < -self.tolerance - _ROUNDING * math.sqrt(len(names)):
             yield (
                 "no one run has quite these correlations, so it may be a mean of runs, or altered. "
                 "Give each run's own matrix."
@@ -203,6 +227,7 @@ class _Table:
             )
 
     def hints(self) -> Iterator[tuple[str, float]]:
+        """Yield what is worth a warning only if the given share of a site's matrices show it."""
         if self.kind == "fisher-z" and not self._is_plainly_z:
             yield "no value is above 1, so they may hold correlations and not Fisher's z.", 1
         if self._may_be_partial and self._sums_near_one:
@@ -212,7 +237,7 @@ class _Table:
 
 
 def _whole(values: Square) -> Square:
-    """Both triangles, where the file has one."""
+    """Return both triangles, where the file has one."""
     for turned in values, values.T:
         if not np.tril(np.nan_to_num(turned), -1).any():
             return np.where(np.tri(len(values), dtype=bool), turned.T, turned)
@@ -220,7 +245,7 @@ def _whole(values: Square) -> Square:
 
 
 def _diagonal(values: Square) -> Square:
-    """With zero where missing, and for the trace that subtracting the identity leaves."""
+    """Return the diagonal, with zero where it is missing or is what subtracting I leaves."""
     trace = 1e-5 * min(1, np.abs(np.nan_to_num(values)).max())
     return np.where(np.abs(values.diagonal()) > trace, values.diagonal(), 0)
 
@@ -230,7 +255,7 @@ def _pairs(values: Square) -> NDArray[np.float64]:
 
 
 def _require_no_variances(diagonal: NDArray[np.float64]) -> None:
-    """Tools put there a one, a zero, nothing, or Fisher's z of a one."""
+    """Refuse a diagonal that is not a one, a zero, nothing, or Fisher's z of a one."""
     odd = diagonal[(diagonal != 0) & (np.abs(diagonal - 1) > _ROUNDING) & (diagonal != np.inf)]
     rounded = (odd > _ROUNDED_ONE[0]) & (odd < _ROUNDED_ONE[1])
     if rounded.all() or (odd.min() > _CLIPPED_ONE and np.ptp(odd) < _ROUNDING):
@@ -242,7 +267,10 @@ def _require_no_variances(diagonal: NDArray[np.float64]) -> None:
 
 
 def _last_digit(values: NDArray[np.float64]) -> float:
-    """The step to which values were rounded. The largest show it also for significant digits."""
+    """Return the step to which values were rounded.
+
+    The largest show it also for significant digits.
+    """
     sizes = np.sort(np.abs(values[np.abs(values) < _ROUNDED_ONE[0]]))[-100:]
     for step in 10.0 ** -np.arange(1, 6):
         if np.all(np.abs(sizes - step * np.round(sizes / step)) < 2e-7):
@@ -268,7 +296,10 @@ def _require_symmetry(values: Square, step: float, names: Sequence[str]) -> None
 
 
 def _require_every_pair(pairs: NDArray[np.float64], step: float) -> None:
-    """Rounding makes no more zeros than it makes of each value beside zero."""
+    """Refuse a thresholded, binary or absolute matrix.
+
+    Rounding makes no more zeros than it makes of each value beside zero.
+    """
     zeros, sizes = int(np.count_nonzero(pairs == 0)), np.abs(pairs)
     beside = np.count_nonzero((sizes > 0) & (sizes < 2.5 * step)) / 4
     binary = len(pairs) > 3 and np.all(np.isin(pairs, (-1, 0, 1)))

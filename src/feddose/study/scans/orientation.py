@@ -20,7 +20,7 @@ from feddose.study.scans.labels import (
     ramps,
     region_columns,
 )
-from feddose.study.scans.readers.raw import RawSeries, after
+from feddose.study.scans.readers.raw import RawSeries, rows_after
 from feddose.study.spec.schema import Rows, Scans, selected_places
 
 ROWS_FIX = 'Set rows = "volumes" or rows = "regions" under [scans] in the study file.'
@@ -55,36 +55,13 @@ class Reading:
         return self.labels is not None and not self.positional and not is_counting(self.labels)
 
     def only(self, places: Sequence[int]) -> "Reading":
+        """Return the reading with only the columns at ``places``."""
         return replace(
             self,
             values=self.values[:, places],
             labels=self.labels and tuple(self.labels[at] for at in places),
             columns=tuple(self.columns[at] for at in places),
         )
-
-
-@lru_cache(maxsize=64)
-def is_counting(labels: tuple[str, ...]) -> bool:
-    """Whether labels only count, as ``0, 1, 2`` and ``V1, V2, V3`` do."""
-    first = re.fullmatch(r"(\D*)0*([01])", labels[0][:100])
-    return first is not None and all(
-        label.removeprefix(first[1]).lstrip("0") == str(place).lstrip("0")
-        for place, label in enumerate(labels, start=int(first[2]))
-    )
-
-
-@lru_cache(maxsize=64)
-def _bare_names(labels: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(map(bare_name, labels))
-
-
-def _are_positions(labels: tuple[str, ...] | None) -> bool:
-    """Whether labels are 0 to N - 1, apart from any that name a clock."""
-    counted = tuple(label for label in _bare_names(labels or ()) if label.isdecimal())
-    rest = (label for label in _bare_names(labels or ()) if not label.isdecimal())
-    if not counted or counted[0] != "0" or not is_counting(counted):
-        return False
-    return all(names_clock(label) or names_runs(label) for label in rest)
 
 
 def _unknown(label: str) -> bool:
@@ -94,7 +71,7 @@ def _unknown(label: str) -> bool:
 def readings(
     raw: RawSeries, options: Scans, known: Callable[[str], bool] = _unknown, count: int = 0
 ) -> list[Reading]:
-    """The ways round that the format and the study allow, with only the columns of regions.
+    """Return the ways round that the format and the study allow, with only the columns of regions.
 
     ``known`` and ``count`` describe the atlas, if there is one.
     """
@@ -112,11 +89,35 @@ def readings(
     if allowed[0].rows == "volumes":
         allowed[0] = _with_clock(replace(allowed[0], seams=raw.seams), _numbers(raw.row_labels))
     if options.select:
-        allowed = [_selected(_settled(allowed), options.select)]
-    found = [_regions_only(allowed[0], known, count)]
+        allowed = [_selected(_one_way_round(allowed), options.select)]
+    candidates = [_regions_only(allowed[0], known, count)]
     with suppress(InputError):  # The rows' labels need not be those of regions.
-        found += [_regions_only(reading, known, count) for reading in allowed[1:]]
-    return found
+        candidates += [_regions_only(reading, known, count) for reading in allowed[1:]]
+    return candidates
+
+
+@lru_cache(maxsize=64)
+def is_counting(labels: tuple[str, ...]) -> bool:
+    """Return whether labels only count, as ``0, 1, 2`` and ``V1, V2, V3`` do."""
+    first = re.fullmatch(r"(\D*)0*([01])", labels[0][:100])
+    return first is not None and all(
+        label.removeprefix(first[1]).lstrip("0") == str(place).lstrip("0")
+        for place, label in enumerate(labels, start=int(first[2]))
+    )
+
+
+@lru_cache(maxsize=64)
+def _bare_names(labels: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(bare_name, labels))
+
+
+def _are_positions(labels: tuple[str, ...] | None) -> bool:
+    """Return whether labels are 0 to N - 1, apart from any that name a clock."""
+    counted = tuple(label for label in _bare_names(labels or ()) if label.isdecimal())
+    rest = (label for label in _bare_names(labels or ()) if not label.isdecimal())
+    if not counted or counted[0] != "0" or not is_counting(counted):
+        return False
+    return all(names_clock(label) or names_runs(label) for label in rest)
 
 
 def _selected(whole: Reading, select: str) -> Reading:
@@ -127,7 +128,7 @@ def _selected(whole: Reading, select: str) -> Reading:
 
 
 def _matrix_reading(raw: RawSeries, options: Scans, known: Callable[[str], bool]) -> Reading:
-    """A matrix's rows and columns are the same regions, so either's labels serve."""
+    """Read a matrix. Its rows and columns are the same regions, so either's labels serve."""
     values, across, down = raw.values, raw.column_labels, raw.row_labels
     if across and down:
         rows = {loose_key(label): at for at, label in enumerate(down)}
@@ -143,8 +144,8 @@ def _matrix_reading(raw: RawSeries, options: Scans, known: Callable[[str], bool]
     return replace(reading, values=reading.values[list(reading.columns)])
 
 
-def _settled(allowed: list[Reading]) -> Reading:
-    """The one way round, before a selection hides the count that would tell it."""
+def _one_way_round(allowed: list[Reading]) -> Reading:
+    """Decide the one way round, before a selection hides the count that would tell it."""
     if len(allowed) == 1 or allowed[0].named:
         return allowed[0]
     if allowed[1].named and _numbers(allowed[1].labels) is None:
@@ -154,12 +155,12 @@ def _settled(allowed: list[Reading]) -> Reading:
     side, sure = time_side(rows, columns, down, across)
     reading = allowed[side == "regions"]
     volumes, regions = reading.values.shape
-    doubt = f"it was read as {volumes} volumes of {regions} regions. {ROWS_FIX}"
-    return reading if sure else replace(reading, notes=(doubt,))
+    note = f"it was read as {volumes} volumes of {regions} regions. {ROWS_FIX}"
+    return reading if sure else replace(reading, notes=(note,))
 
 
 def time_side(rows: int, columns: int, down: float, across: float) -> tuple[Rows, bool]:
-    """What the rows hold, from the shape and the ``smoothness``, and whether that is sure."""
+    """Return what the rows hold, by shape and ``smoothness``, and whether that is sure."""
     if down > across + CLEAR_LEAD:
         return "volumes", True
     if across > down + CLEAR_LEAD and (across > SMOOTH_AS_TIME or columns > 2 * rows):
@@ -175,7 +176,10 @@ def _numbers(labels: tuple[str, ...] | None) -> NDArray[np.float64] | None:
 
 
 def _with_clock(reading: Reading, clock: NDArray[np.float64] | None) -> Reading:
-    """A count of volumes or of seconds starts again with a run, and jumps over a gap."""
+    """Add the seams and skips that a clock shows.
+
+    A count of volumes or of seconds starts again with a run, and jumps over a gap.
+    """
     if clock is None or len(clock) < 2 or not np.isfinite(clock).all():
         return reading
     steps = np.diff(clock)
@@ -183,11 +187,14 @@ def _with_clock(reading: Reading, clock: NDArray[np.float64] | None) -> Reading:
     if usual <= 0 or np.mean(np.abs(steps / usual - 1) < 0.2) < 0.75:
         return reading
     skips = reading.skips or bool(np.any(steps > _SKIP * usual))
-    return replace(reading, seams=reading.seams + after(steps < 0), skips=skips)
+    return replace(reading, seams=reading.seams + rows_after(steps < 0), skips=skips)
 
 
 def _regions_only(reading: Reading, known: Callable[[str], bool], count: int | None) -> Reading:
-    """Without a ``count`` of regions, columns are judged by their names alone."""
+    """Leave out the columns that are no regions, and learn seams from those that tell the time.
+
+    Without a ``count`` of regions, columns are judged by their names alone.
+    """
     values, labels = reading.values, reading.labels
     wanted = np.ones(values.shape[1], dtype=bool)
     if labels:
@@ -202,7 +209,9 @@ def _regions_only(reading: Reading, known: Callable[[str], bool], count: int | N
     for at in np.flatnonzero(~wanted):
         label = labels[at] if labels else ""
         if names_runs(label):
-            reading = replace(reading, seams=reading.seams + after(np.diff(values[:, at]) != 0))
+            reading = replace(
+                reading, seams=reading.seams + rows_after(np.diff(values[:, at]) != 0)
+            )
         elif names_clock(label) or ramp[at]:
             reading = _with_clock(reading, values[:, at])
         left_out.append(label or f"column {reading.columns[at] + 1}")
@@ -217,7 +226,7 @@ def _regions_only(reading: Reading, known: Callable[[str], bool], count: int | N
 
 
 def smoothness(values: NDArray[np.float64]) -> tuple[float, float]:
-    """The correlation of neighbouring rows, and of neighbouring columns."""
+    """Return the correlation of neighbouring rows, and of neighbouring columns."""
     centred = np.where(np.abs(values) < 1e100, values, 0)
     if not centred.all():
         centred = centred[np.ix_(centred.any(axis=1), centred.any(axis=0))]

@@ -27,7 +27,7 @@ from feddose.study.scans.scan import (
     window_volumes,
 )
 from feddose.study.scans.sidecars import Sidecars, entities, read_outliers
-from feddose.study.scans.signals import SEAMS_FIX, doubts
+from feddose.study.scans.signals import SEAMS_FIX, signal_notes
 from feddose.study.spec.schema import Exclude, Kind, Scans
 from feddose.study.spec.settings import ConnectivitySettings
 
@@ -52,14 +52,14 @@ class ScanReader:
         self._places = self._target.places_of(atlas) if target else None
 
     def sources(self, path: Path, outliers: Path | None) -> tuple[list[Path], object]:
-        """Every file that ``read`` may open, and what it takes from a CONN project."""
-        files, of_project = [path, *self._sidecars.files(path), *filter(None, [outliers])], None
+        """Return every file that ``read`` may open, and what it takes from a CONN project."""
+        files, trs_of_project = [path, *self._sidecars.files(path), *filter(None, [outliers])], None
         if "Subject" in path.name:
             from feddose.study.scans.readers.matlab import project_tr
 
             with suppress(InputError):
-                of_project = [project_tr(path)]
-        return files, of_project
+                trs_of_project = [project_tr(path)]
+        return files, trs_of_project
 
     def read(
         self,
@@ -68,7 +68,10 @@ class ScanReader:
         outliers: Path | None = None,
         kind: Kind = "series",
     ) -> tuple[Scan, dict[str, Any]]:
-        """The scan, and what its sidecars say of motion and the scanner."""
+        """Return a file's scan, and what its sidecars say of motion and the scanner.
+
+        ``stated_trs`` pairs each TR that the study gives, in seconds, with its source.
+        """
         raw = read_series(path, self._options.variable, kind)
         reading, places = self.match(raw)
         if len(reading.values) > limits.VOLUMES:
@@ -103,18 +106,19 @@ class ScanReader:
         return replace(scan, notes=(*scan.notes, *notes)), companions.facts
 
     def take(self, raw: RawSeries, tr: float) -> Scan:
-        """The scan of a series that is in memory, and so has no sidecar."""
+        """Return the scan of a series that is in memory, and so has no sidecar."""
         reading, places = self.match(raw)
         scan = self._scan(reading, places, tr, None)
         return replace(scan, notes=(*scan.notes, _UNEVEN)) if reading.skips else scan
 
     def take_kind(self, raw: RawSeries, trs: Sequence[tuple[float, str]], kind: Kind) -> Scan:
+        """Return the scan of a series or a matrix that is in memory."""
         if kind == "series":
             return self.take(raw, agreed_tr(trs))
         return self._matrix(*self.match(raw), trs, kind)
 
     def match(self, raw: RawSeries) -> tuple[Reading, list[int]]:
-        """How a series is read, and the place in the target of each of its columns."""
+        """Return how a series is read, and the place in the target of each of its columns."""
         reading, places = self._aligner.match(raw, self._options)
         return reading, [self._places[at] for at in places] if self._places else places
 
@@ -123,18 +127,21 @@ class ScanReader:
     ) -> Scan:
         values = self._target.spread(reading.values, places)
         scan = scan_from_array(values, tr=tr, outliers=flags, seams=reading.seams)
-        return self._noted(scan, reading, places, doubts(scan, self._names))
+        return self._noted(scan, reading, places, signal_notes(scan, self._names))
 
     def _matrix(
         self, reading: Reading, places: list[int], trs: Sequence[tuple[float, str]], kind: Kind
     ) -> Scan:
-        """A matrix needs no TR. One that is known still describes the scanner."""
+        """Return the scan of a matrix. It needs no TR, but a known one describes the scanner."""
         values = self._target.spread(self._target.spread(reading.values, places).T, places).T
         scan = scan_from_matrix(values, kind, self._names, agreed_tr(trs) if trs else math.nan)
         return self._noted(scan, reading, places, scan.notes)
 
-    def _noted(self, scan: Scan, reading: Reading, places: list[int], own: Sequence[str]) -> Scan:
-        notes = [*reading.notes, *own]
+    def _noted(
+        self, scan: Scan, reading: Reading, places: list[int], scan_notes: Sequence[str]
+    ) -> Scan:
+        """Return the scan with its own notes, and those on how the file was read."""
+        notes = [*reading.notes, *scan_notes]
         if reading.named and not self._aligner.atlas.identified and places == sorted(places):
             notes.append(
                 "it names its regions, but the training scans did not, so they are taken in the "
@@ -144,7 +151,10 @@ class ScanReader:
 
 
 def agreed_tr(sources: Sequence[tuple[float, str]]) -> float:
-    """The TR that every source gives. There is no default: a wrong TR gives wrong windows."""
+    """Return the TR that every source gives.
+
+    There is no default: a wrong TR gives wrong windows.
+    """
     if not sources:
         raise InputError(
             "no TR is given for it, and no sidecar has one. Give it in seconds: in a tr column, "
@@ -172,7 +182,7 @@ def with_facts(participant: Participant, facts: dict[str, Any]) -> Participant:
 def unusable_scan(
     scan: Scan, settings: ConnectivitySettings, rules: Exclude
 ) -> tuple[str, str] | None:
-    """The kind of exclusion and its reason, if the scan cannot be used."""
+    """Return the kind of exclusion and its reason, if the scan cannot be used."""
     count, empty = len(scan.present_regions), int((~scan.present_regions).sum())
     if empty > rules.empty_share_above * count or count - empty < 2:
         return "too many empty regions", (
@@ -194,7 +204,10 @@ def unusable_scan(
 
 
 def unusable_person(person: Participant, rules: Exclude) -> tuple[str, str] | None:
-    """The study's rules on motion and age. A missing value breaks no rule."""
+    """Return the kind of exclusion and its reason, if a rule on motion or age is broken.
+
+    A missing value breaks no rule.
+    """
     if rules.mean_fd_above and (person.mean_fd or 0) > rules.mean_fd_above:
         return "too much motion", f"mean FD is {person.mean_fd:g} mm, over {rules.mean_fd_above:g}"
     youngest, oldest = rules.age_below or 0, rules.age_above or math.inf
@@ -212,7 +225,7 @@ def read_scan_file(
     settings: ConnectivitySettings,
     kind: Kind = "series",
 ) -> Scan:
-    """One scan outside any study, aligned to ``atlas``. An unusable scan is an error."""
+    """Read one scan outside any study, aligned to ``atlas``. An unusable scan is an error."""
     with at(path):
         trs = [] if tr is None else [(tr, "--tr")]
         scan, _ = ScanReader(atlas, Scans()).read(Path(path), trs, kind=kind)

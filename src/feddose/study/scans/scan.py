@@ -16,6 +16,10 @@ _FLAT = 1e-12
 #: Squares of larger values would overflow when they are summed.
 _LARGEST_VALUE = 1e100
 
+LEAST_WINDOW_VOLUMES = 3
+#: A window is dropped when censoring leaves less than this share of its volumes.
+LEAST_KEPT_SHARE = 0.5
+
 
 def scan_from_array(
     series: ArrayLike,
@@ -24,7 +28,7 @@ def scan_from_array(
     outliers: NDArray[np.bool_] | None = None,
     seams: Sequence[int] = (),
 ) -> Scan:
-    """A scan from volumes x regions.
+    """Make a scan of volumes x regions, with ``tr`` in seconds.
 
     A volume that is all zero or NaN is censored, and so is one that ``outliers`` marks, whether
     ``series`` still holds it or not. Censored volumes at the end are padding, and are dropped.
@@ -55,18 +59,18 @@ def scan_from_array(
     end = np.flatnonzero(kept)[-1] + 1
     seams = sorted({seam for seam in seams if 0 < seam < end})
     present = np.ones(values.shape[1], dtype=bool)
-    for run, own in zip(np.split(values, seams), np.split(kept, seams), strict=True):
-        if len(observed := run[own]) > 1 or not seams:
+    for run, run_kept in zip(np.split(values, seams), np.split(kept, seams), strict=True):
+        if len(observed := run[run_kept]) > 1 or not seams:
             lowest, highest = observed.min(axis=0), observed.max(axis=0)
             present &= highest - lowest > _FLAT * np.maximum(highest, -lowest)
-        if seams and own.any():
-            run[own] -= observed.mean(axis=0)
+        if seams and run_kept.any():
+            run[run_kept] -= observed.mean(axis=0)
     values[:, ~present] = 0
     return Scan(values[:end], tr, kept[:end], present, tuple(seams))
 
 
 def seconds(tr: object) -> float:
-    """A TR as a Python call gave it."""
+    """Return the TR that a Python call gave, or refuse what is no positive number."""
     try:
         value = float(np.asarray(tr).item())
     except (TypeError, ValueError):
@@ -77,6 +81,7 @@ def seconds(tr: object) -> float:
 
 
 def as_matrix(series: ArrayLike) -> NDArray[np.float64]:
+    """Return a copy of a series in double precision, with NaN where it is masked."""
     try:
         if np.iscomplexobj(series):
             raise TypeError
@@ -113,13 +118,8 @@ def _zeroed_at(outliers: NDArray[np.bool_], values: NDArray[np.float64]) -> NDAr
     return restored
 
 
-LEAST_WINDOW_VOLUMES = 3
-#: A window is dropped when censoring leaves less than this share of its volumes.
-LEAST_KEPT_SHARE = 0.5
-
-
 def window_volumes(tr: float, window: float, step: float) -> tuple[int, int]:
-    """The window and the step in volumes, from seconds."""
+    """Return the window and the step in volumes, from seconds."""
     width = round(window / tr)
     if width < LEAST_WINDOW_VOLUMES:
         raise InputError(
@@ -132,7 +132,7 @@ def window_volumes(tr: float, window: float, step: float) -> tuple[int, int]:
 def window_starts(
     kept_volumes: NDArray[np.bool_], width: int, stride: int, seams: Sequence[int] = ()
 ) -> NDArray[np.int64]:
-    """The first volumes of the whole windows that lie within a run and keep enough volumes."""
+    """Return the first volume of each window that lies within a run and keeps enough volumes."""
     runs = pairwise([0, *seams, len(kept_volumes)])
     starts = np.concatenate([np.arange(a, b - width + 1, stride, dtype=np.int64) for a, b in runs])
     running = np.concatenate([[0], np.cumsum(kept_volumes)])

@@ -18,7 +18,7 @@ from feddose.study import limits
 from feddose.study.cells import NUMBERS, number
 from feddose.study.files import decode, read_bytes
 from feddose.study.scans.labels import without_hash
-from feddose.study.scans.readers.raw import after
+from feddose.study.scans.readers.raw import rows_after
 from feddose.study.tables.sheets import Sheet, read_sheet
 
 #: The BIDS entities that tell one acquisition from another. The rest describe processing.
@@ -37,7 +37,11 @@ _FD = "framewise_displacement"
 
 @dataclass
 class Companions:
-    """``facts`` is keyed by the participants table's column names."""
+    """What the files beside a scan say of it.
+
+    ``trs`` pairs a TR in seconds with its source, and ``facts`` is keyed by the participants
+    table's column names.
+    """
 
     trs: list[tuple[float, str]] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
@@ -48,14 +52,16 @@ class Companions:
 
 
 def entities(name: str) -> dict[str, str]:
+    """Return the BIDS entities in a file's name, such as ``{"sub": "01", "run": "2"}``."""
     return dict(_ENTITY.findall(name))
 
 
 def acquisition(name: str) -> set[tuple[str, str]]:
+    """Return the entities in a file's name that tell one acquisition from another."""
     return {pair for pair in entities(name).items() if pair[0] in ACQUISITION}
 
 
-def _own_sidecar(scan: Path) -> Path:
+def _sidecar_of(scan: Path) -> Path:
     return scan.with_name(re.sub(r"(\.ptseries|\.pconn)?\.\w+(\.gz)?$", "", scan.name) + ".json")
 
 
@@ -66,58 +72,62 @@ class Sidecars:
         self._listings: dict[Path, dict[str | None, list[str]]] = {}
 
     def files(self, scan: Path) -> list[Path]:
-        """All that ``read`` and ``run_lengths`` may open."""
-        own = _own_sidecar(scan)
-        return [own] * os.path.lexists(own) + [
+        """Return all that ``read`` and ``run_lengths`` may open."""
+        sidecar = _sidecar_of(scan)
+        return [sidecar] * os.path.lexists(sidecar) + [
             *map(scan.with_name, sorted(self._same_person(scan)))
         ]
 
     def read(self, scan: Path) -> Companions:
-        found = Companions()
-        own = _own_sidecar(scan)
+        """Read a scan's sidecars, and find its outliers.
+
+        The most alike file outranks the others.
+        """
+        companions = Companions()
+        sidecar = _sidecar_of(scan)
         related = self._related(scan)
-        described = [path for path in related if path.suffix == ".json" and path != own]
-        for path in [own] * os.path.lexists(own) + described:
+        described = [path for path in related if path.suffix == ".json" and path != sidecar]
+        for path in [sidecar] * os.path.lexists(sidecar) + described:
             fields = read_json(path)
-            if not found.trs and (tr := _tr(fields, scan)):
-                found.trs.append((tr, path.name))
-            found.facts = _facts(fields) | found.facts
-            if path == own or entities(path.name).items() <= entities(scan.name).items():
-                _add_timing(found, fields)
+            if not companions.trs and (tr := _tr(fields, scan)):
+                companions.trs.append((tr, path.name))
+            companions.facts = _facts(fields) | companions.facts
+            if path == sidecar or entities(path.name).items() <= entities(scan.name).items():
+                _add_timing(companions, fields)
         for path in related:
             if acquisition(path.name) != acquisition(scan.name):
                 continue
             if path.name.endswith("_outliers.tsv"):
-                found.outliers = found.outliers or path
+                companions.outliers = companions.outliers or path
             elif path.name.endswith("_motion.tsv") and (fd := mean_displacement(path)) is not None:
-                found.facts.setdefault("mean_fd", fd)
-        return found
+                companions.facts.setdefault("mean_fd", fd)
+        return companions
 
     def run_lengths(self, scan: Path) -> list[int]:
-        """The lengths of the runs beside a scan that has no run number, as XCP-D's joined one."""
-        own = acquisition(scan.name)
+        """Return the lengths of the runs beside a scan without a run number, which joins them."""
+        acquired = acquisition(scan.name)
         runs = {
             frozenset(acquisition(name)): name
             for name in self._same_person(scan)
             if name.endswith(("_outliers.tsv", "_motion.tsv"))
-            and own < acquisition(name)
-            and {key for key, _ in acquisition(name) - own} <= {"run", "dir"}
+            and acquired < acquisition(name)
+            and {key for key, _ in acquisition(name) - acquired} <= {"run", "dir"}
         }
         names = sorted(runs.values(), key=_joining_order) if len(runs) > 1 else []
         return [len(_motion_table(scan.with_name(name))[0].rows) for name in names]
 
     def _related(self, scan: Path) -> list[Path]:
-        """Files of the same acquisition in the scan's folder, the most alike first."""
-        own = entities(scan.name)
+        """Return files of the same acquisition in the scan's folder, the most alike first."""
+        in_name = entities(scan.name)
         names = self._same_person(scan)
         related = [name for name in names if acquisition(name) <= acquisition(scan.name)]
-        related.sort(key=lambda name: (-len(entities(name).items() & own.items()), name))
+        related.sort(key=lambda name: (-len(entities(name).items() & in_name.items()), name))
         return [scan.with_name(name) for name in related]
 
     def _same_person(self, scan: Path) -> list[str]:
-        """The companions in the scan's folder, without those of XCP-D's other settings."""
-        own = entities(scan.name)
-        if "sub" not in own:
+        """Return the companions in the scan's folder, without those of XCP-D's other settings."""
+        in_name = entities(scan.name)
+        if "sub" not in in_name:
             return []
         if scan.parent not in self._listings:
             listing = defaultdict(list)
@@ -125,24 +135,25 @@ class Sidecars:
                 if path.name.endswith(_COMPANIONS) and not path.name.startswith("."):
                     listing[entities(path.name).get("sub")].append(path.name)
             self._listings[scan.parent] = listing
-        names = self._listings[scan.parent].get(own["sub"], [])
-        if "hash" not in own:
+        names = self._listings[scan.parent].get(in_name["sub"], [])
+        if "hash" not in in_name:
             return names
-        return [name for name in names if entities(name).get("hash") in (None, own["hash"])]
+        return [name for name in names if entities(name).get("hash") in (None, in_name["hash"])]
 
 
 def _joining_order(name: str) -> tuple[float, str]:
-    """XCP-D joins by the run's number, and then by direction."""
-    own = entities(name)
-    return number(own.get("run", "")) or 0, own.get("dir", "none")
+    """Return the key by which XCP-D joins runs: their number, and then their direction."""
+    in_name = entities(name)
+    return number(in_name.get("run", "")) or 0, in_name.get("dir", "none")
 
 
-def _add_timing(found: Companions, fields: dict[str, Any]) -> None:
+def _add_timing(companions: Companions, fields: dict[str, Any]) -> None:
+    """Note whether a sidecar says that volumes were scrubbed, or that runs were joined."""
     if _real(scrubbed := fields.get("NumberOfVolumesDiscardedByMotionScrubbing")):
-        found.scrubbed = found.scrubbed or int(scrubbed)
+        companions.scrubbed = companions.scrubbed or int(scrubbed)
     if isinstance(sources := fields.get("Sources"), list):
         runs = {entities(str(source)).get("run") for source in sources} - {None}
-        found.joins_runs |= len(runs) > 1
+        companions.joins_runs |= len(runs) > 1
 
 
 def _real(value: object) -> TypeGuard[float]:
@@ -150,7 +161,7 @@ def _real(value: object) -> TypeGuard[float]:
 
 
 def _facts(fields: dict[str, Any]) -> dict[str, Any]:
-    """What a sidecar says of motion and the scanner, where it is in BIDS's units."""
+    """Return what a sidecar says of motion and the scanner, where it is in BIDS's units."""
     facts: dict[str, Any] = {
         key: float(value)
         for name, key in _FACTS.items()
@@ -164,6 +175,7 @@ def _facts(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return a sidecar's fields, or none if it holds no JSON object."""
     with at(f"its sidecar {path.name}"):
         text = decode(read_bytes(path, limits.SETTINGS_BYTES))
         try:
@@ -174,6 +186,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _tr(fields: dict[str, Any], scan: Path) -> float | None:
+    """Return the TR in seconds, under any of the names that pipelines give it."""
     if _real(stated := fields.get("RepetitionTime")):
         return float(stated)
     if isinstance(stated, str):
@@ -186,7 +199,7 @@ def _tr(fields: dict[str, Any], scan: Path) -> float | None:
 
 
 def _motion_table(path: Path, *others: str) -> tuple[Sheet, int | None]:
-    """A table with a row for each volume, and its column of displacement or of ``others``."""
+    """Read a table of volumes, and find its column of displacement or of ``others``."""
     sheet = read_sheet(path, [_FD, f"{_FD}_hash-{entities(path.name).get('hash')}", *others])
     refuse(sheet.problems[:1])
     hashed = [name for name in sheet.header if without_hash(name) == _FD]
@@ -194,14 +207,14 @@ def _motion_table(path: Path, *others: str) -> tuple[Sheet, int | None]:
 
 
 def mean_displacement(path: Path) -> float | None:
-    """The mean framewise displacement in a table of motion or confounds."""
+    """Return the mean framewise displacement in a table of motion or confounds, in millimetres."""
     sheet, place = _motion_table(path)
     values = [] if place is None else [v for v in map(number, sheet.column(place)) if v is not None]
     return math.fsum(values) / len(values) if values else None
 
 
 def read_outliers(path: Path) -> tuple[NDArray[np.bool_], tuple[int, ...]]:
-    """A column with 1 at each censored volume, as XCP-D writes, and the seams of a run column."""
+    """Read a column with 1 at each censored volume, as XCP-D writes, and a run column's seams."""
     sheet, place = _motion_table(path, "outlier")
     if place is None and len(sheet.header) != 1:
         raise InputError(f"{path}: it has several columns. Name the one of 0s and 1s outlier.")
@@ -220,4 +233,4 @@ def read_outliers(path: Path) -> tuple[NDArray[np.bool_], tuple[int, ...]]:
             "Swap the 0s and 1s, or confirm them with the header outlier."
         )
     runs = np.array([] if (column := sheet.find("run")) is None else sheet.column(column))
-    return np.array(flags, dtype=bool), after(runs[1:] != runs[:-1])
+    return np.array(flags, dtype=bool), rows_after(runs[1:] != runs[:-1])

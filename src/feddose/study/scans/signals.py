@@ -15,6 +15,7 @@ _REMOVE = "Take what is no region out of the series and the region table."
 #: Fewer volumes than this show nothing, and so many rows and columns show enough.
 _LEAST_VOLUMES = 20
 _ENOUGH = 40
+#: A column that stays the same in this share of its steps is a marker.
 _MOSTLY = 0.9
 #: A column that follows the mean of the others this closely is the global signal.
 _GLOBAL = 0.985
@@ -22,8 +23,8 @@ _GLOBAL = 0.985
 _JUMP = 4.0
 
 
-def doubts(scan: Scan, names: Sequence[object]) -> list[str]:
-    """What is unlike brain signals in a scan, whose columns have these names."""
+def signal_notes(scan: Scan, names: Sequence[object]) -> list[str]:
+    """Return what is unlike brain signals in a scan, whose columns have these names."""
     values = scan.series if scan.kept_volumes.all() else scan.series[scan.kept_volumes]
     present = np.flatnonzero(scan.present_regions)
     if len(values) < _LEAST_VOLUMES or len(present) < 2:
@@ -36,26 +37,26 @@ def doubts(scan: Scan, names: Sequence[object]) -> list[str]:
         "the global signal": _global_signal(thinned),
         "a copy of another column": _copies(thinned) & ~still,
     }
-    found = [
+    notes = [
         f"it has what looks like {what} under {some((names[at] for at in present[marked]), 3)}. "
         + _REMOVE
         for what, marked in signs.items()
         if marked.any()
     ]
-    if motion := not_brain(values):
-        found.append(f"{motion}. Name the file of the regions' signals, without these.")
+    if motion := head_motion_sign(values):
+        notes.append(f"{motion}. Name the file of the regions' signals, without these.")
     if len(present) >= _LEAST_VOLUMES and _is_smoother_across(values[:_ENOUGH, :_ENOUGH]):
-        found.append(
+        notes.append(
             "it is smoother from region to region than over time, so it may be transposed. "
             "Give volumes x regions."
         )
     if not scan.seams and _jumps(values):
-        found.append(f"its level jumps as if two runs were joined. {SEAMS_FIX}")
-    return found
+        notes.append(f"its level jumps as if two runs were joined. {SEAMS_FIX}")
+    return notes
 
 
-def not_brain(values: NDArray[np.float64]) -> str | None:
-    """Why volumes x columns look like head motion, if they do, whatever their names."""
+def head_motion_sign(values: NDArray[np.float64]) -> str | None:
+    """Say why volumes x columns look like head motion, if they do, whatever their names."""
     if values.shape[1] < 6 or len(values) < _LEAST_VOLUMES:
         return None
     for end, six in ("first", values[:, :6]), ("last", values[:, -6:]):
@@ -66,7 +67,10 @@ def not_brain(values: NDArray[np.float64]) -> str | None:
 
 
 def _is_motion(six: NDArray[np.float64]) -> bool:
-    """Three shifts and three turns: small, and either in two units or wandering from a start."""
+    """Return whether six columns look like three shifts and three turns.
+
+    Those are small, and either in two units or wandering from a start.
+    """
     if not np.abs(six).max() < 20:
         return False
     spread = six.std(axis=0)
@@ -81,18 +85,19 @@ def _is_motion(six: NDArray[np.float64]) -> bool:
 
 
 def _global_signal(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Mark the columns that follow the sum of the others far more closely than most do."""
     centred = values - values.mean(axis=0)
     centred /= np.abs(centred).max()
     total = centred.sum(axis=1)
-    own, shared = np.einsum("tn,tn->n", centred, centred), total @ centred
-    others = (total @ total - 2 * shared + own).clip(0)
-    likeness = (shared - own) / (np.sqrt(own * others) + 1e-30)
-    stands_out = len(own) >= 5 and likeness.mean() < 0.85
+    power, shared = np.einsum("tn,tn->n", centred, centred), total @ centred
+    others = (total @ total - 2 * shared + power).clip(0)
+    likeness = (shared - power) / (np.sqrt(power * others) + 1e-30)
+    stands_out = len(power) >= 5 and likeness.mean() < 0.85
     return np.asarray((likeness > _GLOBAL) & stands_out)
 
 
 def _copies(values: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Each column that repeats an earlier one, as when one hemisphere stands in for both."""
+    """Mark each column that repeats an earlier one, as when one hemisphere stands in for both."""
     if len(np.unique(values.sum(axis=0))) == values.shape[1]:
         return np.zeros(values.shape[1], dtype=bool)
     firsts: dict[bytes, int] = {}
@@ -106,6 +111,7 @@ def _is_smoother_across(values: NDArray[np.float64]) -> bool:
 
 
 def _jumps(values: NDArray[np.float64]) -> bool:
+    """Return whether most regions change their level at one volume, as at the seam of two runs."""
     few = values[:, :: max(1, values.shape[1] // 12)]
     steps = np.abs(few[1:] - few[:-1]).sum(axis=1)
     at = int(steps.argmax()) + 1

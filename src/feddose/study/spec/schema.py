@@ -25,11 +25,10 @@ ColumnKind: TypeAlias = Literal["number", "factor"]
 #: What a scan's file holds.
 Kind: TypeAlias = Literal["series", "correlation", "fisher-z"]
 
-
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
-def _require_apart(**groups: tuple[str, ...]) -> None:
+def _require_disjoint(**groups: tuple[str, ...]) -> None:
     owners: dict[str, str] = {}
     for group, codes in groups.items():
         for item in codes:
@@ -84,8 +83,8 @@ class Diagnosis(Table):
     exclude: Codes = ()
 
     @model_validator(mode="after")
-    def _apart(self) -> Self:
-        _require_apart(case=self.case, control=self.control, exclude=self.exclude)
+    def _disjoint(self) -> Self:
+        _require_disjoint(case=self.case, control=self.control, exclude=self.exclude)
         return self
 
 
@@ -101,8 +100,8 @@ class Sex(Table):
     unknown: Codes = ()
 
     @model_validator(mode="after")
-    def _apart(self) -> Self:
-        _require_apart(female=self.female, male=self.male, unknown=self.unknown)
+    def _disjoint(self) -> Self:
+        _require_disjoint(female=self.female, male=self.male, unknown=self.unknown)
         return self
 
 
@@ -135,6 +134,7 @@ class Units(Table):
 
 
 def _for_every_file(given: object) -> object:
+    """Take one value for a table whose only key, ``*``, matches everything."""
     return given if isinstance(given, dict) else {"*": given}
 
 
@@ -161,6 +161,7 @@ class Scans(Table):
     variable: Text | None = None
 
     def kind_at(self, site: str) -> Kind:
+        """Return what a site's files hold."""
         kinds = {code(key): kind for key, kind in self.kind.items()}
         return kinds.get(code(site), kinds.get("*", "series"))
 
@@ -183,7 +184,7 @@ class Scans(Table):
 
 
 def selected_places(select: str) -> list[int]:
-    """The places, from 0, of the columns that ``"1-90, 117"`` counts from 1."""
+    """Return the places, from 0, of the columns that ``"1-90, 117"`` counts from 1."""
     places: set[int] = set()
     for part in select.split(","):
         span = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)

@@ -1,4 +1,8 @@
-"""The settings that every site of a consortium shares. They hold no path."""
+"""The settings that every site of a consortium shares. They hold no path.
+
+The values that they are made of come first: the two groups' names, a selection's conditions, and
+subgroups. The tables of the study file follow.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,12 +22,33 @@ from feddose.core.options import Table, Word
 from feddose.core.wording import counted
 from feddose.study.cells import is_missing, number, tidy
 
+#: Codes that say nothing of who a group is.
 _NO_NAMES = {"yes", "no", "true", "false", "case", "cases", "control", "controls"}
 _LONGEST_NAME = 30
 
+#: A column has at most so many subgroups.
+MOST_GROUPS = 20
+
+#: Each operator, as it is typed in R, Python, SQL, MATLAB, SAS and prose.
+_OPERATORS = {
+    spelling: spellings.split()[0]
+    for spellings in ("= == ===", "!= !== <> ~= ^= ≠", "<= ≤", ">= ≥", "<", ">")
+    for spelling in spellings.split()
+}
+_OPERATOR = re.compile("|".join(map(re.escape, sorted(_OPERATORS, key=len, reverse=True))))
+_QUOTED = re.compile("([\"'`\u2018\u201c])(.+)[\"'`\u2019\u201d]")
+
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0, le=1000)]
+Bound = Annotated[float, Field(ge=-1e12, le=1e12)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Rounds = Annotated[int, Field(ge=1, le=1000)]
+Epochs = Annotated[int, Field(ge=1, le=100)]
+Rank = Annotated[int, Field(ge=1, le=2000)]
+
 
 def name_among(codes: Sequence[str]) -> str | None:
-    """From a group's codes under ``[diagnosis]``. A code such as 1, Y or yes names nothing."""
+    """Return a group's name from its codes under ``[diagnosis]``. 1, Y or yes names nothing."""
     words = {
         text.casefold(): text
         for text in map(str.strip, reversed(codes))
@@ -39,7 +64,7 @@ def _people(name: str) -> str:
 
 
 class Groups(NamedTuple):
-    """In the order of the labels, 0 and 1."""
+    """What a study calls its controls and its cases, in the order of the labels, 0 and 1."""
 
     control: str = "control"
     case: str = "case"
@@ -50,36 +75,25 @@ class Groups(NamedTuple):
 
     @property
     def cases(self) -> str:
-        """``cases``, or ``the ASD group``."""
+        """The cases within a sentence: ``cases``, or ``the ASD group``."""
         return _people(self.case)
 
     @property
     def titles(self) -> tuple[str, ...]:
-        """For a column's heading, or a legend."""
+        """The two names for a column's heading, or a legend."""
         return tuple(f"{name.title()}s" if name in Groups() else name for name in self)
 
     def counted(self, controls: float, cases: float) -> str:
-        """``12 in the ASD group and 14 controls``."""
+        """Word two counts, as in ``12 in the ASD group and 14 controls``."""
         return " and ".join(
             counted(round(count), name) if name in Groups() else f"{count:,.0f} in {_people(name)}"
             for name, count in ((self.case, cases), (self.control, controls))
         )
 
 
-MOST_GROUPS = 20
-
-
-#: Each operator, as it is typed in R, Python, SQL, MATLAB, SAS and prose.
-_OPERATORS = {
-    spelling: spellings.split()[0]
-    for spellings in ("= == ===", "!= !== <> ~= ^= ≠", "<= ≤", ">= ≥", "<", ">")
-    for spelling in spellings.split()
-}
-_OPERATOR = re.compile("|".join(map(re.escape, sorted(_OPERATORS, key=len, reverse=True))))
-_QUOTED = re.compile("([\"'`\u2018\u201c])(.+)[\"'`\u2019\u201d]")
-
-
 class Clause(NamedTuple):
+    """The three parts of a condition such as ``age<18``."""
+
     column: str
     operator: str
     value: str
@@ -105,7 +119,7 @@ def comparison(condition: str, headings: Collection[str] = ()) -> Clause:
 
 
 def _condition(text: str) -> str:
-    """The text stays as it was typed, since a plan's hash covers it."""
+    """Check a condition. Its text stays as it was typed, since a plan's hash covers it."""
     if not all(comparison(text)) and not all(map(str.strip, text.partition("="))):
         raise ValueError(
             "write COLUMN=VALUE, or compare with !=, <, <=, > or >=, as in sex=F or 'age<18'. A "
@@ -117,7 +131,12 @@ def _condition(text: str) -> str:
 Condition = Annotated[Word, AfterValidator(_condition)]
 
 
+def _is_rising(edges: tuple[float, ...]) -> bool:
+    return all(earlier < later for earlier, later in pairwise(edges))
+
+
 def band_names(edges: tuple[float, ...]) -> list[str]:
+    """Name the bands that rising ``edges`` divide a number into."""
     between = [f"{low:g} to under {high:g}" for low, high in pairwise(edges)]
     return [f"under {edges[0]:g}", *between, f"{edges[-1]:g} and over"]
 
@@ -142,22 +161,13 @@ class Subgroups(BaseModel):
     def _one_kind(self) -> Self:
         if self.values and self.cuts:
             raise ValueError("give values or cuts, not both")
-        if any(later <= earlier for earlier, later in pairwise(self.cuts)):
+        if not _is_rising(self.cuts):
             raise ValueError("list the cuts in rising order, such as [85, 115]")
         return self
 
     def names(self) -> list[str]:
-        """Empty until the groups are spelled out."""
+        """Return the groups' names. There are none until the groups are spelled out."""
         return band_names(self.cuts) if self.cuts else list(self.values)
-
-
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0, le=1000)]
-Bound = Annotated[float, Field(ge=-1e12, le=1e12)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Rounds = Annotated[int, Field(ge=1, le=1000)]
-Epochs = Annotated[int, Field(ge=1, le=100)]
-Rank = Annotated[int, Field(ge=1, le=2000)]
 
 
 class ConnectivitySettings(Table):
@@ -284,7 +294,7 @@ class ReportingSettings(Table):
     @field_validator("age_bands")
     @classmethod
     def _rising(cls, edges: tuple[float, ...]) -> tuple[float, ...]:
-        if any(later <= earlier for earlier, later in pairwise(edges)):
+        if not _is_rising(edges):
             raise ValueError("list the ages in rising order, such as [12, 18]")
         return edges
 
@@ -341,11 +351,11 @@ class Settings(Table):
 
     @property
     def aim(self) -> str:
-        """Completes "a model that ..."."""
+        """The words that complete "a model that ..."."""
         column, groups = self.outcome.column, self.reporting.groups
         return f"predicts {column}" if column else f"tells {groups.cases} from {groups.controls}"
 
     def named_columns(self) -> list[str]:
-        """Those whose cells weight or divide a sum."""
+        """Return the columns whose cells weight or divide a sum."""
         groups = (each.column for each in self.reporting.subgroups)
         return [*filter(None, [self.outcome.column]), *self.analysis.adjust_for, *groups]

@@ -30,7 +30,7 @@ class _WholeFile(SiteSchema, Settings):
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """The tables in ``text``, in time that grows with its length alone, or an ``InputError``."""
+    """Return the tables in ``text``, in time that grows with its length alone."""
     # tomllib's time and memory grow with the square of a key's parts.
     if deep := _DEEP_KEY.search(text):
         line = text.count("\n", 0, deep.start()) + 1
@@ -51,15 +51,17 @@ def parse_toml(text: str) -> dict[str, Any]:
 def parse_settings(
     tables: Mapping[str, Any], overrides: Overrides = (), *, source: str
 ) -> Settings:
-    """The shared settings in ``tables``. ``source`` names their origin in errors."""
+    """Return the shared settings in ``tables``. ``source`` names their origin in errors."""
     return _validate(Settings, tables, overrides, source)
 
 
 def parse_table(model: type[Model], table: Mapping[str, Any], *, source: str) -> Model:
+    """Validate a table as ``model``. ``source`` names its origin in errors."""
     return _validate(model, table, (), source)
 
 
 def read_study_file(path: Path, overrides: Overrides) -> tuple[SiteSchema, Settings]:
+    """Return a site's own part of a study file, and the settings that sites share."""
     with at(path):
         if path.is_dir():
             raise InputError("it is a folder. Name the study file, usually study.toml.")
@@ -93,7 +95,7 @@ def read_study_file(path: Path, overrides: Overrides) -> tuple[SiteSchema, Setti
 
 
 def outcome_overrides(column: str | None) -> list[Setting]:
-    """``--outcome`` goes before the other overrides, which may give its range."""
+    """Return ``--outcome`` as an override. It goes before the others, which may give its range."""
     return [] if column is None else [Setting("outcome.column", column)]
 
 
@@ -143,6 +145,7 @@ def _validate(
 
 
 def _keys(model: type[BaseModel]) -> list[str]:
+    """Return the dotted keys of a table and of the tables within it."""
     keys = []
     for name, field in model.model_fields.items():
         keys.append(name)
@@ -152,6 +155,7 @@ def _keys(model: type[BaseModel]) -> list[str]:
 
 
 def _word(model: type[BaseModel], key: str, detail: Mapping[str, Any]) -> str:
+    """Word one of pydantic's errors, and say where an unknown key belongs."""
     if detail["type"] == "missing":
         return f'{key} is missing. Add {key} = "..." above the first [table].'
     if detail["type"] == "model_type":

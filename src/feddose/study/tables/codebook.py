@@ -20,7 +20,10 @@ _NDA_AGE = "interviewage"
 
 @dataclass(frozen=True)
 class Codebook:
-    """``entries`` are the sidecar's, and ``descriptions`` the row's. Both go by ``column_key``."""
+    """The descriptions of a table's columns, by ``column_key``.
+
+    ``entries`` are the sidecar's, and ``descriptions`` are those in the table's first row.
+    """
 
     sidecar: str
     entries: dict[str, dict[str, Any]]
@@ -28,7 +31,7 @@ class Codebook:
     warnings: tuple[str, ...]
 
     def levels(self, heading: str) -> dict[str, str]:
-        """Each code's description, which BIDS gives as text or within an object."""
+        """Return each code's description, which BIDS gives as text or within an object."""
         levels = self.entries.get(column_key(heading), {}).get("Levels")
         return {
             key: str(level.get("Description") if isinstance(level, dict) else level)
@@ -36,15 +39,16 @@ class Codebook:
         }
 
     def stated_unit(self, heading: str) -> str | None:
+        """Return the sidecar's ``Units`` of a column, as they are spelt there."""
         return str(self.entries.get(column_key(heading), {}).get("Units") or "")[:60] or None
 
     def unit(self, role: str, heading: str, warnings: list[str]) -> tuple[str, str] | None:
-        """The unit of the standard column ``role``, if anything states one, and what does."""
+        """Return the unit of the standard column ``role`` and what states it, if anything does."""
         key = column_key(heading)
         entry = self.entries.get(key, {})
         stated = str(entry.get("Units") or "")
         words = _words(heading)
-        found = {
+        words_by_source = {
             f"{self.sidecar}'s Units": [word for word in _words(stated) if len(word) > 1]
             + [stated],
             f"{self.sidecar}'s Description": _after_in(str(entry.get("Description"))),
@@ -58,7 +62,7 @@ class Codebook:
             "NDA's dictionary": ["months"] * (key == _NDA_AGE),
         }
         units: dict[str, str] = {}
-        for source, candidates in found.items():
+        for source, candidates in words_by_source.items():
             for unit in filter(None, (unit_named(role, word) for word in candidates)):
                 units.setdefault(unit, source)
         if len(units) > 1:
@@ -80,14 +84,14 @@ def _words(text: str) -> list[str]:
 
 
 def _after_in(text: str) -> list[str]:
-    """The words that a sentence offers as a unit: "in months", "(months)" and "Months of age"."""
-    found = re.findall(r"\bin (\w+)|\((\w+)\)|^(\w+) of\b", text[:1000], re.IGNORECASE)
-    words = map("".join, found)
+    """Return the words offered as a unit, as in "in months", "(months)" or "Months of age"."""
+    matches = re.findall(r"\bin (\w+)|\((\w+)\)|^(\w+) of\b", text[:1000], re.IGNORECASE)
+    words = map("".join, matches)
     return [word for word in words if word.casefold() not in ("day", "week", "month", "year")]
 
 
 def read_codebook(sheet: Sheet, id_place: int) -> tuple[Sheet, Codebook]:
-    """The table without any row of descriptions, and what it says of its columns."""
+    """Return the table without any row of descriptions, and what it says of its columns."""
     descriptions: dict[str, str] = {}
     if len(sheet.rows) > 1 and _describes(first := sheet.rows[0], sheet, id_place):
         cells = first.cells
@@ -114,7 +118,7 @@ def read_codebook(sheet: Sheet, id_place: int) -> tuple[Sheet, Codebook]:
 
 
 def _describes(first: Row, sheet: Sheet, id_place: int) -> bool:
-    """Whether a row is phrases, with no number, and with no id or code like those below it."""
+    """Return whether a row is phrases, with no number, and no id or code like those below."""
     below = [row.cells for row in sheet.rows if row.cells != first.cells]
     filled = [(place, cell) for place, cell in enumerate(first.cells) if cell]
     phrases = [" " in cell or cell == sheet.header[place] for place, cell in filled]

@@ -19,15 +19,15 @@ CHOOSE_A_VISIT = 'Choose a visit with --only, or with visit = { COLUMN = "VALUE"
 
 
 def find_column(asked: str, meanings: Mapping[str, ColumnMeaning]) -> ColumnMeaning:
-    """By its standard name or the table's own heading, in any letter case and punctuation."""
-    own, key = meanings.values(), column_key(asked)
-    for found in (
-        [each for each in own if each.name == asked],
-        [each for each in own if column_key(each.name) == key],
-        [each for each in own if column_key(each.heading) == key][:1],
+    """Find a column by its standard name or its heading, in any letter case and punctuation."""
+    columns, key = meanings.values(), column_key(asked)
+    for fitting in (
+        [each for each in columns if each.name == asked],
+        [each for each in columns if column_key(each.name) == key],
+        [each for each in columns if column_key(each.heading) == key][:1],
     ):
-        if len(found) == 1:
-            meaning = found[0]
+        if len(fitting) == 1:
+            meaning = fitting[0]
             if meaning.converted and key != column_key(meaning.name):
                 raise InputError(
                     f"The column {quote(asked)} is converted to {meaning.unit}. Call it "
@@ -51,14 +51,15 @@ def _meaning(rows: Sequence[Participant], asked: str) -> ColumnMeaning:
 
 
 def cell(row: Participant, name: str) -> str | None:
-    """A row's text under a column's own ``name``, or ``None`` for a missing value."""
+    """Return a row's text under a column's own ``name``, or ``None`` for a missing value."""
     if name in _UNDERSTOOD:
-        return None if (own := getattr(row, name)) is None else str(own)
+        return None if (value := getattr(row, name)) is None else str(value)
     text = row.columns.get(name)
     return None if text is None or (name not in row.meanings and is_missing(text)) else text
 
 
 def cells(rows: Sequence[Participant], column: str) -> list[str | None]:
+    """Return each row's text in a column, or ``None`` for a missing value."""
     name = _meaning(rows, column).name
     return [cell(row, name) for row in rows]
 
@@ -68,8 +69,10 @@ def _filled(rows: Iterable[Participant], name: str) -> list[str]:
 
 
 def require_one_row(meaning: ColumnMeaning, rows: Iterable[Participant]) -> None:
-    """Where several rows share a scan and disagree, nothing says which is the scan's."""
-    said = {row.participant_id: own for row in rows if (own := row.differing.get(meaning.name))}
+    """Refuse a column in which the rows that share a scan disagree."""
+    said = {
+        row.participant_id: values for row in rows if (values := row.differing.get(meaning.name))
+    }
     if said:
         person, texts = min(said.items())
         raise InputError(
@@ -81,6 +84,7 @@ def require_one_row(meaning: ColumnMeaning, rows: Iterable[Participant]) -> None
 
 
 def require_numbers(meaning: ColumnMeaning, texts: Iterable[str]) -> None:
+    """Refuse a column that is a declared factor, or whose ``texts`` are not all numbers."""
     if meaning.declared_factor:
         raise InputError(
             f"The study file makes {quote(meaning.heading)} a factor, and numbers are needed here."
@@ -104,37 +108,46 @@ class Column:
 
     @classmethod
     def of(cls, people: Sequence[Sequence[Participant]], asked: str) -> "Column":
-        """From the rows of each person's scans."""
-        rows = [row for own in people for row in own]
+        """Return the column that is ``asked`` for, from the rows of each person's scans."""
+        rows = [row for person_rows in people for row in person_rows]
         meaning = _meaning(rows, asked)
         require_one_row(meaning, rows)
-        ids = tuple(own[0].participant_id for own in people)
-        return cls(meaning, ids, tuple(tuple(_filled(own, meaning.name)) for own in people))
+        ids = tuple(person_rows[0].participant_id for person_rows in people)
+        return cls(
+            meaning, ids, tuple(tuple(_filled(person_rows, meaning.name)) for person_rows in people)
+        )
 
     def numbers(self) -> NDArray[np.float64]:
-        """NaN for a missing value. A person's scans are averaged, and so are their numbers."""
-        require_numbers(self.meaning, (text for own in self.texts for text in own))
-        values = ([number(text) or 0.0 for text in own] or [np.nan] for own in self.texts)
+        """Return each person's number, or NaN.
+
+        Their scans are averaged, and so are their numbers.
+        """
+        require_numbers(self.meaning, (text for texts in self.texts for text in texts))
+        values = ([number(text) or 0.0 for text in texts] or [np.nan] for texts in self.texts)
         # An exact mean, so that equal runs leave a person tied with their equals.
-        means = [own[0] if len(own) == 1 else statistics.mean(own) for own in values]
+        means = [runs[0] if len(runs) == 1 else statistics.mean(runs) for runs in values]
         return np.array(means, dtype=np.float64)
 
     def levels(self) -> list[str]:
-        """One spelling of each value that occurs, in the order of ``[levels]`` or else sorted."""
+        """Return one spelling of each value, in the order of ``[levels]`` or else sorted."""
         form = self.meaning.form
-        spelt = {form(text): text for text in sorted(text for own in self.texts for text in own)}
+        spelt = {
+            form(text): text for text in sorted(text for texts in self.texts for text in texts)
+        }
         declared = [level for level in self.meaning.levels if form(level) in spelt]
         return declared or sorted(spelt.values())
 
     def places(self, levels: Sequence[str]) -> NDArray[np.intp]:
-        """Each person's place among ``levels``, or -1. Nobody may have two."""
+        """Return each person's place among ``levels``, or -1. Nobody may have two."""
         form = self.meaning.form
-        forms = [{form(text) for text in own} for own in self.texts]
-        if changed := [at for at, own in enumerate(forms) if len(own) > 1]:
+        forms = [{form(text) for text in texts} for texts in self.texts]
+        if changed := [at for at, distinct in enumerate(forms) if len(distinct) > 1]:
             raise InputError(
                 f"The column {quote(self.meaning.heading)} changes between the visits of "
                 f"{counted(len(changed), 'person', 'people')}: {quote(self.ids[changed[0]])} has "
                 f"{some(dict.fromkeys(self.texts[changed[0]]), 3)}. {CHOOSE_A_VISIT}"
             )
         place = {form(level): at for at, level in enumerate(levels)}
-        return np.array([place.get(own.pop(), -1) if own else -1 for own in forms], dtype=np.intp)
+        return np.array(
+            [place.get(distinct.pop(), -1) if distinct else -1 for distinct in forms], dtype=np.intp
+        )

@@ -1,4 +1,4 @@
-"""Relatives in a participants table: the columns that look like a family's id, and doubts."""
+"""Relatives in a participants table: the columns that look like a family's id, and warnings."""
 
 import re
 from collections import defaultdict
@@ -19,8 +19,8 @@ _LARGEST_FAMILY = 20
 
 
 def family_columns(sheet: Sheet, id_place: int) -> list[str]:
-    """The headings that are named like a family's id, and whose values some people share."""
-    found = []
+    """Return the headings that are named like a family's id, and whose values some people share."""
+    headings = []
     for place, heading in enumerate(sheet.header):
         if place != id_place and _HEADING.fullmatch(column_key(heading)[:100]):
             members = defaultdict(set)
@@ -29,11 +29,12 @@ def family_columns(sheet: Sheet, id_place: int) -> list[str]:
                     members[code(row.cells[place])].add(code(row.cells[id_place]))
             sizes = sorted(map(len, members.values()))
             if len(sizes) > 2 and sizes[-1] > 1 and sizes[len(sizes) // 2] <= _LARGEST_FAMILY:
-                found.append(heading)
-    return found
+                headings.append(heading)
+    return headings
 
 
 def unused_family_warnings(sheet: Sheet, id_place: int) -> list[str]:
+    """Warn of a column that looks like a family's id, in a study that names none."""
     return [
         shareable(
             f"The column {quote(heading)} looks like a family's id, and is not used. Relatives "
@@ -46,16 +47,16 @@ def unused_family_warnings(sheet: Sheet, id_place: int) -> list[str]:
 
 
 def family_warnings(rows: Sequence[Participant]) -> list[str]:
-    """Families that no site can keep together, and ids that are too common to be a family's."""
+    """Warn of families that span sites, and of ids that are too common to be a family's."""
     members: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for row in rows:
         if row.family is not None:
             members[row.family][row.site].add(row.participant_id)
     warnings: list[str] = []
-    if apart := sorted(family for family, sites in members.items() if len(sites) > 1):
+    if spanning := sorted(family for family, sites in members.items() if len(sites) > 1):
         text = (
-            f"{counted(len(apart), 'family is', 'families are')} at two sites or more: "
-            f"{some(apart, 5)}. Relatives are kept together within a site only, so these count "
+            f"{counted(len(spanning), 'family is', 'families are')} at two sites or more: "
+            f"{some(spanning, 5)}. Relatives are kept together within a site only, so these count "
             "as strangers, and results may look better than they are. Keep each family's people "
             "of one site, and list the others under exclude.participants. If sites number their "
             "own families, put the site before each id."

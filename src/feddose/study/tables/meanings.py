@@ -31,43 +31,13 @@ from feddose.study.tables.sheets import Sheet
 
 #: As in 9, 77, 98, 555, 997, 9999 and 999.9.
 _HIGH = re.compile(r"9|77|88|9+[6-9](\.9+)?|([5-8])\2{2,}")
+#: As in -1, -77, -98, -999.9 and -1000.
 _LOW = re.compile(r"-([1-9]|([5-9])\2+|9+[5-9](\.9+)?|10{2,})")
 _NO_ANSWER = re.compile(
     r"\?+|unk(nown)?|missing|refused?( to answer)?|decline[d]?( to answer)?|do(n.?t| not) know|dk"
     r"|no (answer|response|data)|prefer not to (say|answer)|pending|n\.?d\.?"
     r"|not (available|applicable|assessed|collected|done|known|recorded|reported)"
 )
-
-
-def likely_codes(counts: Mapping[str, int], labels: Mapping[str, str]) -> list[str]:
-    """Among a column's texts, each with its rows. ``labels`` are a sidecar's, by ``code``."""
-    values = {text: value for text in counts if (value := number(text)) is not None}
-    shaped = {
-        text
-        for text, value in values.items()
-        if (_LOW if value < 0 else _HIGH).fullmatch(f"{value:.12g}")
-    }
-    # Only the unmistakable shapes are set aside at once, as 77 and 98 are also scores.
-    ordinary = [v for text, v in values.items() if text not in shaped or 0 <= v < 100]
-    while len(ordinary) > 1 and _HIGH.fullmatch(f"{max(ordinary):.12g}"):
-        ordinary.remove(max(ordinary))
-    usual = median(counts.values()) if counts else 0
-
-    def stands_apart(value: float, rows: int) -> bool:
-        low, high = min(ordinary), max(ordinary)
-        margin = (high - low) / 2
-        if value < 0:
-            # A scale from -3 to 3 has no codes.
-            depth = max((-own for own in values.values() if own >= -5), default=0)
-            on_scale = value >= -5 and high <= 2 * depth
-            return not on_scale if low >= 0 else value < low - 2 * margin - 1
-        common = value > 100 and rows >= 3 and (value > high or rows >= 5 * usual)
-        return common or value > high + max(margin, 2) or (value > 100 and value < low / 2)
-
-    found = [text for text in shaped if ordinary and stands_apart(values[text], counts[text])]
-    worded = [t for t in counts if _NO_ANSWER.fullmatch(code(labels.get(code(t), t))[:100])]
-    return sorted({*found, *worded}, key=lambda text: (values.get(text, 0), text))
-
 
 Setting = TypeVar("Setting")
 
@@ -81,6 +51,7 @@ SEX_WORDS = {
     }.items()
     for word in words.split(", ")
 }
+#: The standard columns whose every code is shown with its meaning.
 _CODED = "site", "diagnosis", "sex", "scanner_vendor"
 #: SAS exports a special missing value as one capital letter or an underscore.
 _SAS_MISSING = re.compile("[A-Z_]")
@@ -124,15 +95,8 @@ class ColumnMeaning:
     declared_factor: bool = False
 
     def form(self, text: str) -> str:
-        """What two cells must share to be one level. Version 1.10 of a factor is not 1.1."""
+        """Return what two cells must share to be one level. Version 1.10 of a factor is not 1.1."""
         return code(text) if self.declared_factor else value_key(text)
-
-
-def kind_of(texts: Collection[str]) -> ColumnKind:
-    """Of a column's different values. A few words among many numbers are slips, and no levels."""
-    numbers = sum(number(text) is not None for text in texts)
-    words = len(texts) - numbers
-    return "number" if numbers > (max(words, MOST_CODES) if words else 0) else "factor"
 
 
 class Meanings:
@@ -160,7 +124,9 @@ class Meanings:
             "diagnosis": {code(c): group for group, codes in schema.diagnosis for c in codes},
             "sex": {code(c): sex for sex, codes in schema.sex for c in codes},
             "site": dict.fromkeys(map(code, [*schema.exclude.sites, *schema.scans.tr]), "site"),
-        } | {name: dict.fromkeys(map(code, own), "level") for name, own in self._levels.items()}
+        } | {
+            name: dict.fromkeys(map(code, levels), "level") for name, levels in self._levels.items()
+        }
         gaps = self._by_name("gaps", schema.gaps.items())
         self._missing = {name: set(map(value_key, marks)) for name, marks in gaps.items()}
         self._sexes = SEX_WORDS | described_sexes(codebook, self._heading("sex"))
@@ -178,16 +144,17 @@ class Meanings:
         }
         self._units = {key: self._unit(key, codebook) for key in UNITS if key in places}
         self._read: dict[str, dict[str, str | None]] = {name: {} for name in places}
-        self._warn_of_doubts()
+        self._warn_of_likely_mistakes()
 
     def name_of(self, asked: str) -> str | None:
-        """The column that the study file means by a standard name or a heading."""
+        """Return the column that the study file means by a standard name or a heading."""
         place = self.places[asked] if asked in self.places else self._sheet.find(asked)
-        names = [name for name, own in self.places.items() if own == place]
+        names = [name for name, at in self.places.items() if at == place]
         return asked if asked in names else next(iter(names), None)
 
     def _by_name(self, table: str, given: Iterable[tuple[str, Setting]]) -> dict[str, Setting]:
-        found: dict[str, Setting] = {}
+        """Key one of the study file's tables by the columns' names, and note keys that fit none."""
+        by_name: dict[str, Setting] = {}
         for asked, setting in given:
             if (name := self.name_of(asked)) is None:
                 if asked not in Columns.model_fields:
@@ -195,14 +162,14 @@ class Meanings:
                         f"{table}.{asked} names a column that {self._sheet.path.name} lacks."
                         + (suggestion(asked, self._sheet.header) or " Remove it.")
                     )
-            elif name in found:
+            elif name in by_name:
                 self.problems.append(f"[{table}] names the column {quote(asked)} twice. Keep one.")
             elif table in ("types", "levels") and name not in self.others:
                 if setting != ("number" if name in NUMBERS else "factor"):
                     self.problems.append(f"{table}.{asked} cannot change a standard column.")
             else:
-                found[name] = setting
-        return found
+                by_name[name] = setting
+        return by_name
 
     def _heading(self, key: str) -> str:
         return self._sheet.header[self.places[key]] if key in self.places else ""
@@ -211,7 +178,7 @@ class Meanings:
         return self._sheet.column(self.places[key]) if key in self.places else []
 
     def _unit(self, key: str, codebook: Codebook) -> tuple[str, str]:
-        """The column's unit, and who says so."""
+        """Return the column's unit, and who says so."""
         if declared := self._declared_units.get(key):
             if not (named := unit_named(key, declared)):
                 raise InputError(f"under [units], give {key} one of {', '.join(UNITS[key])}.")
@@ -226,7 +193,7 @@ class Meanings:
         return unit, source
 
     def text(self, key: str, cell: str) -> str | None:
-        """A cell in its usual spelling, or ``None`` if missing."""
+        """Return a cell in its usual spelling, or ``None`` if missing."""
         if cell not in (known := self._read[key]):
             known[cell] = self._text(key, cell)
         return known[cell]
@@ -247,7 +214,7 @@ class Meanings:
         return self._declared_units.get(key) or self._codebook.stated_unit(self._heading(key))
 
     def mistake(self, key: str, text: str) -> str | None:
-        """How a cell of another column breaks what the study file declares of it."""
+        """Return how a cell of another column breaks what the study file declares of it."""
         if key in self._levels and code(text) not in self._codes[key]:
             return f"{key} is {quote(text)}. Correct it, or list it under [levels] or [gaps]."
         if self._types.get(key) == "number" and number(text) is None:
@@ -255,7 +222,7 @@ class Meanings:
         return None
 
     def group(self, text: str | None) -> str | None:
-        """``case``, ``control`` or ``exclude``, or ``None`` for a diagnosis in no list."""
+        """Return ``case``, ``control`` or ``exclude``, or ``None`` for a diagnosis in no list."""
         groups = self._codes["diagnosis"]
         if text is not None:
             return groups.get(code(text))
@@ -264,11 +231,11 @@ class Meanings:
         return groups.get("n/a") or groups.get("") or ("exclude" if excluded else None)
 
     def sex(self, text: str) -> str | None:
-        """``female``, ``male`` or ``unknown``, or ``None`` for a code in no list."""
+        """Return ``female``, ``male`` or ``unknown``, or ``None`` for a code in no list."""
         return self._codes["sex"].get(code(text)) or self._sexes.get(code(text))
 
     def number(self, key: str, text: str) -> float:
-        """A cell's number in the standard unit."""
+        """Return a cell's number in the standard unit."""
         try:
             return parse_number(key, text, self._units[key][0] if key in self._units else None)
         except InputError as error:
@@ -279,7 +246,7 @@ class Meanings:
             ) from None
 
     def value(self, key: str, text: str) -> object:
-        """What two cells must share to say the same."""
+        """Return what two cells must share to say the same."""
         if key in NUMBERS:
             try:
                 return self.number(key, text)
@@ -291,6 +258,7 @@ class Meanings:
         return (meaning(text) or code(text)) if meaning else text
 
     def converted(self, key: str) -> bool:
+        """Return whether a standard column is given in another unit than the standard one."""
         return key in self._units and self._units[key][0] != NUMBERS[key][2]
 
     def _texts(self, key: str) -> set[str]:
@@ -300,8 +268,8 @@ class Meanings:
         values = (self.value(key, text) for text in self._texts(key))
         return sorted({value for value in values if isinstance(value, float)})
 
-    def _warn_of_doubts(self) -> None:
-        """Readings that are lawful, and likely wrong."""
+    def _warn_of_likely_mistakes(self) -> None:
+        """Warn of readings of age, sex and site that are lawful, and likely wrong."""
         ages = self._numbers("age")
         if len(ages) > 1 and ages[-1] == 99 and ages[-2] < 75:
             self.warnings.append(
@@ -325,6 +293,7 @@ class Meanings:
         ]
 
     def describe(self, key: str) -> ColumnMeaning:
+        """Return how a column was understood."""
         heading, cells = self._heading(key), Counter(self._column(key))
         texts: Counter[str] = Counter()
         for cell, rows in cells.items():
@@ -349,7 +318,7 @@ class Meanings:
             reading = counted(len(set(map(code, texts))), "level")
         else:
             reading = "codes" if key in _CODED else "text"
-        doubtful = key in self.others or key in NUMBERS
+        may_be_misread = key in self.others or key in NUMBERS
         return ColumnMeaning(
             name=key,
             heading=heading,
@@ -361,7 +330,9 @@ class Meanings:
             unit=unit,
             converted=self.converted(key),
             levels=self._levels.get(key, ()),
-            doubts=tuple(self._doubts(key, cells, texts, labels)) if doubtful else (),
+            doubts=tuple(self._column_warnings(key, cells, texts, labels))
+            if may_be_misread
+            else (),
             declared_factor=key in self._levels or self._types.get(key) == "factor",
         )
 
@@ -372,6 +343,7 @@ class Meanings:
         return self._types.get(key) or ("factor" if listed else kind_of(texts))
 
     def _span(self, key: str, texts: Iterable[str], unit: str | None) -> str:
+        """Word the range and the unit of a column of numbers."""
         if key in NUMBERS:
             values, style = self._numbers(key), ".3g"
         else:
@@ -382,15 +354,16 @@ class Meanings:
         source = ", from {} as {} says".format(*self._units[key]) if self.converted(key) else ""
         return span + source
 
-    def _doubts(
+    def _column_warnings(
         self, key: str, cells: Counter[str], texts: Counter[str], labels: dict[str, str]
     ) -> list[str]:
-        column, doubts = f"The column {quote(self._heading(key))}", []
+        """Return the warnings for a study that uses this column."""
+        column, warnings = f"The column {quote(self._heading(key))}", []
         listed = self._codes.get(key, ())
         codes = [text for text in likely_codes(texts, labels) if code(text) not in listed]
         if codes:
             marks = ", ".join(text if text.lstrip("-").isdigit() else quote(text) for text in codes)
-            doubts.append(
+            warnings.append(
                 f"{column} has {some(codes)} in {counted(sum(texts[c] for c in codes), 'row')}. "
                 f"{LIKELY_CODES}, and are read as values. If they are "
                 f"codes, write {quote(key)} = [{marks}] under [gaps]."
@@ -398,31 +371,74 @@ class Meanings:
         words = sorted(text for text in texts if number(text) is None)
         undeclared = key in self.others and key not in self._levels and key not in self._types
         if undeclared and {*words} - {*codes} and 2 * sum(texts[w] for w in words) < texts.total():
-            doubts.append(
+            warnings.append(
                 f"{column} holds words among its numbers: {some(words, 4)}. List marks for a "
                 "missing value under [gaps], or make it a factor under [types]."
             )
         commas = sorted(text for text in texts if "," in text and number(text) is not None)
         if commas and all(map(GROUPED_DIGITS.fullmatch, commas)):
-            doubts.append(
+            warnings.append(
                 f"{column} has {quote(commas[0])}, which is read as {number(commas[0]):g}. If the "
                 "comma groups thousands, save the table without it."
             )
         unlisted = {code(cell) for cell in cells if self.text(key, cell) is None}
         if numeric := sorted(unlisted & {"-999", "-9999"} - self._missing.get(key, set())):
-            doubts += [
+            warnings += [
                 f"{column} has {some(numeric)}, read as missing. List such codes under [gaps] to "
                 "confirm that."
             ] * (key in self.others)
-        return doubts
+        return warnings
 
 
 def described_sexes(codebook: Codebook, heading: str) -> dict[str, str]:
-    """The codes whose level in the sidecar is a word for a sex."""
+    """Return the codes whose level in the sidecar is a word for a sex."""
     levels = codebook.levels(heading)
     return {code(c): SEX_WORDS[code(word)] for c, word in levels.items() if code(word) in SEX_WORDS}
 
 
 def _person(participant_id: str) -> str:
-    """``7.0`` is a spreadsheet's ``7``, but ``07`` may be someone else."""
+    """Return an id's form: ``7.0`` is a spreadsheet's ``7``, but ``07`` may be someone else."""
     return re.sub(r"^(\d+)\.0+$", r"\1", " ".join(participant_id.casefold().split()))
+
+
+def kind_of(texts: Collection[str]) -> ColumnKind:
+    """Return the kind of a column with these different values.
+
+    A few words among many numbers are slips, and no levels.
+    """
+    numbers = sum(number(text) is not None for text in texts)
+    words = len(texts) - numbers
+    return "number" if numbers > (max(words, MOST_CODES) if words else 0) else "factor"
+
+
+def likely_codes(counts: Mapping[str, int], labels: Mapping[str, str]) -> list[str]:
+    """Return the texts of a column that look like codes for a missing value.
+
+    ``counts`` gives each text's rows, and ``labels`` a sidecar's description of each ``code``.
+    """
+    values = {text: value for text in counts if (value := number(text)) is not None}
+    shaped = {
+        text
+        for text, value in values.items()
+        if (_LOW if value < 0 else _HIGH).fullmatch(f"{value:.12g}")
+    }
+    # Only the unmistakable shapes are set aside at once, as 77 and 98 are also scores.
+    ordinary = [v for text, v in values.items() if text not in shaped or 0 <= v < 100]
+    while len(ordinary) > 1 and _HIGH.fullmatch(f"{max(ordinary):.12g}"):
+        ordinary.remove(max(ordinary))
+    usual = median(counts.values()) if counts else 0
+
+    def is_outlying(value: float, rows: int) -> bool:
+        low, high = min(ordinary), max(ordinary)
+        margin = (high - low) / 2
+        if value < 0:
+            # A scale from -3 to 3 has no codes.
+            depth = max((-other for other in values.values() if other >= -5), default=0)
+            on_scale = value >= -5 and high <= 2 * depth
+            return not on_scale if low >= 0 else value < low - 2 * margin - 1
+        common = value > 100 and rows >= 3 and (value > high or rows >= 5 * usual)
+        return common or value > high + max(margin, 2) or (value > 100 and value < low / 2)
+
+    outlying = [text for text in shaped if ordinary and is_outlying(values[text], counts[text])]
+    worded = [t for t in counts if _NO_ANSWER.fullmatch(code(labels.get(code(t), t))[:100])]
+    return sorted({*outlying, *worded}, key=lambda text: (values.get(text, 0), text))

@@ -15,16 +15,10 @@ from feddose.study.records import Exclusion, Participant
 from feddose.study.spec.schema import Columns, SiteSchema
 from feddose.study.tables.codebook import read_codebook
 from feddose.study.tables.families import family_warnings, unused_family_warnings
-from feddose.study.tables.matching import (
-    PLACEHOLDER,
-    Visits,
-    find_scans,
-    id_key,
-    match_ids,
-    session_of,
-)
+from feddose.study.tables.matching import PLACEHOLDER, find_scans, id_key, match_ids
 from feddose.study.tables.meanings import FEMALE, MALE, ColumnMeaning, Meanings
 from feddose.study.tables.sheets import Row, Sheet, read_sheet
+from feddose.study.tables.visits import Visits, session_of
 
 Value = TypeVar("Value")
 
@@ -79,17 +73,23 @@ class _Record:
 
 def read_roster(study_path: Path, schema: SiteSchema, *, need_diagnosis: Need) -> Roster:
     """Read the table, noting every mistake in its rows rather than stopping at the first."""
-    names = {key: own or key for key, own in schema.columns}
+    names = {key: heading or key for key, heading in schema.columns}
     sheet = read_sheet(beside(study_path, schema.participants), names.values())
     return _RosterReader(study_path, schema, sheet, need_diagnosis).read()
 
 
 def beside(file: Path, name: str) -> Path:
-    """The path that ``file`` means by ``name``, which may have been typed on Windows."""
+    """Return the path that ``file`` means by ``name``, which may have been typed on Windows."""
     return file.parent / expanded(name.replace("\\", "/").replace("\0", ""))
 
 
 class _RosterReader:
+    """Turns rows into scans.
+
+    It groups them by person, merges those that share a scan, and fills missing values from the
+    person's other rows.
+    """
+
     def __init__(
         self, study_path: Path, schema: SiteSchema, sheet: Sheet, need_diagnosis: Need
     ) -> None:
@@ -111,7 +111,7 @@ class _RosterReader:
         #: The columns in which some person's rows differ.
         self.changing: set[str] = set()
         #: By column, the people with no value in their scan's row, and a value in another row.
-        self.elsewhere: dict[str, set[str]] = defaultdict(set)
+        self.only_in_other_rows: dict[str, set[str]] = defaultdict(set)
         self.excluded_sites = set(map(code, schema.exclude.sites))
         self.excluded_ids = set(map(id_key, schema.exclude.participants))
         # One wrong code often fills hundreds of rows, and is worth one message.
@@ -146,6 +146,7 @@ class _RosterReader:
         return self.roster
 
     def _find_columns(self, sheet: Sheet) -> dict[str, int]:
+        """Return the place of each standard column, and refuse a table that lacks a needed one."""
         required = {"participant_id"}
         if self.reads_diagnosis:
             required.add("diagnosis")
@@ -155,14 +156,14 @@ class _RosterReader:
             required.add("timeseries")
         places, lacking = {}, []
         for key in Columns.model_fields:
-            own = getattr(self.schema.columns, key)
-            if (own == "" and key not in required) or (key == "family" and not own):
+            heading = getattr(self.schema.columns, key)
+            if (heading == "" and key not in required) or (key == "family" and not heading):
                 continue
-            if (place := sheet.find(own or key)) is not None:
+            if (place := sheet.find(heading or key)) is not None:
                 places[key] = place
-            elif key in required or (own and (self.need_diagnosis or key not in _TO_TRAIN)):
-                hint = suggestion(own or key, sheet.header)
-                lacking.append(f"no column is named {quote(own or key)}.{hint}")
+            elif key in required or (heading and (self.need_diagnosis or key not in _TO_TRAIN)):
+                hint = suggestion(heading or key, sheet.header)
+                lacking.append(f"no column is named {quote(heading or key)}.{hint}")
         if lacking:
             raise InputError(
                 f"{sheet.path}: {' Also, '.join(lacking)} Its columns are "
@@ -178,13 +179,14 @@ class _RosterReader:
 
         cells = [filled(row, self.places) for row in self.sheet.rows]
         return [
-            _Record(row, own, filled(row, self.meanings.others), tuple(files) * at_visit)
-            for row, own, files, at_visit in zip(
+            _Record(row, row_cells, filled(row, self.meanings.others), tuple(files) * at_visit)
+            for row, row_cells, files, at_visit in zip(
                 self.sheet.rows, cells, self._files(cells), self._at_visit(), strict=True
             )
         ]
 
     def _name(self, key: str, column: str) -> str:
+        """Return the name of the ``column`` that the study file's ``key`` refers to."""
         if (name := self.meanings.name_of(column)) is None:
             raise InputError(
                 f"{self.study_path}: {key} names the column {quote(column)}, which "
@@ -199,7 +201,7 @@ class _RosterReader:
         return [self.meanings.text(name, cell) for cell in self._column(name)]
 
     def _at_visit(self) -> list[bool]:
-        """Which rows ``scans.visit`` lets have a scan."""
+        """Return which rows ``scans.visit`` lets have a scan."""
         chosen = [True] * len(self.sheet.rows)
         for column, codes in self.schema.scans.visit.items():
             cells, wanted = self._column(self._name("scans.visit", column)), set(map(code, codes))
@@ -212,7 +214,7 @@ class _RosterReader:
         return chosen
 
     def _files(self, rows: Sequence[dict[str, str]]) -> Sequence[Sequence[Path]]:
-        """Each row's scans."""
+        """Return each row's scans."""
         if self.schema.scans.files is None:
             return [[file] if (file := self._path(cells, "timeseries")) else [] for cells in rows]
         pattern = expanded(self.schema.scans.files)
@@ -238,31 +240,33 @@ class _RosterReader:
         self.roster.warnings += matches.notes()
         self.roster.problems += [f"{self.sheet.path}: {text}" for text in matches.collisions]
         files = [matches.files.get(name, []) for name in ids]
-        visits = Visits(ids, files, {file: self._shown(file) for own in files for file in own})
+        visits = Visits(
+            ids, files, {file: self._shown(file) for row_files in files for file in row_files}
+        )
         if of_visit:
             name = names[of_visit[0]]
             paired = visits.by_pattern(pattern, of_visit[0], self._texts(name))
         else:
             chosen = [self._name("scans.visit", column) for column in self.schema.scans.visit]
             columns = {name: self._texts(name) for name in [*chosen, *self.meanings.others]}
-            if not (found := visits.by_column(columns, chosen)):
+            if not (by_visit := visits.by_column(columns, chosen)):
                 self.roster.warnings += visits.unpaired_warnings() if chosen else []
                 return files
-            name, paired = found
+            name, paired = by_visit
         self.visit_column, meaning = name, self.columns[name]
         self.columns[name] = replace(meaning, reading=f"{meaning.reading}, naming each row's files")
         self.roster.warnings += visits.unclaimed_warnings(meaning.heading, paired)
         return paired
 
     def _shown(self, file: Path) -> str:
-        """Without the folders above the study's, which name nobody's visit."""
+        """Return a path without the folders above the study's, which name nobody's visit."""
         return file.as_posix().removeprefix(f"{self.study_path.parent.as_posix()}/")
 
     def _path(self, cells: dict[str, str], key: str) -> Path | None:
         return beside(self.sheet.path, cells[key]) if key in cells else None
 
     def _people(self, records: Sequence[_Record]) -> Iterator[list[_Record]]:
-        """The rows of each id, apart for each site where they name several."""
+        """Yield the rows of each id, apart for each site where they name several."""
         by_id = defaultdict(list)
         for record in records:
             if "participant_id" in record.cells:
@@ -276,6 +280,7 @@ class _RosterReader:
             yield from by_site.values() if len(by_site.keys() - {None}) > 1 else [rows]
 
     def _add_person(self, rows: list[_Record]) -> None:
+        """Add one person's scans to the roster, or note why the person is left out."""
         participant_id = rows[0].cells["participant_id"]
         site = next((row.cells["site"] for row in rows if "site" in row.cells), self.schema.site)
         if site is None and self.need_diagnosis:
@@ -299,49 +304,53 @@ class _RosterReader:
             reason = f"row {rows[0].row.line} of {self.sheet.path.name} has no scan"
             leave_out(*self._unwanted(diagnosis) or ("no scan", reason))
         else:
-            everywhere, elsewhere = self._distinct(rows), self._distinct(scanless)
-            fallback = elsewhere | {key: everywhere[key] for key in _PERSONAL if key in everywhere}
+            in_any_row, in_scanless_rows = self._distinct(rows), self._distinct(scanless)
+            fallback = in_scanless_rows | {
+                key: in_any_row[key] for key in _PERSONAL if key in in_any_row
+            }
             lent = self._other_cells(rows if self.visit_column else scanless)
-            for own in by_scans.values():
-                stated, others = self._distinct(own), self._other_cells(own)
+            for scan_rows in by_scans.values():
+                stated, others = self._distinct(scan_rows), self._other_cells(scan_rows)
                 for name in (fallback.keys() - stated) | (lent.keys() - others):
-                    self.elsewhere[name].add(participant_id)
-                if (sources := self._merge(own, stated, self._steady(fallback))) is None:
+                    self.only_in_other_rows[name].add(participant_id)
+                if (sources := self._merge(scan_rows, stated, self._steady(fallback))) is None:
                     continue
                 cells = {key: source.cells[key] for key, source in sources.items()}
                 if unwanted := self._unwanted(cells.get("diagnosis")):
                     leave_out(*unwanted)
                 else:
-                    self._add_scans(own[0], sources, site, self._steady(lent) | others)
+                    self._add_scans(scan_rows[0], sources, site, self._steady(lent) | others)
 
     def _steady(self, lent: dict[str, Value]) -> dict[str, Value]:
-        """What changes between visits is never taken from another visit."""
-        return {k: own for k, own in lent.items() if k in _IDENTITY or k not in self.changing}
+        """Drop what changes between visits, which is never taken from another visit's row."""
+        return {k: value for k, value in lent.items() if k in _IDENTITY or k not in self.changing}
 
     def _note_other_rows(self) -> None:
-        for name, ids in sorted(self.elsewhere.items()):
+        """Warn where a scan's row lacks a value that another of the person's rows has."""
+        for name, ids in sorted(self.only_in_other_rows.items()):
             meaning = self.columns[name]
             gap = (
                 f"For {counted(len(ids), 'person', 'people')}, such as {quote(min(ids))}, "
                 f"{quote(meaning.heading)} is empty in the scan's row"
             )
             if name not in self.changing:
-                doubt = f"{gap}, and is taken from another row of theirs."
+                warning = f"{gap}, and is taken from another row of theirs."
             else:
                 outcome = "is taken from" if name in _IDENTITY else "stays missing, despite"
-                doubt = f"{gap}. It changes between visits, and {outcome} another visit's row."
+                warning = f"{gap}. It changes between visits, and {outcome} another visit's row."
             if name in self.places and name in self.changing and name != "timeseries":
-                self.roster.warnings.append(doubt)
+                self.roster.warnings.append(warning)
             elif name not in self.places:
-                self.columns[name] = replace(meaning, doubts=(*meaning.doubts, doubt))
+                self.columns[name] = replace(meaning, doubts=(*meaning.doubts, warning))
 
     def _unwanted(self, diagnosis: str | None) -> tuple[str, str] | None:
+        """Return the kind of exclusion and its reason, if the diagnosis is one to leave out."""
         if self.need_diagnosis and self.meanings.group(diagnosis) == "exclude":
             return "excluded diagnosis", f"{quote(diagnosis or 'n/a')} is under diagnosis.exclude"
         return None
 
     def _distinct(self, rows: Sequence[_Record]) -> dict[str, list[_Record]]:
-        """For each standard column that the rows fill, one row for each thing that they say."""
+        """Return, for each standard column that the rows fill, one row for each different value."""
         if len(rows) == 1:
             return {key: [rows[0]] for key in rows[0].cells}
         said: dict[str, dict[object, _Record]] = defaultdict(dict)
@@ -352,11 +361,11 @@ class _RosterReader:
 
     def _merge(
         self,
-        own: Sequence[_Record],
+        scan_rows: Sequence[_Record],
         stated: dict[str, list[_Record]],
         fallback: dict[str, list[_Record]],
     ) -> dict[str, _Record] | None:
-        """The row to take each of a scan's cells from: its own rows, and else the person's."""
+        """Return the row that gives each of a scan's cells: its own, or else the person's."""
         sources = {}
         for key, (first, *rivals) in (fallback | stated).items():
             if not rivals or key == "timeseries":
@@ -369,15 +378,16 @@ class _RosterReader:
                     f"{self.sheet.path}, rows {lines[0]} and {lines[1]}: "
                     f"{quote(first.cells['participant_id'])} has several rows, which give {key} "
                     f"as {quote(first.cells[key])} and {quote(rivals[0].cells[key])} for the scan "
-                    f"{own[0].files[0].name}. Correct one, choose the scan's rows with visit = "
-                    '{ COLUMN = "VALUE" } under [scans], mark the visit\'s place in scans.files '
-                    "with {COLUMN}, or name each row's own file in a timeseries column."
+                    f"{scan_rows[0].files[0].name}. Correct one, choose the scan's rows with "
+                    'visit = { COLUMN = "VALUE" } under [scans], mark the visit\'s place in '
+                    "scans.files with {COLUMN}, or name each row's own file in a timeseries "
+                    "column."
                 )
                 return None
         return sources
 
     def _other_cells(self, rows: Sequence[_Record]) -> dict[str, list[str]]:
-        """For each other column that the rows fill, one text for each thing that they say."""
+        """Return, for each other column that the rows fill, one text for each different value."""
         if len(rows) == 1:
             return {name: [text] for name, text in rows[0].others.items()}
         said: dict[str, dict[object, str]] = defaultdict(dict)
@@ -389,6 +399,7 @@ class _RosterReader:
     def _add_scans(
         self, first: _Record, sources: dict[str, _Record], site: str, others: dict[str, list[str]]
     ) -> None:
+        """Add an entry for each file of ``first``, with each cell from its row in ``sources``."""
         for name, text in ((name, text) for name, texts in others.items() for text in texts):
             if mistake := self.meanings.mistake(name, text):
                 self._mistake(first, mistake)
@@ -399,7 +410,11 @@ class _RosterReader:
             for key, n in numbers.items()
             if n and (self.meanings.converted(key) or number(cells[key]) is None)
         }
-        texts = {name: own[0] for name, own in others.items() if len(own) == 1} | cells | converted
+        texts = (
+            {name: values[0] for name, values in others.items() if len(values) == 1}
+            | cells
+            | converted
+        )
         tr = numbers.pop("tr", None)
         participant = Participant(
             participant_id=cells["participant_id"],
@@ -415,7 +430,7 @@ class _RosterReader:
             flip_angle=numbers.get("flip_angle"),
             columns={name: texts.get(name) for name in self.columns} | {"site": site},
             family=cells.get("family"),
-            differing={name: tuple(own) for name, own in others.items() if len(own) > 1},
+            differing={name: tuple(values) for name, values in others.items() if len(values) > 1},
             meanings=self.columns,
         )
         in_table = [(tr, f"{self.sheet.path.name}, row {sources['tr'].row.line}")] if tr else []
@@ -466,7 +481,7 @@ class _RosterReader:
         ]
 
     def _drop_partial_exclusions(self) -> None:
-        """A person is either used or left out."""
+        """Count a person with any used scan as used, and not as left out too."""
         used = {entry.participant.participant_id for entry in self.roster.entries}
         excluded = dict.fromkeys(self.roster.excluded)
         self.roster.excluded = [e for e in excluded if e.participant_id not in used]
@@ -477,6 +492,7 @@ class _RosterReader:
             )
 
     def _note_shared_rows(self, records: Sequence[_Record]) -> None:
+        """Warn of repeated rows, and of rows that were merged."""
         distinct = {record.row.cells: record for record in records}
         if repeats := len(records) - len(distinct):
             self.roster.warnings.append(
@@ -494,7 +510,7 @@ class _RosterReader:
             )
 
     def _check_names_in_study_file(self, records: Sequence[_Record]) -> None:
-        """A misspelt exclusion would otherwise exclude nobody, in silence."""
+        """Check the study file's codes and names: a misspelt exclusion excludes nobody."""
         diagnosis = self.schema.diagnosis
         if self.reads_diagnosis and not (diagnosis.case and diagnosis.control):
             held = sorted(set(self.sheet.column(self.places["diagnosis"])))

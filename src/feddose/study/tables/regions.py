@@ -22,68 +22,9 @@ _KEY_AND_COLOUR = re.compile(r"(\d+)(?:\s+\d+){4}")
 _COLOUR = re.compile(r"(?: \d{1,3}){3,4}$")
 _LONGEST_LINE = 1000
 
-
-def read_label_list(text: str, headings: Collection[str]) -> list[Row] | None:
-    """Each label and its name, or ``None`` if ``text`` is a table or has one of ``headings``."""
-    if text.lstrip().startswith(("<?xml", "<atlas")):
-        return _from_xml(text)
-    if text.count("\n") > limits.TABLE_ROWS:
-        return None
-    lines = [(at, tidy(line)[:_LONGEST_LINE]) for at, line in enumerate(text.split("\n"), start=1)]
-    body = [(at, line) for at, line in lines if line and line[0] != "#"]
-    comments = [line.lstrip("# ").split() for _, line in lines if line.startswith("#")]
-    keys = set(map(column_key, headings))
-    headed = any(len(keys.intersection(map(column_key, words[:2]))) == 2 for words in comments)
-    if len(body) < 2 or (headed and '"' not in body[0][1]):
-        return None
-    if all(matches := [_LABEL_FIRST.fullmatch(line) for _, line in body]):
-        # FreeSurfer, ITK-SNAP, MRIcron and HALFpipe: a label and then its name, on each line.
-        labels = [(at, match) for (at, _), match in zip(body, matches, strict=True) if match]
-        names = bare_names([_name(match[2]) for _, match in labels])
-        return [Row(at, (m[1], name)) for (at, m), name in zip(labels, names, strict=True)]
-    if len(body) % 2 == 0 and all(_KEY_AND_COLOUR.fullmatch(line) for _, line in body[1::2]):
-        # Connectome Workbench: a name, and below it the label and its colour.
-        pairs = zip(body[::2], body[1::2], strict=True)
-        return [Row(at, (line.split()[0], name)) for (_, name), (at, line) in pairs]
-    return None
-
-
-def _name(rest: str) -> str:
-    if quoted := re.search(r'"([^"]*)"', rest):
-        return quoted[1]
-    cells = (cell.strip() for cell in rest.split("\t"))
-    return next((cell for cell in cells if any(number(w) is None for w in cell.split())), "")
-
-
-def bare_names(names: list[str]) -> list[str]:
-    """Names without the colour, or the second code, that spaces have joined to them."""
-    names = [_COLOUR.sub("", " ".join(name[:_LONGEST_LINE].split())) for name in names]
-    # AAL's "Precentral_L 2001" ends in a code, whereas "Parcel 1" needs its number.
-    coded = [re.fullmatch(r"(\S+) \d+", name) for name in names]
-    short = [match[1] for match in coded if match]
-    return short if len(set(short)) == len(names) else names
-
-
-def _from_xml(text: str) -> list[Row]:
-    """FSL's and SPM's atlas descriptions. Their coordinates are voxels, so none is taken."""
-    if "<!ENTITY" in text:
-        raise InputError("it defines XML entities, which no atlas needs. Remove them.")
-    with reading_as("an atlas's XML"):
-        root = ElementTree.fromstring(re.sub(r"\A\s*<\?xml[^>]*>", "", text))
-    # FSL numbers a probabilistic atlas's volumes from 0, and its label image from 1.
-    from_zero = tidy(root.findtext("header/type", "")).casefold().startswith("probab")
-    rows = []
-    for place, label in enumerate(root.iterfind("data/label"), start=1):
-        index = tidy(label.get("index") or label.findtext("index", ""))
-        if not re.fullmatch("[0-9]{1,9}", index):
-            raise InputError(f"label {place} has the index {quote(index)}. Give a whole number.")
-        value = int(index) + (from_zero and "index" in label.attrib)
-        rows.append(Row(place, (str(value), tidy(label.findtext("name") or label.text or ""))))
-    return rows
-
-
-#: These head ids of any kind, and the next only whole numbers.
+#: The headings of ids of any kind.
 _IDS = "id", "index", "roi_number", "roi_label", "parcel_id", "region_id"
+#: The headings that mean the id only above whole numbers.
 _LABELS = (
     *("roi_id", "label_id", "label_index", "roi", "number", "component", "parcel", "region"),
     *("label", "value", "ids", "indices", "labels", "regions", "rois"),
@@ -142,6 +83,30 @@ def read_atlas(path: Path) -> Atlas:
     )
 
 
+def format_atlas(atlas: Atlas) -> str:
+    """Return the text of a ``regions.tsv``."""
+    return format_table(
+        ["id", "name", "network", "x", "y", "z"],
+        ((r.id, r.name, r.network, *(r.position or (None,) * 3)) for r in atlas.regions),
+    )
+
+
+def with_networks_from_names(regions: list[Region]) -> list[Region]:
+    """Fill in the networks of an atlas whose names are Schaefer's, Gordon's or AAL's."""
+    names = [undecorated(region.name or region.id) for region in regions]
+    networks = [match[1] if (match := _SCHAEFER_NAME.fullmatch(n[:200])) else None for n in names]
+    if not any(network and network.startswith("Default") for network in networks):
+        networks = [m[1] or m[2] if (m := _GORDON_NAME.fullmatch(n)) else None for n in names]
+        if not _GORDON_NETWORKS.issubset(networks):
+            networks = aal_networks(names) or []
+    if not networks:
+        return regions
+    return [
+        region.model_copy(update={"network": None if network == "None" else network})
+        for region, network in zip(regions, networks, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class UnreadColumns:
     """The cells of a region table's columns whose headings were not understood."""
@@ -156,7 +121,7 @@ class UnreadColumns:
         return cls(path, {sheet.header[at]: sheet.column(at) for at in unread})
 
     def holding(self, labels: Sequence[str]) -> str | None:
-        """The problem, if labels that the atlas lacks stand in one of these columns."""
+        """Return the problem, if labels that the atlas lacks stand in one of these columns."""
         wanted = set(map(loose_key, labels))
         for heading, cells in self.cells.items():
             if 2 * len(wanted.intersection(map(loose_key, cells))) > len(wanted):
@@ -169,7 +134,7 @@ class UnreadColumns:
         return None
 
     def warnings(self, atlas: Atlas) -> list[str]:
-        """Of columns that look like what the atlas lacks."""
+        """Warn of columns that look like the names, networks or positions that the atlas lacks."""
         alike: dict[str, list[str]] = {"name": [], "network": [], "position": []}
         for heading, cells in self.cells.items():
             values = [number(cell) for cell in cells if not is_missing(cell)]
@@ -188,13 +153,8 @@ class UnreadColumns:
         ]
 
 
-def _is_background(region: Region) -> bool:
-    name = column_key((region.name or "unnamed")[:200])
-    return code(region.id) == "0" and bool(_BACKGROUND.fullmatch(name))
-
-
 def _read_table(path: Path) -> tuple[Sheet, dict[str, int]]:
-    """The rows, and the place of each field that they have."""
+    """Return a region table's rows, and the place of each field that they have."""
     with at(path):
         content = read_bytes(path, limits.TABLE_BYTES)
         workbook = content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
@@ -213,12 +173,14 @@ def _read_table(path: Path) -> tuple[Sheet, dict[str, int]]:
     # AAL's own list has an abbreviation and a name before each label.
     names = max(worded[: label or 1], key=lambda cells: len("".join(cells)), default=[])
     cells = zip(ids, bare_names(names or [""] * len(ids)), strict=True)
-    rows = tuple(Row(row.line, own) for row, own in zip(sheet.rows, cells, strict=True))
+    rows = tuple(
+        Row(row.line, id_and_name) for row, id_and_name in zip(sheet.rows, cells, strict=True)
+    )
     return replace(sheet, rows=rows), {"id": 0, "name": 1}
 
 
 def _numbered_if_spheres(sheet: Sheet) -> Sheet:
-    """An atlas of coordinates with nothing like a label, such as Seitzman's, goes by its rows."""
+    """Number the rows of an atlas of coordinates with nothing like a label, such as Seitzman's."""
     axes = sheet.find_all(*_AXES[0])
     if len(axes) < 3 or sheet.find_all(*_IDS, *_LABELS, *_NAMES):
         return sheet
@@ -238,6 +200,7 @@ def _are_numbers(sheet: Sheet, place: int) -> bool:
 
 
 def _places(sheet: Sheet) -> dict[str, int]:
+    """Return the column of each field, by the headings that atlases use."""
     numbered = [at for at in sheet.find_all(*_LABELS) if _are_labels(sheet, at)]
     ids = sheet.find_all(*_IDS) + numbered
     if len(sheet.header) == 1 and _are_labels(sheet, 0):
@@ -252,7 +215,7 @@ def _places(sheet: Sheet) -> dict[str, int]:
             f"{sheet.path}: no column is named id. Its columns are {some(sheet.header)}. "
             "Put id above the regions' labels."
         )
-    found = {
+    places = {
         "id": (ids + names)[0],
         "name": names[0] if names else None,
         "network": sheet.find(*_NETWORKS),
@@ -261,8 +224,8 @@ def _places(sheet: Sheet) -> dict[str, int]:
     # R, A and S count only together, since R and A are also red and alpha.
     headings = set(map(column_key, sheet.header))
     axes = next((a for a in _AXES if headings.issuperset(map(column_key, a))), _AXES[0])
-    found |= {axis: sheet.find(heading) for axis, heading in zip("xyz", axes, strict=True)}
-    return {field: place for field, place in found.items() if place is not None}
+    places |= {axis: sheet.find(heading) for axis, heading in zip("xyz", axes, strict=True)}
+    return {field: place for field, place in places.items() if place is not None}
 
 
 def _region(row: Row, places: dict[str, int]) -> Region:
@@ -288,25 +251,65 @@ def _region(row: Row, places: dict[str, int]) -> Region:
     )
 
 
-def with_networks_from_names(regions: list[Region]) -> list[Region]:
-    """Fill in the networks of an atlas whose names are Schaefer's, Gordon's or AAL's."""
-    names = [undecorated(region.name or region.id) for region in regions]
-    networks = [match[1] if (match := _SCHAEFER_NAME.fullmatch(n[:200])) else None for n in names]
-    if not any(network and network.startswith("Default") for network in networks):
-        networks = [m[1] or m[2] if (m := _GORDON_NAME.fullmatch(n)) else None for n in names]
-        if not _GORDON_NETWORKS.issubset(networks):
-            networks = aal_networks(names) or []
-    if not networks:
-        return regions
-    return [
-        region.model_copy(update={"network": None if network == "None" else network})
-        for region, network in zip(regions, networks, strict=True)
-    ]
+def _is_background(region: Region) -> bool:
+    name = column_key((region.name or "unnamed")[:200])
+    return code(region.id) == "0" and bool(_BACKGROUND.fullmatch(name))
 
 
-def format_atlas(atlas: Atlas) -> str:
-    """The text of a ``regions.tsv``."""
-    return format_table(
-        ["id", "name", "network", "x", "y", "z"],
-        ((r.id, r.name, r.network, *(r.position or (None,) * 3)) for r in atlas.regions),
-    )
+def read_label_list(text: str, headings: Collection[str]) -> list[Row] | None:
+    """Read a bare list of labels and names, or return ``None`` for a table with ``headings``."""
+    if text.lstrip().startswith(("<?xml", "<atlas")):
+        return _from_xml(text)
+    if text.count("\n") > limits.TABLE_ROWS:
+        return None
+    lines = [(at, tidy(line)[:_LONGEST_LINE]) for at, line in enumerate(text.split("\n"), start=1)]
+    body = [(at, line) for at, line in lines if line and line[0] != "#"]
+    comments = [line.lstrip("# ").split() for _, line in lines if line.startswith("#")]
+    keys = set(map(column_key, headings))
+    headed = any(len(keys.intersection(map(column_key, words[:2]))) == 2 for words in comments)
+    if len(body) < 2 or (headed and '"' not in body[0][1]):
+        return None
+    if all(matches := [_LABEL_FIRST.fullmatch(line) for _, line in body]):
+        # FreeSurfer, ITK-SNAP, MRIcron and HALFpipe: a label and then its name, on each line.
+        labels = [(at, match) for (at, _), match in zip(body, matches, strict=True) if match]
+        names = bare_names([_name(match[2]) for _, match in labels])
+        return [Row(at, (m[1], name)) for (at, m), name in zip(labels, names, strict=True)]
+    if len(body) % 2 == 0 and all(_KEY_AND_COLOUR.fullmatch(line) for _, line in body[1::2]):
+        # Connectome Workbench: a name, and below it the label and its colour.
+        pairs = zip(body[::2], body[1::2], strict=True)
+        return [Row(at, (line.split()[0], name)) for (_, name), (at, line) in pairs]
+    return None
+
+
+def _name(rest: str) -> str:
+    if quoted := re.search(r'"([^"]*)"', rest):
+        return quoted[1]
+    cells = (cell.strip() for cell in rest.split("\t"))
+    return next((cell for cell in cells if any(number(w) is None for w in cell.split())), "")
+
+
+def bare_names(names: list[str]) -> list[str]:
+    """Return names without the colour, or the second code, that spaces have joined to them."""
+    names = [_COLOUR.sub("", " ".join(name[:_LONGEST_LINE].split())) for name in names]
+    # AAL's "Precentral_L 2001" ends in a code, whereas "Parcel 1" needs its number.
+    coded = [re.fullmatch(r"(\S+) \d+", name) for name in names]
+    short = [match[1] for match in coded if match]
+    return short if len(set(short)) == len(names) else names
+
+
+def _from_xml(text: str) -> list[Row]:
+    """Read FSL's or SPM's description of an atlas. Its coordinates are voxels, so none is taken."""
+    if "<!ENTITY" in text:
+        raise InputError("it defines XML entities, which no atlas needs. Remove them.")
+    with reading_as("an atlas's XML"):
+        root = ElementTree.fromstring(re.sub(r"\A\s*<\?xml[^>]*>", "", text))
+    # FSL numbers a probabilistic atlas's volumes from 0, and its label image from 1.
+    from_zero = tidy(root.findtext("header/type", "")).casefold().startswith("probab")
+    rows = []
+    for place, label in enumerate(root.iterfind("data/label"), start=1):
+        index = tidy(label.get("index") or label.findtext("index", ""))
+        if not re.fullmatch("[0-9]{1,9}", index):
+            raise InputError(f"label {place} has the index {quote(index)}. Give a whole number.")
+        value = int(index) + (from_zero and "index" in label.attrib)
+        rows.append(Row(place, (str(value), tidy(label.findtext("name") or label.text or ""))))
+    return rows

@@ -27,7 +27,6 @@ _LETTERS = {FEMALE: "F", MALE: "M"}
 #: Names match in any punctuation, so such a sign would be passed over.
 _STRAY_SIGN = re.compile(r"^[!~^<>+*/|&:(-]|[!~^<>+*/|&:-]$|[<>]")
 
-
 #: The standard columns whose values name a person or a file.
 _NAMING = ("participant_id", "family", "timeseries", "outliers")
 _WITHHELD = "(withheld)"
@@ -44,6 +43,7 @@ class Condition:
 
     @classmethod
     def of(cls, text: str, meanings: Mapping[str, ColumnMeaning]) -> "Condition":
+        """Parse a condition such as ``age<18``, and find its column among ``meanings``."""
         headings = {each.heading.casefold() for each in meanings.values()}
         asked = comparison(text, headings)
         if asked.column.casefold() not in headings and _STRAY_SIGN.search(asked.column):
@@ -64,7 +64,10 @@ class Condition:
         return cls(asked, meaning, value)
 
     def names(self, text: str | None, row: Participant) -> bool:
-        """Whether the value is the one that the row has. A mark such as n/a names a missing one."""
+        """Return whether the value is the one that the row has.
+
+        A mark such as n/a names a missing one.
+        """
         form, value = self.meaning.form, self.value
         if self.meaning.name == "sex" and code(value) not in ("f", "m"):
             # The table's own code, or any word for a sex, selects as F or M does.
@@ -74,14 +77,18 @@ class Condition:
         return is_missing(value) if text is None else form(text) == form(value)
 
     def holds(self, text: str | None, row: Participant) -> bool:
+        """Return whether a row with this ``text`` in the column meets the condition."""
         if self.asked.operator == "=":
             return self.names(text, row)
         if self.asked.operator == "!=":
             return text is not None and not self.names(text, row)
-        own, bound = number(text or ""), number(self.value)
-        return own is not None and bound is not None and _ORDERS[self.asked.operator](own, bound)
+        value, bound = number(text or ""), number(self.value)
+        return (
+            value is not None and bound is not None and _ORDERS[self.asked.operator](value, bound)
+        )
 
     def texts(self, row: Participant) -> Sequence[str | None]:
+        """Return the row's text in the column, or several if its scan's rows differ."""
         return row.differing.get(self.meaning.name) or [cell(row, self.meaning.name)]
 
 
@@ -93,16 +100,18 @@ class Selection:
 
     @classmethod
     def of(cls, only: Sequence[str], columns: Sequence[ColumnMeaning]) -> "Selection":
-        """It raises for what the conditions and the headings are, and reads no row."""
+        """Parse the conditions. This checks them against the headings, and reads no row."""
         meanings = {"site": ColumnMeaning("site", "site")} | {each.name: each for each in columns}
         rules: dict[object, list[Condition]] = defaultdict(list)
         for text in only:
-            own = Condition.of(text, meanings)
-            rules[own.meaning.name if own.asked.operator == "=" else len(rules)].append(own)
+            condition = Condition.of(text, meanings)
+            rules[condition.meaning.name if condition.asked.operator == "=" else len(rules)].append(
+                condition
+            )
         return cls(tuple(map(tuple, rules.values())))
 
     def failure(self, row: Participant) -> str | None:
-        """Why the row is left out, if it is."""
+        """Return why the row is left out, if it is."""
         for rule in self.rules:
             if False in _outcomes(rule, row):
                 column, sign, value = rule[0].asked
@@ -138,8 +147,8 @@ class Selection:
             )
 
     def warnings(self, rows: Sequence[Participant]) -> list[str]:
-        """Whom a comparison leaves out for a missing value, and the values that nobody has."""
-        found = {}
+        """Warn of those whom a comparison leaves out for a missing value, and of absent values."""
+        messages = {}
         for first, *alternatives in self.rules:
             sign, column = first.asked.operator, first.asked.column
             read = number if sign in _ORDERS else str
@@ -150,17 +159,17 @@ class Selection:
             }
             lacking = len({row.participant_id for row in rows} - known)
             if lacking and sign != "=" and not (sign == "!=" and is_missing(first.value)):
-                found[first.meaning.name] = (
+                messages[first.meaning.name] = (
                     f"The selection leaves out {counted(lacking, 'person', 'people')} whose "
                     f"{column} is missing."
                 )
             if first.meaning.name != "site" and (absent := _absent((first, *alternatives), rows)):
-                found["".join(first.asked)] = f"Nobody's {column} is {some(absent)} here."
-        return list(found.values())
+                messages["".join(first.asked)] = f"Nobody's {column} is {some(absent)} here."
+        return list(messages.values())
 
 
 def _outcomes(rule: Sequence[Condition], row: Participant) -> set[bool]:
-    """Two, where the rows that share a scan answer differently."""
+    """Return whether a row meets a rule: both answers, if the rows that share its scan differ."""
     return {any(each.holds(text, row) for each in rule) for text in rule[0].texts(row)}
 
 
@@ -170,7 +179,10 @@ def _values(condition: Condition, rows: Sequence[Participant]) -> list[str]:
 
 
 def _absent(rule: Sequence[Condition], rows: Sequence[Participant]) -> list[str]:
-    """The values that nobody has. That a number or a missing value never occurs is no slip."""
+    """Return the values that nobody has.
+
+    That a number or a missing value never occurs is no slip.
+    """
     return [
         each.asked.value
         for each in rule
@@ -185,7 +197,7 @@ def _absent(rule: Sequence[Condition], rows: Sequence[Participant]) -> list[str]
 
 
 def names_somebody(condition: str) -> bool:
-    """As far as a condition shows that without the table."""
+    """Return whether a condition names a person or a file, as far as it shows without the table."""
     column, _, value = comparison(condition)
     return column_key(column) in map(column_key, _NAMING) or value == _WITHHELD
 
@@ -193,13 +205,17 @@ def names_somebody(condition: str) -> bool:
 def without_names(
     conditions: Iterable[str], columns: Sequence[ColumnMeaning], rows: Sequence[Participant]
 ) -> tuple[str, ...]:
-    """The conditions as results state them: without an id, a path, or a word of one person's."""
+    """Return the conditions as results state them: with no id, path or word of one person's."""
     meanings, stated = {each.name: each for each in columns}, []
     for text in conditions:
-        own = Condition.of(text, meanings)
-        having = {r.participant_id for r in rows if any(own.names(t, r) for t in own.texts(r))}
-        names = own.meaning.name in _NAMING or (
-            len(having) == 1 and own.meaning.name not in NUMBERS
+        condition = Condition.of(text, meanings)
+        having = {
+            r.participant_id for r in rows if any(condition.names(t, r) for t in condition.texts(r))
+        }
+        names = condition.meaning.name in _NAMING or (
+            len(having) == 1 and condition.meaning.name not in NUMBERS
         )
-        stated.append(f"{own.asked.column}{own.asked.operator}{_WITHHELD}" if names else text)
+        stated.append(
+            f"{condition.asked.column}{condition.asked.operator}{_WITHHELD}" if names else text
+        )
     return tuple(stated)

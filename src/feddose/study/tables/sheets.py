@@ -1,4 +1,7 @@
-"""Tables of people and regions, as text or a workbook, read into cells of text."""
+"""Tables, as text or a workbook, read into cells of text.
+
+The reader of series as text finds its separator and splits its quoted cells here too.
+"""
 
 import csv
 import io
@@ -25,7 +28,7 @@ _HEADER_WITHIN = 50
 
 @dataclass(frozen=True)
 class Row:
-    """``line`` counts from 1, as an editor or a spreadsheet shows it."""
+    """A row's cells. ``line`` counts from 1, as an editor or a spreadsheet shows it."""
 
     line: int
     cells: tuple[str, ...]
@@ -33,7 +36,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Sheet:
-    """``problems`` describes the rows that did not fit the header, which ``rows`` lacks."""
+    """A table.
+
+    ``problems`` describes the rows that did not fit the header, which ``rows`` lacks.
+    """
 
     path: Path
     header: tuple[str, ...]
@@ -41,7 +47,7 @@ class Sheet:
     problems: tuple[str, ...]
 
     def find(self, *names: str) -> int | None:
-        """The place of the first of ``names`` that heads a column, whatever its case."""
+        """Return the place of the first of ``names`` that heads a column, whatever its case."""
         keys = [column_key(heading) for heading in self.header]
         for name in names:
             places = [place for place, key in enumerate(keys) if key and key == column_key(name)]
@@ -55,7 +61,7 @@ class Sheet:
         return None
 
     def find_all(self, *names: str) -> list[int]:
-        """The places of the columns that have any of ``names``, in the order of ``names``."""
+        """Return the places of the columns that have any of ``names``, in that order."""
         return list(dict.fromkeys(at for at in map(self.find, names) if at is not None))
 
     def column(self, place: int) -> list[str]:
@@ -89,6 +95,7 @@ def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
 
 
 def _fit(path: Path, header: tuple[str, ...], body: list[Row], *, ragged: bool) -> Sheet:
+    """Give every row the header's width. Only a workbook's rows may be ``ragged``."""
     while any(header) and not header[-1]:
         header = header[:-1]
     width = len(header)
@@ -115,6 +122,7 @@ def _filled(row: Row) -> int:
 
 
 def _known(row: Row, keys: set[str]) -> int:
+    """Count the expected headings in a row."""
     known = len(keys.intersection(map(column_key, row.cells[: limits.TABLE_COLUMNS])))
     # A label and one such word, as in "7, ROI", are a row of data.
     return 0 if known == 1 and number(row.cells[0]) is not None else known
@@ -181,6 +189,7 @@ def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def _collect(rows: Iterable[Row]) -> list[Row]:
+    """Return the rows that are not empty, and refuse a table as soon as it passes a limit."""
     kept: list[Row] = []
     cells = 0
     for row in rows:
@@ -200,7 +209,7 @@ def _collect(rows: Iterable[Row]) -> list[Row]:
 
 
 def _workbook_rows(content: bytes, keys: set[str]) -> list[Row]:
-    """The rows of the one sheet that has most of the expected columns."""
+    """Return the rows of the one sheet that has most of the expected columns."""
     import openpyxl
 
     with reading_as("an .xlsx workbook"), ignoring_library_warnings():

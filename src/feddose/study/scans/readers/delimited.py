@@ -18,7 +18,7 @@ from feddose.core.errors import InputError
 from feddose.core.wording import quote
 from feddose.study import limits
 from feddose.study.cells import MISSING_WORDS, tidy
-from feddose.study.scans.readers.raw import RawSeries, after, require_series_shape
+from feddose.study.scans.readers.raw import RawSeries, require_series_shape, rows_after
 from feddose.study.spec.schema import Rows
 from feddose.study.tables.sheets import find_separator, split_rows
 
@@ -129,37 +129,8 @@ def _content_lines(text: str) -> tuple[Lines, list[str], list[str]]:
     return lines, comments, afni_sources
 
 
-def _afni_seams(sources: Sequence[str]) -> tuple[int, ...]:
-    """Given several images, AFNI counts the volumes of each from 0 again."""
-    counts = [int(match[1]) for line in sources if (match := _SUB_BRICK.search(line[:9999]))]
-    return after(np.diff(counts) < 0) if len(counts) == len(sources) else ()
-
-
 def _is_comment(numbered: tuple[int, str]) -> bool:
     return _COMMENT.match(numbered[1]) is not None
-
-
-def _empty_margin(lines: Lines, separator: str, header: list[str] | None) -> int:
-    """Count the separators that end every line under no heading, and so open no column."""
-    if separator == " ":
-        return 0
-    margin = min(line[len(line.rstrip(_BLANKS)) :].count(separator) for _, line in lines)
-    if header:
-        return min(margin, next((n for n, name in enumerate(header[::-1]) if name), 0))
-    return margin
-
-
-def _refuse_blank_rows(text: str, lines: Lines, separator: str) -> None:
-    """A row of bare separators is pandas's censored volume, but a spreadsheet's empty row."""
-    first, last = lines[0][0], lines[-1][0]
-    if separator == " " or last - first < len(lines):
-        return
-    for number, line in enumerate(text.split("\n")[first:last], start=first + 1):
-        if line.count(separator) >= lines[0][1].count(separator) and not line.strip(_BLANKS):
-            raise InputError(
-                f"line {number} is an empty row between rows of numbers. If it is a censored "
-                "volume, fill it with n/a; if not, delete it."
-            )
 
 
 def _split(line: str, separator: str, most_splits: int = -1) -> list[str]:
@@ -177,7 +148,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _value(cell: str) -> float | None:
-    """NaN where missing, and ``None`` for text."""
+    """Return a cell's number, NaN if it is missing, or ``None`` if it is text."""
     if cell.casefold() in _MISSING_MARKS:
         return np.nan
     try:
@@ -187,14 +158,14 @@ def _value(cell: str) -> float | None:
 
 
 def _text_columns(cells: list[str]) -> int:
-    """How many cells label the row: a region's name, or AFNI's file and sub-brick."""
+    """Return how many cells label the row: a region's name, or AFNI's file and sub-brick."""
     if len(cells) > _LABEL_COLUMNS and _value(cells[0]) is None:
         return _LABEL_COLUMNS if _value(cells[1]) is None or _IMAGE_NAME.search(cells[0]) else 1
     return 0
 
 
 def _find_start(sample: list[str], separator: str, square: bool) -> tuple[int, list[str] | None]:
-    """The place of the first row of data, and the header above it if there is one."""
+    """Return the place of the first row of data, and the header above it if there is one."""
     width = len(_cells(sample[len(sample) // 2], separator))
     header = None
     for place, line in enumerate(sample[:-1]):
@@ -219,7 +190,7 @@ def _find_start(sample: list[str], separator: str, square: bool) -> tuple[int, l
 
 
 def _are_ids(cells: list[str], next_row: list[str], square: bool) -> bool:
-    """Whether a row of numbers is a header, as giga_connectome's 0, 1, 2 is."""
+    """Return whether a row of numbers is a header, as giga_connectome's 0, 1, 2 is."""
     if _value(cells[0]) is None:
         cells = cells[1:]
     starts = (0, 1) if len(cells) > 3 else ()
@@ -240,7 +211,7 @@ def _as_id(cell: str) -> str:
 
 
 def _comment_header(comments: list[str], separator: str, first: list[str]) -> list[str] | None:
-    """The ids of a header that looks like a comment: ``#1 #2``, or ``#Mean_1,Mean_2``."""
+    """Return the ids of a header that looks like a comment: ``#1 #2``, or ``#Mean_1,Mean_2``."""
     for line in reversed(comments):
         cells = _cells(line, separator if separator in line else " ")
         names = [cell for cell in cells if cell not in ("", "#")]
@@ -319,8 +290,37 @@ def _first_fault(lines: Lines, separator: str, width: int, text_columns: int) ->
     return InputError("its numbers cannot be read. Export the series again as plain numbers.")
 
 
+def _afni_seams(sources: Sequence[str]) -> tuple[int, ...]:
+    """Return the seams between images, for each of which AFNI counts the volumes from 0 again."""
+    counts = [int(match[1]) for line in sources if (match := _SUB_BRICK.search(line[:9999]))]
+    return rows_after(np.diff(counts) < 0) if len(counts) == len(sources) else ()
+
+
+def _empty_margin(lines: Lines, separator: str, header: list[str] | None) -> int:
+    """Count the separators that end every line under no heading, and so open no column."""
+    if separator == " ":
+        return 0
+    margin = min(line[len(line.rstrip(_BLANKS)) :].count(separator) for _, line in lines)
+    if header:
+        return min(margin, next((n for n, name in enumerate(header[::-1]) if name), 0))
+    return margin
+
+
+def _refuse_blank_rows(text: str, lines: Lines, separator: str) -> None:
+    """Refuse a row of bare separators: it is pandas's censored volume, but Excel's empty row."""
+    first, last = lines[0][0], lines[-1][0]
+    if separator == " " or last - first < len(lines):
+        return
+    for number, line in enumerate(text.split("\n")[first:last], start=first + 1):
+        if line.count(separator) >= lines[0][1].count(separator) and not line.strip(_BLANKS):
+            raise InputError(
+                f"line {number} is an empty row between rows of numbers. If it is a censored "
+                "volume, fill it with n/a; if not, delete it."
+            )
+
+
 def _require_whole_last_number(lines: Lines, separator: str) -> None:
-    """A cut inside the very last number leaves the row its full count of values."""
+    """Refuse a file that is cut inside its last number, which leaves the row all its values."""
     *above, last = (_cells(line, separator)[-1].replace(",", ".") for _, line in lines[-20:])
     tails = Counter(len(cell.partition(".")[2]) for cell in above)
     if len(above) > 10 and len(tails) == 1 and len(last.partition(".")[2]) < min(tails) > 1:
@@ -331,7 +331,7 @@ def _require_whole_last_number(lines: Lines, separator: str) -> None:
 
 
 def _is_index(values: NDArray[np.float64], heading: str | None) -> bool:
-    """Whether the first column counts volumes, tells the time, or holds regions' ids."""
+    """Return whether the first column counts volumes, tells the time, or holds regions' ids."""
     first = values[:, 0]
     if not np.all(np.abs(first) < 1e12) or len(np.unique(first)) < len(first):
         return False

@@ -12,9 +12,10 @@ from feddose.study.spec.schema import Rows
 
 @dataclass(frozen=True)
 class RawSeries:
-    """``rows`` is set when the format itself says which way round ``values`` is.
+    """A file's numbers and labels, the way round that it has them.
 
-    ``seams`` are the rows at which the file says that a later run starts.
+    ``rows`` is set when the format itself says which way round ``values`` is, and ``tr`` when it
+    states one, in seconds. ``seams`` are the rows at which the file says that a later run starts.
     ``is_matrix`` marks regions x regions, and ``is_fisher_z`` a format that holds nothing else.
     """
 
@@ -29,7 +30,7 @@ class RawSeries:
 
 
 def is_connectivity(values: NDArray[np.float64]) -> bool:
-    """Whether a table is square, and either symmetric or one triangle."""
+    """Return whether a table is square, and either symmetric or one triangle."""
     if len(values) != values.shape[1]:
         return False
     # A series that happens to be square shows it in one pair, at a hundredth of the cost.
@@ -47,8 +48,8 @@ def is_connectivity(values: NDArray[np.float64]) -> bool:
     return bool(finite.any() and (mirrored or triangle))
 
 
-def after(marks: NDArray[np.bool_]) -> tuple[int, ...]:
-    """The rows that follow the marked steps from one row to the next."""
+def rows_after(marks: NDArray[np.bool_]) -> tuple[int, ...]:
+    """Return the rows that follow the marked steps from one row to the next."""
     return tuple((np.flatnonzero(marks) + 1).tolist())
 
 

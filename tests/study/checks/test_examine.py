@@ -42,8 +42,8 @@ def read(study, *overrides):
     def whole(scan):
         return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in vars(scan).items()}
 
-    found = screen(load_study(study, overrides=overrides), whole)
-    return found.atlas, found.scans, found.excluded, found.warnings
+    screening = screen(load_study(study, overrides=overrides), whole)
+    return screening.atlas, screening.scans, screening.excluded, screening.warnings
 
 
 def test_a_second_reading_parses_nothing_and_gives_the_same(study, monkeypatch):
@@ -122,5 +122,5 @@ def test_the_tests_for_confounds_are_scipys(seed):
         ranked.pvalue
     )
     table = stats.chi2_contingency(stats.contingency.crosstab(values, labels).count, False)
-    found = _of_category("", [*map(str, values)], labels.tolist(), Groups())
-    assert found.p_value == pytest.approx(table.pvalue)
+    confound = _of_category("", [*map(str, values)], labels.tolist(), Groups())
+    assert confound.p_value == pytest.approx(table.pvalue)

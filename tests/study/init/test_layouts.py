@@ -113,8 +113,8 @@ def xcp_d(f):
         f.put(f"{seg}_stat-mean_timeseries.tsv", values, header=NAMES, series=True)
         f.put(f"{seg}_den-91k_stat-mean_timeseries.ptseries.nii", series=True)
         f.put(f"{seg}_den-91k_stat-pearsoncorrelation_boldmap.pconn.nii")
-        for part, own in ("", values), ("_desc-40volumes", values[:40]):
-            matrix = pd.DataFrame(corr(own), NAMES, NAMES).rename_axis("Node")
+        for part, volumes in ("", values), ("_desc-40volumes", values[:40]):
+            matrix = pd.DataFrame(corr(volumes), NAMES, NAMES).rename_axis("Node")
             name = f"{seg}_stat-pearsoncorrelation{part}_relmat.tsv"
             f.put(name, matrix, header=True, index=True)
         for statistic in "coverage", "alff", "reho":

@@ -21,7 +21,9 @@ from feddose.study.tables.meanings import likely_codes
 
 def study(lab, tables="", **columns):
     rows = lab.rows(len(next(iter(columns.values()))))
-    rows = [row | {name: own[n] for name, own in columns.items()} for n, row in enumerate(rows)]
+    rows = [
+        row | {name: values[n] for name, values in columns.items()} for n, row in enumerate(rows)
+    ]
     return lab.study(rows, tables)
 
 
@@ -111,14 +113,16 @@ def test_a_doubtful_condition_is_refused(loaded, only, cause):
 def test_comparisons_are_python_s_and_leave_out_the_missing(loaded, name, bound):
     sign = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "ne": "!="}[name]
     scores = {"0": 1, "1": 2.5, "2": 10, "5": -4}
-    expected = "".join(who for who, own in scores.items() if getattr(operator, name)(own, bound))
+    expected = "".join(
+        who for who, score in scores.items() if getattr(operator, name)(score, bound)
+    )
     assert kept(loaded, f"score{sign}{bound}", private=True) == expected
 
 
 def test_those_left_out_for_a_missing_value_are_counted(loaded):
-    found = selected(asking(loaded, "score>2"))
-    assert "leaves out 2 people whose score is missing" in found.warnings[-1]
-    reasons = Counter(each.reason for each in found.excluded)
+    selection = selected(asking(loaded, "score>2"))
+    assert "leaves out 2 people whose score is missing" in selection.warnings[-1]
+    reasons = Counter(each.reason for each in selection.excluded)
     assert reasons == {"score is not > 2": 2, "score is missing": 2}
 
 
@@ -137,10 +141,10 @@ def test_a_condition_is_stored_as_it_was_typed(loaded):
 
 def test_a_standard_column_answers_to_its_heading_unless_it_was_converted(lab):
     tables = "columns = { iq = 'FIQ', age = 'age_months' }\ngaps.FIQ = [999]"
-    own = load_study(study(lab, tables, FIQ=[80, 999, 120], age_months=[24, 36, 48]))
-    assert (kept(own, "fiq>100"), kept(own, "age<3")) == ("2", "0")
+    loaded = load_study(study(lab, tables, FIQ=[80, 999, 120], age_months=[24, 36, 48]))
+    assert (kept(loaded, "fiq>100"), kept(loaded, "age<3")) == ("2", "0")
     with pytest.raises(InputError, match="converted to years"):
-        kept(own, "age_months<30")
+        kept(loaded, "age_months<30")
 
 
 def test_a_code_under_gaps_is_missing_for_every_option(lab):
@@ -154,8 +158,8 @@ def test_a_code_under_gaps_is_missing_for_every_option(lab):
 def test_check_warns_of_codes_in_any_column_and_tries_the_options(lab):
     path = study(lab, "privacy.minimum_group = 2", x=[1, 2, 777, 999])
     for overrides in [], ["analysis.only=['x>0']"]:
-        found = check_study(path, overrides=overrides)
-        assert (found.problems, sum("[777, 999]" in text for text in found.warnings)) == ([], 1)
+        check = check_study(path, overrides=overrides)
+        assert (check.problems, sum("[777, 999]" in text for text in check.warnings)) == ([], 1)
     for option, cause in ("only=['x<0']", "Nobody meets"), ("adjust_for=['y']", "no column 'y'"):
         assert cause in check_study(path, overrides=[f"analysis.{option}"]).problems[0]
 

@@ -1,27 +1,18 @@
-"""Getting many files, and turning those that came into a study."""
+"""A collection's people: its own phenotype table, and the rows that a study gets from it."""
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from feddose.core.errors import InputError
-from feddose.core.progress import Progress
 from feddose.core.wording import quote, refuse, some, suggestion
 from feddose.study.cells import code, is_missing, number
-from feddose.study.fetch.sources import Source, Verify
+from feddose.study.fetch.sources import Source, obtain
 from feddose.study.public_data import Scanner
 from feddose.study.records import Atlas
 from feddose.study.tables.sheets import Sheet, read_sheet
 
-Outcome = TypeVar("Outcome")
-
-_AT_ONCE = 4
-#: After this many files have failed, the network is at fault, and the rest are not tried.
-_MOST_FAILURES = 8
 #: Some of ADHD-200's tables head the id otherwise.
 _OTHER_HEADINGS = {"ScanDir ID": "ID"}
 
@@ -53,45 +44,8 @@ class Gathered:
     notes: list[str] = field(default_factory=list)
 
 
-def obtain(source: Source, names: Sequence[str], target: Path, verify: Verify) -> bool:
-    """Whether a whole file is now at ``target``. One that already is, is not fetched again."""
-    with suppress(InputError):
-        verify(target)
-        return True
-    return source.get(names, target, verify)
-
-
-def for_each_scan(
-    get: Callable[[ListedPerson], Outcome], wanted: Sequence[ListedPerson], progress: Progress
-) -> list[Outcome | None]:
-    """What ``get`` gives for each person. Failures are listed in one error, after the others."""
-    failures: list[str] = []
-
-    def attempt(person: ListedPerson) -> Outcome | None:
-        try:
-            return get(person) if len(failures) < _MOST_FAILURES else None
-        except InputError as error:
-            failures.append(str(error))
-            return None
-
-    pool = ThreadPoolExecutor(_AT_ONCE)
-    present = []
-    try:
-        for there in pool.map(attempt, wanted):
-            present.append(there)
-            progress("Fetching scans", len(present), len(wanted))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if failures:
-        raise InputError(
-            "\n".join(["Some scans could not be fetched:", *(f"- {f}" for f in sorted(failures))])
-            + "\nMend the cause and run the same command again: complete files are kept."
-        )
-    return present
-
-
-def phenotypes(path: Path, columns: Sequence[str]) -> list[dict[str, str]]:
-    """The named columns of a collection's own table. The first three must be there."""
+def read_phenotypes(path: Path, columns: Sequence[str]) -> list[dict[str, str]]:
+    """Return the named columns of a collection's own table. The first three must be there."""
     sheet = read_sheet(path, [*columns, *_OTHER_HEADINGS.values()])
     refuse(sheet.problems)
     places = {name: sheet.find(name, _OTHER_HEADINGS.get(name, name)) for name in columns}
@@ -106,27 +60,31 @@ def _record(sheet: Sheet, places: dict[str, int | None], row: int) -> dict[str, 
 
 
 def obtain_phenotypes(
-    source: Source, name: str, out: Path, columns: Sequence[str], own: Path | None
+    source: Source, name: str, out: Path, columns: Sequence[str], user_copy: Path | None
 ) -> list[dict[str, str]]:
-    if own is None and not obtain(source, [name], out / name, lambda p: phenotypes(p, columns)):
+    """Read the user's copy of a collection's table, or else fetch the table and read that."""
+    if user_copy is None and not obtain(
+        source, [name], out / name, lambda p: read_phenotypes(p, columns)
+    ):
         raise InputError(f"{name} was not found. Give your copy of it with --participants.")
-    return phenotypes(own or out / name, columns)
+    return read_phenotypes(user_copy or out / name, columns)
 
 
-def measure(text: str, low: float = 0, high: float = math.inf) -> float | None:
-    """A number of the collection's table, with its missing-value codes as ``None``."""
+def number_within(text: str, low: float = 0, high: float = math.inf) -> float | None:
+    """Return a number of the collection's table, or ``None`` for a code outside these bounds."""
     value = number(text)
     return value if value is not None and low <= value <= high else None
 
 
 def whole_number(text: str, what: str) -> int:
-    """An id, which becomes part of a path and so must be nothing but digits."""
+    """Return an id, which becomes part of a path and so must be nothing but digits."""
     if not code(text).isdecimal() or len(text) > 20:
         raise InputError(f"the phenotype table has the {what} {quote(text)}, which is no number.")
     return int(code(text))
 
 
 def at_sites(people: Sequence[ListedPerson], sites: Sequence[str]) -> list[ListedPerson]:
+    """Return the people of these sites, or all if none is named. An unknown site is refused."""
     known = {person.site for person in people}
     for site in sites:
         if code(site) not in map(code, known):

@@ -11,9 +11,9 @@ import pytest
 from scipy.io import savemat
 
 from feddose.core.errors import InputError
-from feddose.study.load import read_atlas
 from feddose.study.scans.reading import read_scan_file
 from feddose.study.spec.settings import ConnectivitySettings
+from feddose.study.tables.regions import read_atlas
 
 IDS = [10, 11, 26, 49, 101, 102]
 NAMES = [f"area{n}x" for n in IDS]
