@@ -56,7 +56,7 @@ def test_the_readme_and_the_source_name_only_pages_that_exist():
 
 def test_the_developers_page_shows_the_whole_of_task():
     section = (ROOT / "docs" / "development.md").read_text("utf-8").split("## An analysis")[1]
-    cells = re.findall(r"^\| *\d* *\| (.+?) \|", section.split("### ")[0], re.M)[1:]
+    cells = re.findall(r"^\| *\d* *\| (.+?) \|", section.split("### ")[0], re.M)
     shown = {each for cell in cells for each in re.findall(r"`(\w+(?:\(.*?\))?)`", cell)}
     members = set(Task.__annotations__)
     for name, method in inspect.getmembers(Task, inspect.isroutine):
