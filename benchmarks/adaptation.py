@@ -7,12 +7,13 @@ from common import WORK, arguments, cohort_of, save
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from feddose.analyses.adapt.fit import LEAST_CLASS, to_labels, to_prevalence
+from feddose.analyses.adapt.fit import to_labels, to_prevalence
 from feddose.cohort.splits import assign_folds
 from feddose.core.compute import generator
 from feddose.core.files import new_folder
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method, train_on_everyone
+from feddose.learning.scoring.base import LEAST_CLASS
 from feddose.learning.trained import SavedModel, read_model, write_model
 
 LEAST_SITE = 50

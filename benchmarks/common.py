@@ -12,10 +12,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from feddose.analyses.opening import open_study
+from feddose.cohort.columns import selected
+from feddose.cohort.holding import read_cohort
+from feddose.core.compute import one_thread_each
 from feddose.core.files import write_atomically
-from feddose.core.progress import silent
-from feddose.study.load import parse_settings
+from feddose.study.load import load_study, parse_settings
 
 HERE = Path(__file__).resolve().parent
 RESULTS, WORK, DOCS = HERE / "results", HERE / "work", HERE.parent / "docs"
@@ -36,8 +37,13 @@ def arguments(description, parts):
     return parsed
 
 
+def open_cohort(path, overrides, jobs):
+    with one_thread_each():
+        return read_cohort(selected(load_study(path, overrides=overrides)), jobs=jobs)
+
+
 def cohort_of(data, collection, jobs):
-    return open_study(data / collection / "study.toml", (), "cpu", jobs, silent)[1]
+    return open_cohort(data / collection / "study.toml", (), jobs)
 
 
 def with_settings(cohort, overrides):

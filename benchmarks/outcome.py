@@ -5,18 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from common import WORK, arguments, fill, load, save, table
+from common import WORK, arguments, fill, load, open_cohort, save, table
 from planted import planted_cohort
 from sklearn.linear_model import RidgeCV
 from speed import from_empty_cache
 
 import feddose
 from feddose.analyses.evaluate.run import fit_fold
-from feddose.analyses.opening import open_study
 from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
-from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.private.budget import PRIVATE, under_guarantee
 from feddose.learning.scoring.metrics import tally_metrics
@@ -62,7 +60,7 @@ def measured(cohort, method, seed=0, jobs=1):
 
 def abide(options):
     study = options.data / "abide1" / "study.toml"
-    return open_study(study, AGE, "cpu", options.jobs, silent)[1]
+    return open_cohort(study, AGE, options.jobs)
 
 
 def pooled_ridge(people):

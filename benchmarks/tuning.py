@@ -10,16 +10,15 @@ from common import (
     arguments,
     fill,
     load,
+    open_cohort,
     save,
     table,
     with_settings,
 )
 from sklearn.metrics import roc_auc_score
 
-from feddose.analyses.opening import open_study
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
-from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method
 from feddose.learning.rounds import Training
@@ -94,7 +93,7 @@ def scorer(data, jobs):
     @cache
     def cohort_at(window):
         study, overrides = data / "abide1" / "study.toml", [f"connectivity.window={window}"]
-        return open_study(study, overrides, "cpu", jobs, silent)[1]
+        return open_cohort(study, overrides, jobs)
 
     def score(method, trial):
         overrides = overrides_of(method, trial)

@@ -2,8 +2,7 @@
 
 import feddose
 from feddose.learning.catalogue import LINEAR, find_method
-from feddose.learning.methods.feddose import FedDOSE
-from feddose.learning.methods.private import PrivateFedDOSE
+from feddose.learning.methods.feddose import FedDOSE, PrivateFedDOSE
 
 SCRIPT = """
 import sys

@@ -10,14 +10,14 @@ from scipy.special import logit
 from typer.testing import CliRunner
 
 from feddose import evaluate, train
-from feddose.analyses.opening import open_study
-from feddose.analyses.predict.call import BASELINE, load_model, predict
+from feddose.analyses.predict.scores import BASELINE, load_model, predict
 from feddose.cli import make_app
+from feddose.cohort.holding import read_cohort
 from feddose.core.errors import InputError
-from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method, train_on_everyone
-from feddose.report.card import CARD
+from feddose.learning.trained import CARD
+from feddose.study.load import load_study
 from feddose.study.simulate import simulate
 
 QUICK = ["training.rounds=1", "training.head_rounds=4", "connectivity.window=40"]
@@ -59,7 +59,7 @@ def edited(study, destination, change):
 
 
 def test_a_saved_model_predicts_what_it_did_before_saving(study, model):
-    _, cohort = open_study(study, QUICK, "cpu", 1, silent)
+    cohort = read_cohort(load_study(study, overrides=QUICK))
     with simulate_consortium(cohort) as simulation:
         trained, _ = train_on_everyone(simulation.federation, "feddose", 0)
     expected = find_method("feddose")(cohort.agreement).logits(trained, cohort.people)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from feddose.cohort.outcome import CONTINUOUS
 from feddose.cohort.splits import Split
 from feddose.federation.fixed_point import from_wide, to_wide, wide
-from feddose.learning.scoring.number_tally import band_edges
+from feddose.learning.scoring.tally import band_edges
 
 
 @pytest.mark.parametrize("values", [[1, 2, 3, 4], [0, 0, 0, 5, 9], [1, 2, 9, 9, 9]])

@@ -58,7 +58,7 @@ def test_a_full_disk_costs_only_time(site, tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     (people, setup), file = site, Full()
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: file)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: file)
     found = joined(Spool(people, tmp_path), setup, [[1]])
     np.testing.assert_array_equal(found, joined(people, setup, [[1]]))
     assert file.closed

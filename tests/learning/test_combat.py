@@ -7,7 +7,7 @@ from neuroCombat import neuroCombat
 
 from feddose.cohort.splits import Split
 from feddose.learning.catalogue import find_method
-from feddose.learning.head.confounds import Combat, kept_covariates
+from feddose.learning.head.confounds import Combat, preserved_covariates
 
 SPLIT = Split(seed=0, folds=5)
 
@@ -20,7 +20,7 @@ def fitted(make_cohort, fit_model):
 
 def harmonised(model, training, people):
     own = Combat(**model.weights.network).at_site(training, model.setup)
-    return own(people.centred(model.setup, 1)[0][:, 0], kept_covariates(people, model.setup))
+    return own(people.centred(model.setup, 1)[0][:, 0], preserved_covariates(people, model.setup))
 
 
 def test_the_fit_from_sums_is_neurocombat_s_on_the_pooled_training_people(fitted):

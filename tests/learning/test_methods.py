@@ -15,8 +15,8 @@ from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method
 from feddose.learning.method import METHODS
 from feddose.learning.methods.controls import design
-from feddose.learning.methods.drift import contrastive_loss
-from feddose.learning.methods.prototypes import WeightedUpdate, first_maker, train_maker
+from feddose.learning.methods.fedavg import contrastive_loss
+from feddose.learning.methods.prototypes import WeightedUpdate, first_generator, train_generator
 from feddose.learning.rounds import TrainEpoch, Update
 from feddose.learning.tensors import loaded
 from feddose.learning.trained import GRADIENT_LEFT, convergence_warnings
@@ -157,7 +157,7 @@ def test_prototype_methods_send_no_weights_in_their_rounds(method, rounds_of):
 
 def test_fedtgps_prototypes_are_those_of_pytorchs_layers_under_the_margin():
     rng, labels = np.random.default_rng(0), np.array([0, 1, 0, 1, 0])
-    means, maker = (rng.normal(0, 0.2, (5, 8)) + labels[:, None]), first_maker(8, rng)
+    means, maker = (rng.normal(0, 0.2, (5, 8)) + labels[:, None]), first_generator(8, rng)
     layers = torch.nn.Sequential(
         torch.nn.Embedding(2, 8), torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8)
     )
@@ -171,7 +171,7 @@ def test_fedtgps_prototypes_are_those_of_pytorchs_layers_under_the_margin():
         own, other = distances[range(5), labels], distances[range(5), 1 - labels]
         torch.nn.functional.softplus(own + margin - other).mean().backward()
         optimiser.step()
-    _, prototypes = train_maker(maker, means, labels, 0.03)
+    _, prototypes = train_generator(maker, means, labels, 0.03)
     np.testing.assert_allclose(prototypes, layers(torch.arange(2)).detach(), atol=1e-4)
     assert np.linalg.norm(prototypes[1] - prototypes[0]) > margin
 

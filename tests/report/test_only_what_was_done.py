@@ -9,14 +9,13 @@ import pandas as pd
 import pytest
 
 import feddose
-from feddose.analyses.evaluate.run import method_warnings
 from feddose.analyses.explain.report import write_explanation
 from feddose.cohort.splits import Split
 from feddose.learning.catalogue import find_method, method_names
 from feddose.learning.method import Inputs
-from feddose.learning.scoring.dependence import Dependence
-from feddose.learning.scoring.intervals import widening
-from feddose.learning.scoring.results import Estimate
+from feddose.learning.scoring.base import widening
+from feddose.learning.scoring.results import Dependence, Estimate
+from feddose.learning.scoring.warnings import method_warnings
 from feddose.report.evaluation import write_evaluation_report
 from feddose.report.page import cited
 from feddose.study.simulate import simulate

@@ -13,9 +13,9 @@ from feddose import evaluate, train
 from feddose.analyses.explain.result import read_explanation
 from feddose.cli import make_app
 from feddose.cohort.outcome import BINARY
-from feddose.learning.scoring.metrics import no_metrics
+from feddose.learning.scoring.metrics import blank_result
 from feddose.learning.scoring.results import read_results
-from feddose.report.card import CARD
+from feddose.learning.trained import CARD
 from feddose.report.evaluation import write_evaluation_report
 from feddose.study.simulate import simulate
 
@@ -66,7 +66,7 @@ def folder(tmp_path_factory):
         words += ["--permutations", "99", *(word for each in QUICK for word in ("--set", each))]
         assert "report.html" in CliRunner().invoke(make_app(), words, catch_exceptions=False).stdout
     write_evaluation_report(folder / "large", _stretched(results))
-    nothing = no_metrics([], BINARY).result
+    nothing = blank_result([], BINARY)
     empty = {"methods": {"local": nothing}, "confounds": nothing, "comparisons": ()}
     write_evaluation_report(folder / "empty", results.model_copy(update=empty))
     return folder

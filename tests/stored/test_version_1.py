@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import feddose
+from feddose.analyses.train.card import require_matching
 from feddose.learning.trained import read_model
-from feddose.report.card import require_matching
 from feddose.study.load import parse_settings
 
 STORED = Path(__file__).parent / "v1"

@@ -10,24 +10,9 @@ from feddose.core.errors import InputError
 from feddose.core.files import format_table, write_atomically, write_json
 from feddose.core.wording import Line, TextTable, counted
 from feddose.learning.catalogue import find_method
-from feddose.learning.scoring.results import Estimate, Results
-from feddose.learning.scoring.tally import NumberPrediction, Prediction, predictions_of
+from feddose.learning.scoring.metrics import predictions_of, scoring_of
+from feddose.learning.scoring.results import SITE_MEAN, Estimate, Results
 from feddose.study.spec.settings import Settings
-
-#: The metrics that a command prints: each one's title, format, and whether it has its interval.
-_COLUMNS = {
-    "accuracy": ("Accuracy", ".1%", True),
-    "auc": ("AUC", ".3f", True),
-    "within_site_auc": ("Within-site\nAUC", ".3f", False),
-    "site_accuracy": ("Site\naccuracy", ".1%", False),
-}
-_COLUMNS_OF_A_NUMBER = {
-    "within_site_r": ("Within-site r", ".3f", True),
-    "r": ("r", ".3f", False),
-    "r_squared": ("R²", ".3f", False),
-    "mean_absolute_error": ("Mean absolute\nerror", "unit", False),
-    "site_mean_absolute_error": ("With site's\nintercept", "unit", False),
-}
 
 
 def needs_of_methods(methods: Sequence[str], agreement: Agreement) -> Needs:
@@ -37,12 +22,13 @@ def needs_of_methods(methods: Sequence[str], agreement: Agreement) -> Needs:
 
 
 def rounds_of_methods(methods: Sequence[str], agreement: Agreement, fits: int) -> int:
-    """About how many requests a site answers when each method is fitted ``fits`` times."""
+    """Count about how many requests a site answers when each method is fitted ``fits`` times."""
     each = (find_method(name)(agreement).expected_rounds(1) for name in methods)
     return sum(OTHER_ROUNDS + fits * rounds for rounds in each)
 
 
 def notices_of_methods(methods: Sequence[str]) -> list[str]:
+    """Tell a site's officer of each method in which the lead sees one site's numbers."""
     return [
         f"In {method.name} the lead sees each site apart: "
         + ("all its sums." if method.alone else "its update of every round.")
@@ -76,10 +62,10 @@ def write_predictions(
     methods: Sequence[str],
     splits: Sequence[tuple[str, Split]],
 ) -> None:
-    """Each held-out person's score, by each of ``methods`` in each of the named ``splits``."""
+    """Write each held-out person's score, by each method in each of the named ``splits``."""
     rows = predictions_of(home.sites, home.at, methods, splits)
-    kind = NumberPrediction if results.outcome.is_number else Prediction
-    write_atomically(folder / "predictions.tsv", format_table(kind._fields, rows), private=True)
+    header = scoring_of(results.outcome).prediction_columns
+    write_atomically(folder / "predictions.tsv", format_table(header, rows), private=True)
 
 
 def write_results(folder: Path, results: Results) -> None:
@@ -99,6 +85,7 @@ def _cell(estimate: Estimate | None, style: str, with_interval: bool) -> str:
 
 
 def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
+    """Yield the lines and the table that ``evaluate`` and ``validate`` print."""
     from feddose.report.leak import guarantee_in_words
     from feddose.report.page import p_value, taking_part
     from feddose.report.shown import shown_metrics
@@ -109,10 +96,10 @@ def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
     people = max(each.people for each in (results.confounds, *results.methods.values()))
     sites = counted(len(taking_part(results.sites) or results.sites), "site")
     yield f"{results.study}: {people} people at {sites}, {split}"
-    columns = _COLUMNS_OF_A_NUMBER if results.outcome.is_number else _COLUMNS
-    columns = {key: columns[key] for key in shown_metrics(results, columns)}
+    printed = scoring_of(results.outcome).printed
+    columns = {key: printed[key] for key in shown_metrics(results, printed)}
     first = next(iter(columns), None)
-    methods = results.methods | ({"site-mean": results.site_mean} if results.site_mean else {})
+    methods = results.methods | ({SITE_MEAN: results.site_mean} if results.site_mean else {})
     yield TextTable(
         ["Method", *(title for title, _, _ in columns.values()), "Leak"],
         (

@@ -48,11 +48,11 @@ def predict(
     jobs: JobsOption = None,
 ) -> None:
     """Give each person's probability of being a case, or predicted number. For research only."""
-    from feddose.analyses.predict import call as library
+    from feddose.analyses.predict import scores
 
-    loaded = library.load_model(model, device=device)
+    loaded = scores.load_model(model, device=device)
     with progress_bars() as progress:
-        predictions = library.predict(
+        predictions = scores.predict(
             loaded, inputs, out, tr=tr, kind=kind, shares=shares, jobs=jobs, progress=progress
         )
     for warning in predictions.warnings:
@@ -89,12 +89,12 @@ def adapt(
     jobs: JobsOption = None,
 ) -> None:
     """Fit a saved model to a new site, from labelled people or from a prevalence."""
-    from feddose.analyses.adapt import call as library
-    from feddose.report.card import CARD
-    from feddose.report.page import number, with_interval
+    from feddose.analyses.adapt import run
+    from feddose.learning.trained import CARD
+    from feddose.report.page import METRICS, number, with_interval
 
     with progress_bars() as progress:
-        done = library.adapt(
+        done = run.adapt(
             model,
             study,
             out,
@@ -111,20 +111,18 @@ def adapt(
     whom = f"a known {done.outcome}" if done.outcome else f"{done.prevalence:.0%} cases"
     say(f"{done.study}: {done.people} people, {whom}. Model {done.step}.")
     if done.trials:
-        error, style = ("mean absolute error", "unit") if done.outcome else ("Brier score", ".3f")
-        say_table(
-            ["Step", error[0].upper() + error[1:], "Gain", "r" if done.outcome else "AUC"],
-            (
-                [
-                    step,
-                    number(t.error, style),
-                    with_interval(t.gain, f"+{style}"),
-                    f"{t.ordering:.3f}",
-                ]
-                for step, t in done.trials.items()
-            ),
+        title, style = METRICS[done.scoring.error_metric]
+        rows = (
+            [
+                step,
+                number(trial.error, style),
+                with_interval(trial.gain, f"+{style}"),
+                f"{trial.ordering:.3f}",
+            ]
+            for step, trial in done.trials.items()
         )
-        say(f"These are cross-validated. A lower {error} is better.")
+        say_table(["Step", title, "Gain", done.scoring.outcome.title], rows)
+        say(f"These are cross-validated. A lower {done.scoring.error_words} is better.")
     else:
         say("People keep their order. Without diagnoses, no gain could be measured.")
     for warning in done.warnings:

@@ -22,40 +22,42 @@ UNSELECTED = "outside the selection"
 
 
 def column_of(people: People, name: str) -> Column:
-    """The people's values, over all the scans of each, to be read as numbers or as levels."""
+    """Return the people's values, over all the scans of each, to be read as numbers or levels."""
     return Column.of([(each.participant, *each.later_runs) for each in people.members], name)
 
 
 def selected(study: Study, *, whole: bool = True, private: bool = False) -> Study:
-    """The study without the rows that ``analysis.only`` leaves out, or that lack the outcome.
+    """Drop the rows that ``analysis.only`` leaves out, and those that lack the outcome.
 
     In one site's part, which is not the ``whole`` study, it is enough that one of a column's
-    alternatives exists. If ``private``, nothing is refused for what people's values are: a row
-    that cannot be compared is left out, and nobody may be left.
+    alternatives exists. If ``private``, nothing is refused for what people's values are: a row that
+    cannot be compared is left out, and nobody may be left.
     """
     selection = Selection.of(study.settings.analysis.only, study.columns)
     if not private:
         selection.require_sense([entry.participant for entry in study.entries], whole=whole)
     judged = [(entry, selection.failure(entry.participant)) for entry in study.entries]
     entries = tuple(entry for entry, reason in judged if not reason)
-    used, left, partly = {entry.participant.participant_id for entry in entries}, [], set()
+    used, excluded, partly_used = {entry.participant.participant_id for entry in entries}, [], set()
     for entry, reason in judged:
         row = entry.participant
         if reason and row.participant_id in used:
-            partly.add(row.participant_id)
+            partly_used.add(row.participant_id)
             reason = f"only the scan {entry.file.name}: {reason}; the person's others are used"
         if reason:
-            left.append(Exclusion(row.participant_id, row.site, UNSELECTED, reason))
+            excluded.append(Exclusion(row.participant_id, row.site, UNSELECTED, reason))
     study = study.review(entries, selection)
-    whom = counted(len(partly), "person", "people")
+    whom = counted(len(partly_used), "person", "people")
     note = f"The selection keeps only some visits or runs of {whom}: those whose own row meets it."
-    warnings = (*study.warnings, note) if partly else study.warnings
-    study = replace(study, entries=entries, excluded=(*study.excluded, *left), warnings=warnings)
+    warnings = (*study.warnings, note) if partly_used else study.warnings
+    study = replace(
+        study, entries=entries, excluded=(*study.excluded, *excluded), warnings=warnings
+    )
     return with_outcome(study, private=private)
 
 
 def spelled_out(groups: Subgroups, people: People) -> Subgroups:
-    """With the column's values, or its thirds, where only the column was named."""
+    """Fill in the column's values, or its thirds, where only the column was named."""
     column = column_of(people, groups.column)
     meaning, values = column.meaning, column.levels()
     forms = set(map(meaning.form, values))
@@ -81,7 +83,7 @@ def spelled_out(groups: Subgroups, people: People) -> Subgroups:
 
 
 def group_of(people: People, groups: Subgroups) -> Array:
-    """Each person's place among the groups' names, or -1."""
+    """Return each person's place among the groups' names, or -1."""
     column = column_of(people, groups.column)
     if not groups.cuts:
         return column.places(groups.values)
@@ -90,12 +92,12 @@ def group_of(people: People, groups: Subgroups) -> Array:
 
 
 def confound(people: People, name: str) -> Array:
-    """A column as numbers, with NaN where missing. Two levels count as 0 and 1."""
+    """Return a column as numbers, with NaN where missing. Two levels count as 0 and 1."""
     column = None if column_key(name) == "diagnosis" else column_of(people, name)
     predicted = {each.participant.outcome_column or "diagnosis" for each in people.members}
-    if (own := column.meaning.name if column else "diagnosis") in predicted:
-        raise InputError(f"The {own} is what the model predicts. Adjust for another column.")
-    if column is None or own == "diagnosis":
+    if (canonical := column.meaning.name if column else "diagnosis") in predicted:
+        raise InputError(f"The {canonical} is what the model predicts. Adjust for another column.")
+    if column is None or canonical == "diagnosis":
         return people.labels.astype(np.float64)
     meaning, levels = column.meaning, column.levels()
     words = [level for level in levels if number(level) is None]
@@ -113,12 +115,12 @@ def confound(people: People, name: str) -> Array:
 
 
 def varies(values: Array) -> bool:
-    """Whether the values that are not missing differ."""
+    """Say whether the values that are not missing differ."""
     return len(np.unique(values[np.isfinite(values)])) > 1
 
 
 def centred_ranks(values: Array) -> Array:
-    """Between -1/2 and 1/2, with zero where missing, and for everybody unless the values vary."""
+    """Return ranks between -1/2 and 1/2: zero where missing, and for all if none differ."""
     from scipy.stats import rankdata  # Late, since it takes a second to import.
 
     ranks, known = np.zeros(len(values)), np.isfinite(values)
@@ -128,17 +130,17 @@ def centred_ranks(values: Array) -> Array:
 
 
 def confound_ranks(people: People, columns: Sequence[str]) -> Array:
-    """(people x columns): ``centred_ranks`` within each site."""
+    """Return the ``centred_ranks`` within each site: (people x columns)."""
     ranks = np.zeros((len(people), len(columns)))
     for at, column in enumerate(columns):
         values = confound(people, column)
-        for own in people.by_site().values():
-            ranks[own, at] = centred_ranks(values[own])
+        for members in people.by_site().values():
+            ranks[members, at] = centred_ranks(values[members])
     return ranks
 
 
 def unexplained(values: Array, by: Array) -> Array:
-    """``values`` (people x ...), less their least-squares line on ``by``."""
+    """Return the residuals of ``values`` (people x ...) about their line on ``by``."""
     design = np.column_stack([np.ones(len(by)), by - by.mean()])
-    left: Array = values - design @ np.linalg.lstsq(design, values)[0]
-    return left
+    residuals: Array = values - design @ np.linalg.lstsq(design, values)[0]
+    return residuals

@@ -57,9 +57,10 @@ class SiteData:
         return bool(enough(len(self.people), self.minimum_group))
 
     def trains(self, split: Split) -> NDArray[np.bool_]:
+        """Return a mask of those who train. At a site where too few would, nobody does."""
         training = split.training(self.people)
-        for own in self.people.by_site().values():
-            training[own] &= enough(own.sum(), self.minimum_group)
+        for members in self.people.by_site().values():
+            training[members] &= enough(members.sum(), self.minimum_group)
         return training
 
     def training(self, split: Split) -> People:
@@ -74,11 +75,11 @@ class SiteData:
 
     @cached_property
     def derived(self) -> dict[object, Any]:
-        """What a task works out from the people once, for all its rounds."""
+        """What a task works out from the people once, and keeps for all its rounds."""
         return {}
 
     def spool(self, split: Split) -> Spool:
-        """Of the training people."""
+        """Return the spool of a split's training people."""
         return self._spools.setdefault(split, Spool(self.training(split), self.cache))
 
     @cached_property
@@ -108,6 +109,7 @@ class Cohort:
     readings: tuple[Path, ...] = ()
 
     def site_data(self, name: str, people: People) -> SiteData:
+        """Return one site's holding, with its counts of the scans that were left out."""
         excluded = [each for each in self.excluded if each.site == name]
         kinds = dict(Counter(each.kind for each in excluded))
         listed = {each.participant.participant_id for each in people.members}
@@ -116,9 +118,12 @@ class Cohort:
         return replace(data, head_count=len(listed), cache=self.cache)
 
     def require_learnable(self) -> None:
+        """Refuse people who do not differ enough in the outcome to train on."""
         people = self.people
         if column := self.agreement.settings.outcome.column:
-            by_site = {site: people.truth[own].tolist() for site, own in people.by_site().items()}
+            by_site = {
+                site: people.truth[members].tolist() for site, members in people.by_site().items()
+            }
             require_learnable(column, by_site)
         elif len(set(self.people.labels)) < 2:
             raise one_class_error()
@@ -131,7 +136,7 @@ class Cohort:
         return dict(Counter(each.kind for each in self.excluded))
 
     def listed_sites(self) -> list[str]:
-        """With those whose every scan was left out, unless the study file leaves out the site."""
+        """Name the sites, also those with no usable scan, unless the study file excludes them."""
         unusable = {each.site for each in self.excluded if each.kind != "excluded site"}
         return sorted({*self.people.sites, *unusable})
 
@@ -178,11 +183,13 @@ def read_cohort(
 
 
 def atlas_of(networks: Iterable[str | None]) -> Atlas:
+    """Return an atlas of numbered regions, from each region's network."""
     regions = (Region(id=str(at), network=name) for at, name in enumerate(networks, 1))
     return Atlas(regions=tuple(regions), identified=False)
 
 
 def synthetic_cohort(scenario: Scenario, settings: Settings | None = None) -> Cohort:
+    """Simulate people in memory, with no file and no cache."""
     settings = settings or Settings()
     scans = (
         UsableScan(

@@ -34,12 +34,13 @@ class Person:
 
     @cached_property
     def empty_edges(self) -> NDArray[np.intp]:
-        """Those with an end in an empty region. Some are listed twice."""
+        """The edges with an end in an empty region. Some are listed twice."""
         present = self.features.present_regions
         return edges_of(len(present)).index[~present].ravel()
 
 
 def _covariates(scan: UsableScan[Any]) -> list[float | None]:
+    """Return a scan's values of ``COVARIATES``, with ``None`` where missing."""
     row = scan.participant
     words = (row.scanner_vendor or "").casefold().replace("general electric", "ge").split()
     values: dict[str, float | None] = {
@@ -53,6 +54,7 @@ def _covariates(scan: UsableScan[Any]) -> list[float | None]:
 
 
 def _person(runs: Sequence[UsableScan[Any]]) -> Person:
+    """Join one person's runs, by the mean of their features, covariates and outcome."""
     features = runs[0].result if len(runs) == 1 else MeanOfRuns(tuple(run.result for run in runs))
     table = np.array([_covariates(run) for run in runs], dtype=np.float64)
     known = np.isfinite(table).sum(axis=0)
@@ -65,6 +67,12 @@ def _person(runs: Sequence[UsableScan[Any]]) -> Person:
 
 @dataclass(frozen=True)
 class People:
+    """People in a fixed order, which every array about them follows.
+
+    In shapes, B is the people and E the edges. The channels are the whole scan and then the
+    cosines.
+    """
+
     members: tuple[Person, ...]
 
     @classmethod
@@ -79,17 +87,18 @@ class People:
         return len(self.members)
 
     def take(self, chosen: NDArray[Any] | slice) -> "People":
-        """The people at these positions, or where this mask is true."""
+        """Return the people at these positions, or where this mask is true."""
         return replace(self, members=tuple(self.members[at] for at in np.arange(len(self))[chosen]))
 
     def edge_counts(self) -> Floats:
-        """For each edge, how many people have both its regions."""
+        """Count, for each edge, the people who have both its regions."""
         present = np.array([each.features.present_regions for each in self.members], np.float32)
         edges = edges_of(present.shape[1])
         return np.asarray((present.T @ present)[edges.rows, edges.columns])
 
     @cached_property
     def labels(self) -> Floats:
+        """One for a case, zero for a control, and NaN without a diagnosis."""
         return np.array([each.participant.label for each in self.members], dtype=np.float32)
 
     @property
@@ -104,10 +113,10 @@ class People:
 
     @cached_property
     def classes(self) -> Floats:
-        """``Outcome.classes``, site by site."""
+        """Each person's ``Outcome.classes``, worked out site by site."""
         classes = np.empty(len(self), dtype=np.float32)
-        for own in self.by_site().values():
-            classes[own] = self.outcome.classes(self.truth[own])
+        for members in self.by_site().values():
+            classes[members] = self.outcome.classes(self.truth[members])
         return classes
 
     @cached_property
@@ -128,16 +137,17 @@ class People:
         return np.where(np.isfinite(ages), np.searchsorted(cuts, ages, side="right"), -1)
 
     def by_site(self) -> dict[str, NDArray[np.bool_]]:
+        """Return a mask of each site's people, in the order of the sites' names."""
         return {site: self.sites == site for site in sorted(set(self.sites))}
 
     def read(self, channels: int) -> tuple[Floats, Floats]:
-        """The first channels as they are stored (B x channels x E), and the residual energies."""
+        """Return the first channels as stored (B x channels x E), and the residual energies."""
         read = (person.features.read(channels) for person in self.members)
         values, residuals = zip(*read, strict=True)
         return np.stack(values), np.array(residuals, dtype=np.float32)
 
     def centred(self, setup: Setup, channels: int | None = None) -> tuple[Floats, Floats]:
-        """As ``read``, centred and scaled."""
+        """Return the same as ``read``, centred and scaled by a set-up."""
         mean, scale = setup.mean[:channels], setup.scale[:channels, None]
         values, residuals = np.empty((len(self), *mean.shape), np.float32), []
         for person, row in zip(self.members, values, strict=True):
@@ -151,7 +161,7 @@ class People:
         return self._masked(values, setup), np.array(residuals, np.float32) * setup.scale[-1] ** 2
 
     def mixtures(self, setup: Setup, mixing: Floats) -> Iterator[tuple[slice, Floats]]:
-        """``mixing @ channels`` for each chunk of ``stream``, with no pass over the channels."""
+        """Yield ``mixing @ channels`` for each chunk of ``stream``, without forming channels."""
         mean = setup.mean[: mixing.shape[1]]
         weights = (mixing * setup.scale[: len(mean)]).astype(np.float32)
         centre = weights @ mean
@@ -170,13 +180,13 @@ class People:
         return values
 
     def chunks(self, numbers_each: int) -> Iterator[tuple[slice, "People"]]:
-        """A few people at a time, so that memory does not grow with the site."""
+        """Yield a few people at a time, so that memory does not grow with the site."""
         size = max(2, _NUMBERS_PER_CHUNK // numbers_each)
         for first in range(0, len(self), size):
             rows = slice(first, first + size)
             yield rows, replace(self, members=self.members[rows])
 
     def stream(self, setup: Setup, channels: int | None = None) -> Iterator[tuple[slice, Floats]]:
-        """Everyone's centred channels, a chunk at a time."""
+        """Yield everyone's centred channels (B x channels x E), a chunk at a time."""
         for rows, chunk in self.chunks(setup.mean[:channels].size):
             yield rows, chunk.centred(setup, channels)[0]

@@ -13,13 +13,18 @@ from feddose.core.message import Array, Message, require
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 
+PHENOTYPES = ("age", "sex")
+VENDORS = ("siemens", "ge", "philips")
+SCANNER_FACTS = ("tr", "field_strength", "echo_time", "flip_angle", *VENDORS)
+COVARIATES = (*PHENOTYPES, "mean_fd", *SCANNER_FACTS)
+
 DEFAULT_DELTA = 1e-5
 #: Past this, the guarantee protects little. It is a site's cap, unless its officer raises that.
 MEANINGFUL_EPSILON = 10.0
 
 
 def guarantee_is_weak(epsilon: float) -> bool:
-    """Rounded, since a total comes back from its cost in rho."""
+    """Compare after rounding, since a total comes back from its cost in rho."""
     return round(epsilon, 3) > MEANINGFUL_EPSILON
 
 
@@ -38,26 +43,20 @@ class Guarantee(Message):
     colluding: Annotated[int, Field(ge=0)]
 
     def summed(self, split: _Split) -> list[str]:
-        """The sites whose noise is in each sum of this split."""
+        """Name the sites whose noise is in each sum of this split."""
         return sorted(set(self.sites) - set(split.held_out_sites))
 
     def shares(self, split: _Split) -> int:
-        """How many sites' noise must be enough."""
+        """Count the sites whose noise must be enough, since the others may tell theirs."""
         return max(len(self.summed(split)) - self.colluding, 1)
 
 
-PHENOTYPES = ("age", "sex")
-VENDORS = ("siemens", "ge", "philips")
-SCANNER_FACTS = ("tr", "field_strength", "echo_time", "flip_angle", *VENDORS)
-COVARIATES = (*PHENOTYPES, "mean_fd", *SCANNER_FACTS)
-
-
 class Agreement(Message):
-    """The same at every site and at the coordinator."""
+    """The settings and the atlas, which are the same at every site and at the coordinator."""
 
     settings: Settings
     atlas: Atlas
-    #: Of the private method. Any other that runs under this agreement has none.
+    #: The private method's guarantee. Any other that runs under this agreement has none.
     guarantee: Guarantee | None = None
 
     @property
@@ -70,7 +69,7 @@ class Agreement(Message):
 
     @property
     def feature_shape(self) -> tuple[int, int]:
-        """(1 + P, E)."""
+        """The shape of one person's features: (1 + cosines, edges)."""
         return 1 + self.settings.connectivity.cosines, len(edges_of(self.regions))
 
 
@@ -85,6 +84,7 @@ class Setup(Message):
     #: The mean target, which for a number is zero.
     case_share: float
     sites: tuple[str, ...]
+    #: (channels x E), and (channels).
     mean: Array
     scale: Array
     unseen_edges: Array
@@ -94,11 +94,13 @@ class Setup(Message):
     #: In the order of ``COVARIATES``. A scale of zero marks one that is absent or constant.
     covariate_mean: Array
     covariate_scale: Array
+    #: Each region's module, as a place in ``module_names``.
     modules: tuple[int, ...]
     module_names: tuple[str, ...]
     outcome: Scale = Scale()
 
     def check(self, agreement: Agreement, sites: Collection[str]) -> None:
+        """Refuse a set-up that no honest fit among these sites would have measured."""
         channels, edges = agreement.feature_shape
         shapes = [
             (self.mean, (channels, edges)),
@@ -119,7 +121,7 @@ class Setup(Message):
         require(grouped and set(self.modules) <= set(range(len(self.module_names))), "modules")
 
     def of_whole_scan(self) -> "Setup":
-        """Without what it measured of the windows, which sites of matrices cannot add to."""
+        """Drop what was measured of the windows, which sites of matrices cannot add to."""
 
         def first(values: Array, rest: float) -> Array:
             return np.concatenate([values[:1], np.full_like(values[1:], rest)])
@@ -128,10 +130,11 @@ class Setup(Message):
         return self.model_copy(update={k: first(getattr(self, k), v) for k, v in neutral.items()})
 
     def targets(self, truth: Array) -> Array:
-        """What a score is compared with in training."""
+        """Return what a score is compared with in training."""
         return self.outcome.standard(truth)
 
     def standardise(self, covariates: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Standardise (people x ``COVARIATES``). One that is absent or constant becomes NaN."""
         scale = np.where(self.covariate_scale > 0, self.covariate_scale, np.nan)
         standardised: NDArray[np.float64] = (covariates - self.covariate_mean) * scale
         return standardised

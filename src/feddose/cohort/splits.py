@@ -13,9 +13,13 @@ from feddose.core.message import Array, Message
 from feddose.study.cells import code
 from feddose.study.records import Participant
 
+Count = Annotated[int, Field(ge=0)]
+#: The people in a site's inner fold, unless its minimum group is lower.
+_INNER_FOLD = 5
+
 
 def families_of(people: People) -> list[list[int]]:
-    """The positions of each family's people. Those with near-identical scans are a family too."""
+    """List the positions of each family's people. Near-identical scans make a family too."""
     families = defaultdict(list)
     for position, person in enumerate(people.members):
         families[person.family].append(position)
@@ -23,15 +27,16 @@ def families_of(people: People) -> list[list[int]]:
 
 
 def has_relatives(people: People) -> bool:
-    """Whether the study's column of families joins any of them."""
-    named = [own for each in people.members if (own := each.participant.family) is not None]
+    """Say whether the study's column of families joins any of these people."""
+    named = [family for each in people.members if (family := each.participant.family) is not None]
     return len(set(named)) < len(named)
 
 
 def permuted_labels(people: People, count: int, rng: np.random.Generator) -> Array:
-    """(count x people). Families of one size swap their labels, and relatives swap theirs.
+    """Return ``count`` permutations of the outcome: (count x people).
 
-    Without the second swap, pairs of a case and a control would all keep their labels.
+    Families of one size swap their labels, and relatives swap theirs. Without the second swap,
+    pairs of a case and a control would all keep their labels.
     """
     by_size = defaultdict(list)
     for family in families_of(people):
@@ -45,17 +50,12 @@ def permuted_labels(people: People, count: int, rng: np.random.Generator) -> Arr
 
 
 def resampled_counts(people: People, count: int, rng: np.random.Generator) -> Array:
-    """(count x people): how often each bootstrap resample holds each. It draws whole families."""
+    """Return how often each bootstrap resample of families holds each: (count x people)."""
     unit = np.arange(len(people))
     for place, family in enumerate(families_of(people) if has_relatives(people) else ()):
         unit[family] = place
     units = unit.max() + 1
     return rng.multinomial(units, np.full(units, 1 / units), count)[:, unit]
-
-
-Count = Annotated[int, Field(ge=0)]
-#: The people in a site's inner fold, unless its minimum group is lower.
-_INNER_FOLD = 5
 
 
 def assign_folds(people: People, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
@@ -73,30 +73,30 @@ def assign_folds(people: People, count: int, rng: np.random.Generator) -> NDArra
 
 
 def _evenly(people: People, families: list[list[int]], count: int) -> NDArray[np.intp]:
-    """The largest families first, each to the fold that has the least of its classes.
+    """Send each family, the largest first, to the fold that has the least of its classes.
 
     Taking turns would not do, as families differ in size and may hold both classes.
     """
     folds, sizes = np.empty(len(people), dtype=np.intp), np.zeros((count, 2))
     for family in sorted(families, key=len, reverse=True):
-        own = np.bincount(people.classes[family].astype(int), minlength=2)
-        folds[family] = fold = np.lexsort((sizes.sum(axis=1), sizes @ own))[0]
-        sizes[fold] += own
+        classes = np.bincount(people.classes[family].astype(int), minlength=2)
+        folds[family] = fold = np.lexsort((sizes.sum(axis=1), sizes @ classes))[0]
+        sizes[fold] += classes
     return folds
 
 
 def _most_folds(
     people: People, folds: int, minimum: int, rng: np.random.Generator
 ) -> NDArray[np.intp]:
-    """As many folds as have their people, and of each class nobody or over half as many."""
+    """Assign as many folds as are large enough, in all and in each class that they hold."""
     least = min(minimum, _INNER_FOLD)
     for count in range(folds, 0, -1):
-        own_folds = assign_folds(people, count, rng)
-        sizes = np.bincount(2 * own_folds + people.classes.astype(int), minlength=2 * count)
+        assigned = assign_folds(people, count, rng)
+        sizes = np.bincount(2 * assigned + people.classes.astype(int), minlength=2 * count)
         sizes = sizes.reshape(count, 2)
         if sizes.sum(axis=1).min() >= least and sizes[sizes > 0].min() > least // 2:
             break
-    return own_folds
+    return assigned
 
 
 class Split(Message):
@@ -113,16 +113,17 @@ class Split(Message):
     quarters: int = Field(4, ge=1, le=4)
 
     def held_out(self, people: People) -> NDArray[np.bool_]:
+        """Return a mask of the people who are held out."""
         held = np.zeros(len(people), dtype=bool)
-        for site, own in people.by_site().items():
+        for site, members in people.by_site().items():
             if site in self.held_out_sites:
-                held[own] = True
+                held[members] = True
             elif self.folds and self.blind:
-                rows = (each.participant for each in people.take(own).members)
-                held[own] = [self._blind_fold(row) == self.fold for row in rows]
+                rows = (each.participant for each in people.take(members).members)
+                held[members] = [self._blind_fold(row) == self.fold for row in rows]
             elif self.folds:
                 rng = generator(self.seed, "folds", site, self.repeat)
-                held[own] = assign_folds(people.take(own), self.folds, rng) == self.fold
+                held[members] = assign_folds(people.take(members), self.folds, rng) == self.fold
         return held
 
     def _blind_fold(self, row: Participant) -> int:
@@ -134,29 +135,33 @@ class Split(Message):
         return int(rng.integers(self.folds))
 
     def training(self, people: People) -> NDArray[np.bool_]:
-        """Those not held out, or some ``quarters`` of them. Each share holds the smaller ones."""
+        """Return a mask of those not held out, or of some ``quarters`` of them.
+
+        Each share holds the smaller ones.
+        """
         chosen = ~self.held_out(people)
-        for site, own in people.by_site().items() if self.quarters < 4 else ():
-            rng, own = generator(self.seed, "share", site, self.repeat, self.fold), own & chosen
-            chosen[own] = assign_folds(people.take(own), 4, rng) < self.quarters
+        for site, members in people.by_site().items() if self.quarters < 4 else ():
+            rng = generator(self.seed, "share", site, self.repeat, self.fold)
+            left = members & chosen
+            chosen[left] = assign_folds(people.take(left), 4, rng) < self.quarters
         return chosen
 
     def inner_folds(self, training: People, folds: int, minimum: int) -> NDArray[np.intp]:
-        """Validation folds among the training people, none too small in all or in a class.
+        """Assign validation folds to the training people, none too small in all or in a class.
 
         A site too small to fill every fold fills as many as it can, from a random one.
         """
         assigned = np.empty(len(training), dtype=np.intp)
-        for site, own in training.by_site().items():
+        for site, members in training.by_site().items():
             rng = generator(self.seed, "inner", site, self.repeat, self.fold)
-            own_folds = _most_folds(training.take(own), folds, minimum, rng)
-            assigned[own] = (own_folds + rng.integers(folds)) % folds
+            site_folds = _most_folds(training.take(members), folds, minimum, rng)
+            assigned[members] = (site_folds + rng.integers(folds)) % folds
         return assigned
 
     def kept_back(self, training: People, folds: int, minimum: int) -> NDArray[np.bool_]:
-        """One validation fold of each site that can fill two."""
+        """Return a mask of one validation fold at each site that can fill two."""
         kept = np.zeros(len(training), dtype=bool)
-        for site, own in training.by_site().items():
+        for site, members in training.by_site().items():
             rng = generator(self.seed, "inner", site, self.repeat, self.fold)
-            kept[own] = _most_folds(training.take(own), folds, minimum, rng) == 1
+            kept[members] = _most_folds(training.take(members), folds, minimum, rng) == 1
         return kept

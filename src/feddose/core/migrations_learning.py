@@ -1,6 +1,6 @@
 """What keeps the models and unfinished evaluations of earlier releases usable."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 #: The fields that came after release 0.1.0, with their defaults. A hash leaves each out while it
@@ -53,3 +53,11 @@ def current_model_file(stored: Mapping[str, Any]) -> dict[str, Any]:
     model = dict(stored["model"])
     model["setup"] = model.pop("frame")
     return {"weights_sha256": None, **stored, "model": model}
+
+
+def site_intercepts(sites: Sequence[str], coefficients: Sequence[float]) -> dict[str, float]:
+    """Return the sites' intercepts in a ``confounds`` model, which only release 0.1.0 stored.
+
+    They follow the coefficients of the constant, age, sex and head motion.
+    """
+    return dict(zip(sites, coefficients[4:], strict=False))

@@ -1,5 +1,6 @@
-"""``DynamicConnectivity``."""
+"""``DynamicConnectivity``, and the rows of features that it writes and the predictors read back."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
@@ -8,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from feddose.connectivity.edges import Floats
-from feddose.core.errors import warn
-from feddose.estimators.features import feature_names
+from feddose.connectivity.edges import Floats, edges_of
+from feddose.connectivity.summary import Summary
+from feddose.core.errors import InputError, warn
+from feddose.core.wording import some
 from feddose.estimators.scans import (
     Timing,
     atlas_of_scans,
@@ -20,6 +22,7 @@ from feddose.estimators.scans import (
     summarise_scans,
 )
 from feddose.study.load import parse_settings
+from feddose.study.records import Atlas, Region
 from feddose.study.spec.settings import ConnectivitySettings
 
 
@@ -104,12 +107,78 @@ class DynamicConnectivity(TransformerMixin, BaseEstimator):  # type: ignore[misc
         return self.fit(scans, tr=tr).transform(scans, tr=tr)
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
-        """``channel:region:region``. The channels are ``whole_scan``, ``cosine0`` and so on."""
+        """Name each ``channel:region:region``.
+
+        Channels are ``whole_scan``, ``cosine0`` and so on.
+        """
         check_is_fitted(self)
         return feature_names(self._atlas, self.cosines)
 
 
 def connectivity_table(estimator: Any) -> dict[str, Any]:
-    """An estimator's parameters as the study file's table. A grid's NumPy numbers become plain."""
+    """Return an estimator's parameters as the study file's table, with NumPy numbers plain."""
     names = ("window", "step", "shrinkage", "cosines")
     return {name: np.asarray(getattr(estimator, name)).tolist() for name in names}
+
+
+def feature_names(atlas: Atlas, cosines: int) -> NDArray[np.object_]:
+    """Name the columns, such as ``whole_scan:1:2`` and ``cosine0:Insula:Precuneus``."""
+    ids, edges = [region.id for region in atlas.regions], edges_of(len(atlas.regions))
+    pairs = [f"{ids[a]}:{ids[b]}" for a, b in zip(edges.rows, edges.columns, strict=True)]
+    channels = ["whole_scan", *(f"cosine{order}" for order in range(cosines))]
+    return np.array([f"{channel}:{pair}" for channel in channels for pair in pairs], dtype=object)
+
+
+def _names(X: Any) -> list[str] | None:
+    names = list(getattr(X, "columns", ()))
+    return names if any(str(name).startswith("whole_scan:") for name in names) else None
+
+
+def _regions(X: Any, cosines: int) -> int:
+    columns = np.shape(X)[1]
+    regions = math.isqrt(2 * columns // (1 + cosines))
+    if regions < 2 or columns != (1 + cosines) * regions * (regions + 1) // 2:
+        raise InputError(
+            f"X is a matrix of {columns} columns, not the output of DynamicConnectivity with "
+            f"{cosines} cosines. Pass that, or a list of scans, each volumes x regions."
+        )
+    return regions
+
+
+def atlas_of_rows(X: Any, cosines: int) -> Atlas:
+    """Return the regions that a table's columns name, or else numbered ones."""
+    regions = _regions(X, cosines)
+    pairs = (str(name).removeprefix("whole_scan:") for name in _names(X) or ())
+    # The diagonal's columns name each region once, even one whose label has a colon.
+    halves = ((pair, pair[: len(pair) // 2]) for pair in pairs)
+    ids = [half for pair, half in halves if pair == f"{half}:{half}"]
+    if not ids or ids == [region.id for region in Atlas.numbered(regions).regions]:
+        return Atlas.numbered(regions)
+    return Atlas(regions=tuple(Region(id=label) for label in ids))
+
+
+def summaries_of_rows(X: Any, atlas: Atlas, cosines: int) -> list[Summary]:
+    """Undo ``DynamicConnectivity.transform``. Named columns are matched by name."""
+    if (regions := _regions(X, cosines)) != len(atlas.regions):
+        raise InputError(
+            f"X holds the features of {regions} regions where {len(atlas.regions)} were expected. "
+            "Transform scans of the same atlas."
+        )
+    try:
+        rows = np.asarray(X, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise InputError("X is not a dense matrix of real numbers.") from None
+    if not np.isfinite(rows).all():
+        raise InputError("X holds NaN or infinity, which DynamicConnectivity never writes.")
+    if names := _names(X):
+        places, wanted = {name: at for at, name in enumerate(names)}, feature_names(atlas, cosines)
+        if not (lacking := [name for name in wanted if name not in places]):
+            rows = rows[:, [places[name] for name in wanted]]
+        else:
+            raise InputError(
+                f"X lacks the columns {some(lacking, 3)}. Transform all scans with one fitted "
+                "DynamicConnectivity."
+            )
+    channels = rows.reshape(len(rows), 1 + cosines, -1)
+    diagonal = edges_of(regions).index.diagonal()
+    return [Summary(row, 0.0, row[1, diagonal] != 0) for row in channels]

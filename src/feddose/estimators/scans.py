@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,15 +32,19 @@ from feddose.study.spec.settings import ConnectivitySettings, Groups
 _A_LIST = "Pass a list of scans, each volumes x regions."
 
 
+class _CountError(InputError):
+    """A scan has another number of regions. The message goes on from the scan's name."""
+
+
 def threads(n_jobs: int | None) -> int:
-    """As in scikit-learn: ``None`` is one, -1 is every core, and -2 is all but one."""
+    """Count as scikit-learn does: ``None`` is one, -1 is every core, and -2 is all but one."""
     if n_jobs is not None and n_jobs < 0:
         return max(1, job_count(None) + 1 + n_jobs)
     return 1 if n_jobs is None else job_count(n_jobs)
 
 
 def per_scan(values: Any, count: int, name: str) -> list[Any]:
-    """One value for all scans, or one for each, in a list, an array or a table's column."""
+    """Return a value for each scan, from one for all, a list, an array or a table's column."""
     if isinstance(values, Mapping | set):
         raise InputError(
             f"{name} is a {type(values).__name__}. Give a value for each scan, in order."
@@ -60,7 +64,7 @@ def _is_row(item: Any) -> bool:
 
 
 def is_matrix(X: Any) -> bool:
-    """Whether ``X`` has a row of numbers for each person, rather than a scan."""
+    """Say whether ``X`` has a row of numbers for each person, rather than a scan."""
     if isinstance(X, list | tuple):
         return bool(X) and _is_row(X[0])
     shape = list(getattr(X, "shape", ()))
@@ -68,7 +72,7 @@ def is_matrix(X: Any) -> bool:
 
 
 def listed(X: Any) -> list[Any]:
-    """The scans of a list, a stack, a generator or a table's column."""
+    """Return the scans of a list, a stack, a generator or a table's column."""
     if is_path(X) or isinstance(X, Mapping | set) or not isinstance(X, Iterable):
         raise InputError(f"X is a {type(X).__name__}. {_A_LIST}")
     if is_matrix(X):
@@ -101,7 +105,7 @@ def atlas_of_scans(
     way_round_known: bool = False,
     private: bool = False,
 ) -> Atlas:
-    """The regions that most scans have, in the order of their commonest labels."""
+    """Return the regions that most scans have, in the order of their commonest labels."""
     outlines: list[Outline] = []
     shapes: Counter[tuple[int, ...]] = Counter()
     for place, scan in enumerate(scans):
@@ -113,10 +117,9 @@ def atlas_of_scans(
         with at("X"):
             require_same_regions(outlines)
     atlas, guessed = discover_atlas(outlines)
-    turned = guessed and len(atlas.regions) != raw.values.shape[1]
-    notes = ["The files' rows were taken for regions. If they are volumes, pass arrays."] * bool(
-        turned
-    )
+    notes = []
+    if guessed and len(atlas.regions) != raw.values.shape[1]:
+        notes.append("The files' rows were taken for regions. If they are volumes, pass arrays.")
     if len(shapes) > 1 and len({rows for rows, _ in shapes}) == 1 and raw.rows == "volumes":
         # Where most differ, it is their lengths that do.
         if max(shapes.values()) <= len(scans) / 2 and not atlas.identified:
@@ -145,20 +148,23 @@ class Timing:
 
     @classmethod
     def of(
-        cls, own: float | None, passed: ArrayLike | None, fitted: Sequence[float] = ()
+        cls, default: float | None, passed: ArrayLike | None, fitted: Sequence[float] = ()
     ) -> "Timing":
-        """``fitted`` are the TRs that were passed to ``fit``, for which ``own`` is no stand-in."""
+        """Choose between the TR ``passed`` to a call and the estimator's ``default``.
+
+        ``fitted`` are the TRs that were passed to ``fit``, for which the default is no stand-in.
+        """
         if passed is not None or not fitted:
-            return cls(own if passed is None else passed)
+            return cls(default if passed is None else passed)
         cause = (
             "fit was given tr, but this call was not: cross_val_predict and scikit-learn's named "
             "scorers do not pass it on to prediction. Pass tr, or transform the scans first with "
             "DynamicConnectivity().fit_transform(X, tr=tr)."
         )
-        if own is None or not np.allclose(fitted, seconds(own), rtol=0.005):
+        if default is None or not np.allclose(fitted, seconds(default), rtol=0.005):
             return cls(None, f"The TR is not known. {cause}")
-        warn([f"Every scan is taken to have a TR of {own:g} s. {cause}"])
-        return cls(own)
+        warn([f"Every scan is taken to have a TR of {default:g} s. {cause}"])
+        return cls(default)
 
 
 def distinct_trs(tr: ArrayLike | None) -> list[float]:
@@ -166,8 +172,7 @@ def distinct_trs(tr: ArrayLike | None) -> list[float]:
     return sorted({seconds(value) for value in values if not pd.isna(value)})
 
 
-@dataclass(frozen=True)
-class Summaries:
+class Summaries(NamedTuple):
     summaries: list[Summary]
     trs: list[float]
     #: What ``check`` would find.
@@ -226,10 +231,6 @@ def summarise_scans(
     return Summaries(summaries, trs, findings)
 
 
-class _CountError(InputError):
-    """Its message goes on from the scan's name."""
-
-
 def nobody(count: int) -> list[Participant]:
-    """Stand-ins for the people of scans that come without any."""
+    """Return stand-ins for the people of scans that come without any."""
     return [Participant(f"X[{place}]", "", None) for place in range(count)]

@@ -16,14 +16,14 @@ _MOVING_COST = 2.0
 
 
 def procrustes(prototypes: Array, reference: Array) -> Array:
-    """``r_k = argmin |p_ref - p_k r|`` over orthogonal r, once for both classes stacked."""
+    """Return the orthogonal ``r_k = argmin |p_ref - p_k r|``, once for both classes stacked."""
     products = np.einsum("cnq,cnr->qr", prototypes, reference)
     left, _, right = np.linalg.svd(products)
     return left @ right if products.any() else np.eye(len(products), dtype=products.dtype)
 
 
 def transport(reference: Array, cloud: Array) -> Array:
-    """Where the optimal plan takes each point of ``reference`` (N x Q) in ``cloud``.
+    """Return where the optimal plan takes each point of ``reference`` (N x Q) in ``cloud``.
 
     Between N points of equal mass and N others, an optimal plan is an assignment.
     """
@@ -35,7 +35,7 @@ def transport(reference: Array, cloud: Array) -> Array:
 
 
 def site_terms(prototypes: Array, weights: Array, sent: Array, reference: Array | None) -> Arrays:
-    """A site's part of a step. ``weights`` is ``w_k``, and ``sent`` marks the classes it has.
+    """Return a site's part of a step. ``weights`` is ``w_k``, and ``sent`` marks its classes.
 
     Without a reference, the site's prototypes count as they are.
     """
@@ -52,9 +52,10 @@ def site_terms(prototypes: Array, weights: Array, sent: Array, reference: Array 
 
 
 def step(totals: Arrays) -> tuple[Array, Array]:
-    """``p_g = sum_k w_k p_k r_k``, and the next reference towards ``argmin sum_k W2^2(p, p_k)``.
+    """Return ``p_g = sum_k w_k p_k r_k``, and the next reference.
 
-    Where all of a class's weights are zero, its ``p_g`` is the reference.
+    That moves towards ``argmin sum_k W2^2(p, p_k)``. Where all of a class's weights are zero, its
+    ``p_g`` is the reference.
     """
     reference = totals["carried"] / np.maximum(totals["sites"], 1)[:, None, None]
     weights = totals["weights"][:, None, None]

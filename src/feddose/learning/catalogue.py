@@ -24,14 +24,14 @@ _OURS = "feddose.learning.methods"
 
 
 def method_names() -> list[str]:
-    """But for the private form of the default, which is chosen by giving epsilon."""
+    """Name every method but the default's private form, which is chosen by giving epsilon."""
     import_module(_OURS)
     names = dict.fromkeys([*METHODS, *(each.name for each in entry_points(group=PLUGINS))])
     return [name for name in names if name != PRIVATE]
 
 
 def is_installed(name: str) -> bool:
-    """Whether another process of this environment would find the method too."""
+    """Say whether another process of this environment would find the method too."""
     ours = find_method(name).__module__.startswith(f"{_OURS}.")
     return ours or bool(entry_points(group=PLUGINS, name=name))
 
@@ -48,7 +48,7 @@ def _load_plugin(name: str) -> None:
 
 
 def find_method(name: str) -> type[Method]:
-    """A plug-in's code is imported only when its name is asked for."""
+    """Return a method by a user's name for it. A plug-in's code is imported only now."""
     import_module(_OURS)
     if name not in METHODS:
         _load_plugin(name)
@@ -75,7 +75,7 @@ def require_trainable(method: str) -> None:
 def train_on_everyone(
     federation: Federation, method: str, seed: int, progress: Progress = silent
 ) -> tuple[Model, Coordinator]:
-    """The model, and the coordinator of its fit, through which the sites' state can be reached."""
+    """Return a model, and its fit's coordinator, through which the sites' state is reached."""
     require_trainable(method)
     chosen = find_method(method)(federation.agreement)
     coordinator = federation.coordinator(method, Split(seed=seed))
@@ -92,7 +92,7 @@ LINEAR = {
 
 
 def filter_scores(model: Model, people: People) -> Array:
-    """The scores of a model that is linear in the channels, from its ``edge_filter``."""
+    """Score people by a model that is linear in the channels, from its ``edge_filter``."""
     weights = model.edge_filter
     scores = np.empty(len(people))
     for rows, values in people.stream(model.setup, len(weights)):
@@ -102,6 +102,8 @@ def filter_scores(model: Model, people: People) -> Array:
 
 
 class _Finished(Method):
+    """Stands for any of the ``LINEAR`` methods in scoring, so that PyTorch is not imported."""
+
     adjusts = True
 
     def fit(self, coordinator: Coordinator) -> Model:
@@ -112,7 +114,7 @@ class _Finished(Method):
 
 
 def scorer_of(method: str, agreement: Agreement) -> Method:
-    """The method, as far as scoring with one of its models goes."""
+    """Return the method, as far as scoring with one of its models goes."""
     if method not in LINEAR:
         return find_method(method)(agreement)
     scorer = _Finished(agreement)

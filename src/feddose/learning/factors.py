@@ -42,12 +42,12 @@ class AskMoments(_FactorRequest[ModuleMoments]):
     tells = "sums of products of the connections"
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        members = self.layout(agreement).members
-        return {f"by_module.{m}": Quantity((len(own), len(own))) for m, own in enumerate(members)}
+        sizes = map(len, self.layout(agreement).members)
+        return {f"by_module.{m}": Quantity((size, size)) for m, size in enumerate(sizes)}
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> ModuleMoments:
         layout = self.layout(site.agreement)
-        moments = [np.zeros((len(own), len(own))) for own in layout.members]
+        moments = [np.zeros((len(regions), len(regions))) for regions in layout.members]
         for _, values in people.stream(self.setup, 2 if layout.cosines else 1):
             rows = values[:, int(not layout.whole_scan) :].reshape(-1, values.shape[2])
             for (m, n), edges in zip(layout.pairs, layout.block_edges, strict=True):
@@ -56,7 +56,7 @@ class AskMoments(_FactorRequest[ModuleMoments]):
                 for module, side in {m: block, n: block.mT}.items():
                     flat = side.reshape(-1, len(moments[module]))
                     moments[module] += flat.T @ flat
-        return ModuleMoments(by_module={str(m): own for m, own in enumerate(moments)})
+        return ModuleMoments(by_module={str(m): sums for m, sums in enumerate(moments)})
 
 
 class CoreEnergy(Message):
@@ -98,13 +98,14 @@ class Start:
     core_variance: Array
 
     def weights(self, prefix: str = "") -> Arrays:
-        """For a network that holds the block as ``tucker``, and its scale in ``subspaces``."""
+        """Name the weights for a network that holds ``tucker``, and its scale in ``subspaces``."""
         scale = np.array(1 / np.sqrt(self.core_variance.sum() + 1e-12), dtype=np.float32)
-        own = {f"{prefix}tucker.{name}": value for name, value in self.tucker.items()}
-        return own | {f"{prefix}subspaces.core_scale": scale}
+        factors = {f"{prefix}tucker.{name}": value for name, value in self.tucker.items()}
+        return factors | {f"{prefix}subspaces.core_scale": scale}
 
 
 def start_factors(coordinator: Coordinator, setup: Setup, settings: ModelSettings) -> Start:
+    """Start each module's factor at its leading eigenvectors, in two rounds."""
     layout = layout_of(setup, settings)
     tucker = weights_of(TuckerBlock(layout))
     moments = coordinator.sum(AskMoments(setup=setup)).by_module

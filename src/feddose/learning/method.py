@@ -50,6 +50,7 @@ class Inputs(Message):
 
     @classmethod
     def of_any(cls, fits: Sequence["Inputs"]) -> "Inputs":
+        """Join several fits' inputs into what any of them had."""
         return cls(
             sites=max(fit.sites for fit in fits),
             in_folds=any(fit.in_folds for fit in fits),
@@ -58,7 +59,7 @@ class Inputs(Message):
         )
 
     def columns(self, wanted: Sequence[str]) -> list[str]:
-        """Those of ``wanted`` that the fit could read, in words."""
+        """Put into words those of ``wanted`` that the fit could read."""
         held = (name for name in wanted if name in self.covariates)
         return list(dict.fromkeys(COLUMN_WORDS.get(name, name.replace("_", " ")) for name in held))
 
@@ -82,7 +83,7 @@ SomeMethod = TypeVar("SomeMethod", bound=type["Method"])
 
 
 def finite(scores: Array) -> Array:
-    """A site must not fall silent over a score that overflowed, as the lead could aim at that."""
+    """Refuse scores that overflowed. A site must not fall silent, as the lead could aim at that."""
     if not np.isfinite(scores).all():
         raise InputError("A model's scores are not finite. Lower its learning_rate.")
     return scores
@@ -109,17 +110,17 @@ class ScoreHeldOut(Request[Done]):
         held, trained = self.at.split.held_out(people), site.trains(self.at.split)
         model = method.at_site(self.model, people.take(trained))
         logits = finite(method.logits(model, people, site.device))
-        kept = {
+        state = {
             "logit": np.where(held & method.has_global_model, logits, np.nan),
             "trained_logit": np.where(trained, logits, np.nan),
             "site_logit": np.full(len(people), np.nan),
         }
         if held.any() and not held.all():
-            own = method.own_model(model, people.take(~held), memory.recall(), site.device)
-            kept["site_logit"][held] = finite(method.logits(own, people.take(held), site.device))
-        if method.outcome.is_number:
-            kept["corrected_gap"] = model.corrected_gaps(kept["logit"], people.truth)
-        memory.keep(kept)
+            site_model = method.own_model(model, people.take(~held), memory.recall(), site.device)
+            state["site_logit"][held] = finite(
+                method.logits(site_model, people.take(held), site.device)
+            )
+        memory.keep(state | {"corrected_gap": model.corrected_gaps(state["logit"], people.truth)})
         return Done()
 
 
@@ -163,11 +164,11 @@ class Method(ABC):
 
     @property
     def reads_windows(self) -> bool:
-        """If not, a connectivity matrix serves as well as a series."""
+        """Whether it needs a series. If not, a connectivity matrix serves as well."""
         return self.settings.model.dynamic and self.channels != 1
 
     def describe(self, inputs: Inputs) -> list[str]:
-        """Hook: what a fit did with these inputs, as sentences for a methods paragraph."""
+        """Hook: say what a fit did with these inputs, as sentences for a methods paragraph."""
         return []
 
     def describe_adjustment(self, inputs: Inputs) -> str:
@@ -180,7 +181,10 @@ class Method(ABC):
         )
 
     def account(self, inputs: Inputs) -> Account:
-        """A plug-in may have changed anything, so it does not inherit our description."""
+        """Say what a fit did.
+
+        A plug-in may have changed anything, so it inherits no description.
+        """
         kind = type(self)
         known = kind.__module__.startswith("feddose.") or "describe" in vars(kind)
         words = self.describe(inputs) if known else [f"{self.name} was a plug-in method."]
@@ -191,25 +195,27 @@ class Method(ABC):
 
     @classmethod
     def apart(cls) -> tuple[type[Request[Any]], ...]:
-        """The requests of a fit whose replies the coordinator gets site by site."""
+        """List the requests of a fit whose replies the coordinator gets site by site."""
         return ()
 
     def requests(self) -> RequestTypes:
-        """All that ``fit`` may ask under these settings. A site refuses any other."""
+        """List all that ``fit`` may ask under these settings. A site refuses any other."""
         return setup_requests(self.agreement)
 
     @abstractmethod
-    def fit(self, coordinator: Coordinator) -> Model: ...
+    def fit(self, coordinator: Coordinator) -> Model:
+        """Train on the people of the coordinator's split."""
 
     @abstractmethod
     def scores(self, model: Model, people: People, device: str) -> Array:
-        """A number per person that rises with the odds of being a case, or with the outcome."""
+        """Return a number for each person that rises with the odds of a case, or the outcome."""
 
     def expected_rounds(self, sites: int) -> int:
-        """Roughly how many rounds a fit takes, for the progress bar."""
+        """Count roughly how many rounds a fit takes, for the progress bar."""
         return 10
 
     def logits(self, model: Model, people: People, device: str = "cpu") -> Array:
+        """Return each person's calibrated score: the log odds, or the predicted number."""
         if not len(people):
             return np.zeros(0)
         scores = self.scores(model, people, device).astype(np.float64)
@@ -217,11 +223,11 @@ class Method(ABC):
         return logits
 
     def at_site(self, model: Model, training: People) -> Model:
-        """Hook: the global model, with any part of it that a site keeps at home."""
+        """Hook: return the global model, with any part of it that a site keeps at home."""
         return model
 
     def own_model(self, model: Model, training: People, state: Arrays, device: str) -> Model:
-        """A site's own model: the global one, with the intercept refitted on its people."""
+        """Return a site's own model: the global one, with the intercept refitted on its people."""
         shift = self.outcome.shift(self.logits(model, training, device), training.truth)
         return model.with_weights(offset=model.weights.offset + shift)
 
@@ -242,5 +248,5 @@ def register_method(method: SomeMethod) -> SomeMethod:
 
 
 def registered(name: str) -> type[Method]:
-    """A method that is already at work. ``catalogue.find_method`` is for a name from a user."""
+    """Return a method that is already at work. ``catalogue.find_method`` is for a user's name."""
     return METHODS[name]

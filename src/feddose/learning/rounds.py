@@ -32,7 +32,7 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class Update(Message):
-    """``change`` and ``losses`` are multiplied by ``people``, so that they only need summing."""
+    """A site's reply to a round. ``change`` and ``losses`` are times ``people``, ready to sum."""
 
     people: Count
     change: Arrays
@@ -49,7 +49,7 @@ class Update(Message):
 
 
 def validating(people: People, site: SiteData, at: Address) -> np.ndarray[Any, Any]:
-    """Which training people a trial run keeps back."""
+    """Return a mask of the training people whom a trial run keeps back."""
     folds = site.agreement.settings.training.inner_folds
     return at.split.kept_back(people, folds, site.minimum_group)
 
@@ -105,7 +105,7 @@ class TrainEpoch(SetupRequest[Update]):
 
 
 class TrainEpochApart(TrainEpoch):
-    """The same, for a method whose coordinator needs each site's update."""
+    """The same round, for a method whose coordinator needs each site's update."""
 
     summed = False
     tells = (
@@ -130,8 +130,8 @@ class Learner(Generic[Network]):
         #: What the site kept last round, and what it keeps of this one.
         self.state = state
         self.kept: Arrays = {}
-        own = {name: state[name] for name in request.weights if name in state}
-        self.network = self.network_with(request.weights | own)
+        private = {name: state[name] for name in request.weights if name in state}
+        self.network = self.network_with(request.weights | private)
         self.shared = self.tensors(request.shared)
         self.steps = 0
         #: Whether this is the round's last epoch. Sum over people only then, to count each once.
@@ -142,22 +142,22 @@ class Learner(Generic[Network]):
         return loaded(self.method.network(self.request.setup), weights, self.site.device)
 
     def tensors(self, arrays: Arrays) -> dict[str, Tensor]:
-        """Not copies, on the CPU: do not change them in place."""
+        """Put arrays on the device. On the CPU they are not copied, so do not change them."""
         return {k: torch.as_tensor(v, device=self.site.device) for k, v in arrays.items()}
 
     def prepare(self) -> None:
-        """Hook: before the first step."""
+        """Hook: set up before the first step."""
 
     @abstractmethod
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """What to minimise, and its terms by name."""
+        """Return what to minimise, and its terms by name."""
 
     def adjust(self, name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
-        """Hook: the direction of a parameter's step."""
+        """Hook: return the direction of a parameter's step."""
         return gradient
 
     def finish(self) -> Arrays:
-        """Hook: after the last step, the arrays that ``RoundMethod.extras`` announces."""
+        """Hook: after the last step, return the arrays that ``RoundMethod.extras`` announces."""
         return {}
 
     def _batches(self) -> Iterator[Batch]:
@@ -169,6 +169,7 @@ class Learner(Generic[Network]):
                 yield batch_of(self.people, setup, channels, self.site.device, rows)
 
     def run(self) -> Update:
+        """Take the round's steps of stochastic gradient descent, and return what they changed."""
         parameters = dict(self.network.named_parameters())
         losses: dict[str, float] = defaultdict(float)
         for batch in self._batches():
@@ -239,37 +240,43 @@ class RoundMethod(Method, Generic[Network]):
 
     @abstractmethod
     def network(self, setup: Setup) -> Network:
-        """The network's shape. Its weights are loaded afterwards."""
+        """Build the network. Its weights are loaded afterwards."""
 
     @abstractmethod
-    def learning_rate(self, name: str) -> float: ...
+    def learning_rate(self, name: str) -> float:
+        """Return the step size of the weight with this name."""
 
     def private(self, name: str) -> bool:
-        """Hook: whether a weight stays at its site."""
+        """Hook: say whether a weight stays at its site."""
         return False
 
     def sent(self, weights: Arrays) -> list[str]:
-        """The weights whose changes are in an update."""
+        """Name the weights whose changes are in an update."""
         return [name for name in weights if not self.private(name)]
 
     def extras(self, request: TrainEpoch) -> Shapes:
-        """Hook: the shapes of what ``Learner.finish`` returns."""
+        """Hook: declare the shapes of what ``Learner.finish`` returns."""
         return {}
 
     def shared_shapes(self, request: TrainEpoch) -> Shapes:
-        """What is sent down mirrors the weights, or one of these."""
+        """Declare the shapes that may be sent down, beside those of the weights."""
         return self.extras(request.model_copy(update={"epoch": self.rounds - 1}))
 
     def combine(self, training: Training, updates: Mapping[str, Update]) -> None:
         """Hook: use the round's extras to set what is shared next round."""
 
     def mean_change(self, updates: Mapping[str, Update]) -> Arrays:
-        """Hook: the sites' changes, averaged by head count."""
+        """Hook: average the sites' changes, by default by head count."""
         people = np.float32(sum(update.people for update in updates.values()))
         names = next(iter(updates.values())).change
         return {k: np.sum([u.change[k] for u in updates.values()], axis=0) / people for k in names}
 
     def updates(self, coordinator: Coordinator, training: Training) -> Mapping[str, Update]:
+        """Ask the sites for a round.
+
+        Unless they are seen site by site, the one update is their total.
+        """
+
         def asking(kind: type[TrainEpoch], shared: Arrays) -> TrainEpoch:
             setup, weights = training.setup, training.weights
             step = {"epoch": training.epoch, "trial": training.trial}
@@ -277,9 +284,9 @@ class RoundMethod(Method, Generic[Network]):
 
         if not self.apart():
             return {"total": coordinator.sum(asking(TrainEpoch, {})).in_single_precision()}
-        own = training.shared_by_site
+        by_site = training.shared_by_site
         return coordinator.collect_each(
-            {site: asking(TrainEpochApart, own.get(site, {})) for site in coordinator.sites}
+            {site: asking(TrainEpochApart, by_site.get(site, {})) for site in coordinator.sites}
         )
 
     def run_round(self, coordinator: Coordinator, training: Training) -> None:

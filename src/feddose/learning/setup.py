@@ -40,6 +40,8 @@ class AskTrainingCount(TrainingRequest[TrainingCount]):
 
 
 class Totals(Message):
+    """Sums over the training people. ``channels`` is (channels x E), and ``edge_counts`` (E)."""
+
     people: Count
     cases: float
     channels: Array
@@ -76,7 +78,7 @@ class AskTotals(TrainingRequest[Totals]):
         covariates = np.stack([known.sum(axis=0), values.sum(axis=0), (values**2).sum(axis=0)])
         return Totals(
             people=len(people),
-            cases=0 if people.outcome.is_number else float(people.labels.sum()),
+            cases=people.outcome.cases(people.truth),
             channels=sums,
             edge_counts=people.edge_counts(),
             covariates=covariates,
@@ -105,6 +107,7 @@ class AskOutcome(TrainingRequest[OutcomeSums]):
 
 
 def outcome_scale(coordinator: Coordinator) -> Scale:
+    """Measure a number's mean and standard deviation. A diagnosis needs no round for it."""
     if not coordinator.agreement.outcome.is_number:
         return Scale()
     people, summed, squares = from_wide(coordinator.sum(AskOutcome()).sums)
@@ -118,7 +121,7 @@ def outcome_scale(coordinator: Coordinator) -> Scale:
 
 
 def setup_requests(agreement: Agreement) -> RequestTypes:
-    """What ``measure_setup`` asks."""
+    """List what ``measure_setup`` asks."""
     return [AskTotals, AskSpread, *[AskOutcome] * agreement.outcome.is_number]
 
 
@@ -152,6 +155,7 @@ class AskSpread(SetupRequest[SpreadSums]):
 
 
 def _training_sites(coordinator: Coordinator) -> tuple[str, ...]:
+    """Name the sites that train. A pooled control must ask, as its sums came from the pool."""
     if not coordinator.pooled:
         return coordinator.contributors
     sites = replace(coordinator, pooled=False, bytes_sent=Counter())
@@ -160,7 +164,10 @@ def _training_sites(coordinator: Coordinator) -> tuple[str, ...]:
 
 
 def centred_setup(coordinator: Coordinator, totals: Totals, *, scans: bool = True) -> Setup:
-    """An edge or a covariate that only a few people have is left out: its mean is theirs."""
+    """Return a set-up that centres but does not yet scale.
+
+    An edge or a covariate that only a few people have is left out, since its mean is theirs.
+    """
     minimum = min(coordinator.minimum_group, totals.people)
     seen = enough(totals.edge_counts, minimum)
     mean = (totals.channels * seen / np.maximum(totals.edge_counts, 1)).astype(np.float32)
@@ -188,6 +195,7 @@ def centred_setup(coordinator: Coordinator, totals: Totals, *, scans: bool = Tru
 
 
 def setup_without_scans(coordinator: Coordinator) -> Setup:
+    """Measure the covariates and the outcome alone, for a method that reads no scan."""
     setup = centred_setup(coordinator, coordinator.sum(AskTotals(scans=False)), scans=False)
     return setup.model_copy(update={"outcome": outcome_scale(coordinator)})
 

@@ -20,27 +20,30 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def weights_of(network: nn.Module) -> Arrays:
-    """The network's weights. On the CPU they share its memory."""
+    """Return the network's weights. On the CPU they share its memory."""
     return {name: to_array(value) for name, value in network.state_dict().items()}
 
 
 def fits(network: nn.Module, weights: Arrays) -> bool:
-    """Whether ``weights`` are all the network's and no others, in its shapes."""
-    own = {name: tuple(value.shape) for name, value in network.state_dict().items()}
-    return own == {name: value.shape for name, value in weights.items()}
+    """Say whether ``weights`` are all the network's and no others, in its shapes."""
+    shapes = {name: tuple(value.shape) for name, value in network.state_dict().items()}
+    return shapes == {name: value.shape for name, value in weights.items()}
 
 
 def loaded(network: Network, weights: Arrays, device: str = "cpu") -> Network:
-    """The network with a copy of those of ``weights`` that are its own."""
-    own = {name: torch.from_numpy(np.array(weights[name])) for name in network.state_dict()}
-    network.load_state_dict(own, assign=True)
+    """Load a copy of those of ``weights`` that the network has, and return the network."""
+    copies = {name: torch.from_numpy(np.array(weights[name])) for name in network.state_dict()}
+    network.load_state_dict(copies, assign=True)
     return network.to(device)
 
 
 def batch_of(
     among: People, setup: Setup, channels: int | None, device: str, rows: Array | None = None
 ) -> Batch:
-    """The scanner's target has no one-hot of the site, whose head would have a row per site."""
+    """Gather the people at ``rows`` as a network sees them.
+
+    The scanner's target has no one-hot of the site, whose head would have a row for each site.
+    """
     rows = np.arange(len(among)) if rows is None else rows
     people = among.take(rows)
     values, residuals = people.centred(setup, channels)

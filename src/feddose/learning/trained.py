@@ -25,6 +25,11 @@ from feddose.federation.request import Allowed
 from feddose.learning.private.budget import PRIVATE
 from feddose.study.spec.settings import Settings
 
+FORMAT_VERSION = 1
+#: The model card, which lies beside a model's files.
+CARD = "MODEL_CARD.md"
+_WEIGHTS_CHECKSUM = "weights_sha256"
+
 #: The fact that says how far a convex head is from its optimum, as a share of its first gradient.
 GRADIENT_LEFT = "head gradient left"
 _CONVERGED = 0.02
@@ -73,8 +78,10 @@ class Model(Message):
         return self.model_copy(update={"weights": Weights(**dict(self.weights) | changes)})
 
     def in_units(self, gap: float | None = None) -> "Model":
-        """From scores of the targets to scores of the outcome itself. ``gap`` is their rise with a
-        unit of the target, if inner validation measured it."""
+        """Return the model with scores in the outcome's own unit, and no longer the targets'.
+
+        ``gap`` is the scores' rise with a unit of the target, if inner validation measured it.
+        """
         scale, weights = self.setup.outcome, self.weights
         if scale == Scale():
             return self
@@ -84,23 +91,28 @@ class Model(Message):
         return model.model_copy(update={"facts": facts})
 
     def corrected_gaps(self, predicted: Array, truth: Array) -> Array:
-        """Predicted less true, without the part that shrinking to the mean explains. NaN where
-        the training measured no such part, and for a diagnosis."""
+        """Return predicted less true, without the part that shrinking to the mean explains.
+
+        It is NaN where the training measured no such part, and for a diagnosis.
+        """
         mean, following = self.setup.outcome.mean, self.facts.get(FOLLOWING, math.nan)
         gaps: Array = predicted - mean - following * (truth - mean)
         return gaps
 
     def trained_at(self, sites: Collection[str]) -> str:
-        """A sentence on those of ``sites`` that trained it, if any. A private model lists all
-        that were asked, and does not know which had anybody to add."""
+        """Return a sentence on those of ``sites`` that trained it, if any.
+
+        A private model lists all that were asked, and does not know which had anybody to add.
+        """
         shared = sorted(set(sites) & set(self.setup.sites))
         verb = "may have been" if self.method == PRIVATE else "was"
         return f"The model {verb} trained at {some(shared)} too." if shared else ""
 
-    def check(self, terms: Allowed, method: str) -> None:
-        self.setup.check(terms.agreement, terms.sites)
+    def check(self, allowed: Allowed, method: str) -> None:
+        """Refuse a model that no honest fit of this method would have sent."""
+        self.setup.check(allowed.agreement, allowed.sites)
         require(self.method == method, "model", "method")
-        channels, edges = terms.agreement.feature_shape
+        channels, edges = allowed.agreement.feature_shape
         if (linear := self.weights.edge_filter) is not None:
             require(linear.shape[1:] == (edges,) and len(linear) <= channels, "filter")
         if (coefficients := self.weights.coefficients) is not None:
@@ -108,7 +120,7 @@ class Model(Message):
 
 
 def convergence_warnings(method: str, *facts: dict[str, float]) -> list[str]:
-    """Of one or several fits of a method."""
+    """Warn if a method's head is far from its optimum, by the ``facts`` of any of its fits."""
     left = max((each.get(GRADIENT_LEFT, 0) for each in facts), default=0)
     if left <= _CONVERGED:
         return []
@@ -119,17 +131,15 @@ def convergence_warnings(method: str, *facts: dict[str, float]) -> list[str]:
     ]
 
 
-FORMAT_VERSION = 1
-_WEIGHTS_CHECKSUM = "weights_sha256"
-
-
 @dataclass(frozen=True)
 class SavedModel:
+    """What a model's folder holds: the model, and the settings and atlas that it needs."""
+
     agreement: Agreement
     model: Model
 
     def require_number(self) -> None:
-        """For a user who names the study's column of the model's number."""
+        """Refuse a classifier, for a user who names the study's column of the model's number."""
         if not self.agreement.outcome.is_number:
             raise InputError("This model tells cases from controls. Leave out --outcome.")
 
@@ -213,17 +223,18 @@ def read_model(folder: Path) -> SavedModel:
 
 
 def frozen_agreement(trained: Agreement, asked: Settings) -> Agreement:
-    """The model's atlas and settings, with the new study's selection and groups, and its name for
-    the model's number.
+    """Return the agreement under which a saved model scores another study.
 
-    A privacy guarantee is of the training people, and says nothing of those scored here.
+    It has the model's atlas and settings, with the new study's selection and groups, and its name
+    for the model's number. A privacy guarantee is of the training people, and says nothing of those
+    scored here.
     """
-    own = trained.settings
-    analysis = own.analysis.model_copy(update={"only": asked.analysis.only, "adjust_for": ()})
+    saved = trained.settings
+    analysis = saved.analysis.model_copy(update={"only": asked.analysis.only, "adjust_for": ()})
     reporting = asked.reporting.model_copy(update={"permutations": 0, "learning_curve": False})
-    outcome = own.outcome
+    outcome = saved.outcome
     if outcome.column and asked.outcome.column:
         outcome = outcome.model_copy(update={"column": asked.outcome.column})
     changes = {"analysis": analysis, "reporting": reporting, "outcome": outcome}
-    settings = own.model_copy(update=changes)
+    settings = saved.model_copy(update=changes)
     return Agreement(settings=settings, atlas=trained.atlas)

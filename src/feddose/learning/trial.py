@@ -26,7 +26,7 @@ _CANDIDATES = 3
 
 
 class PrivateWeights(Message):
-    """Multiplied by ``people``."""
+    """The weights that a site kept, multiplied by ``people`` so that they only need summing."""
 
     people: Count
     weights: Arrays
@@ -88,7 +88,7 @@ class Choice:
     gap: float = 0.0
 
     def calibrate(self, coordinator: Coordinator, model: Model) -> Model:
-        """As for the convex heads: the training people's mean logit follows their case share."""
+        """Set the slope, and the offset by which the mean logit follows the share of cases."""
         people, _, summed = coordinator.sum(AskTrialScores(model=model, everyone=True)).gram[0]
         centre = coordinator.agreement.outcome.centre(model.setup.case_share, people, self.gap)
         model = model.with_weights(slope=self.slope, offset=centre - self.slope * summed / people)
@@ -101,6 +101,7 @@ def choose_epochs(
     trial: Training,
     global_model: Callable[[Coordinator, Training], Model],
 ) -> Choice:
+    """Run a trial, and validate it after a third, two thirds and all of the rounds."""
     most = method.rounds
     best_size, best = 0.0, Choice(most)
     for epochs in sorted({-(-most * part // _CANDIDATES) for part in range(1, _CANDIDATES + 1)}):

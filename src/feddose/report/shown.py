@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from feddose.analyses.evaluate.run import CONFOUNDS
 from feddose.core.files import MISSING
 from feddose.federation.describe import Description
-from feddose.learning.scoring.results import MethodResult, Results
-from feddose.learning.scoring.tally import SITE_MEAN
+from feddose.learning.scoring.results import CONFOUNDS, SITE_MEAN, MethodResult, Results
 from feddose.report.page import METRICS, number, taking_part
 from feddose.study.spec.settings import Settings
 
@@ -16,7 +14,7 @@ def has_several_sites(results: Results) -> bool:
 
 
 def shown_methods(results: Results) -> dict[str, MethodResult]:
-    """With the controls. Without a confound to read, that control is only a constant."""
+    """Return the methods with the controls. One that had no confound to read is left out."""
     control, methods = results.confounds, dict(results.methods)
     if control.people and (control.account is None or control.account.columns):
         methods[CONFOUNDS] = control
@@ -37,24 +35,24 @@ def shown_metrics(results: Results, wanted: Iterable[str] = METRICS) -> list[str
 
 
 def within_sites(results: Results) -> str:
-    """The AUC or r that differences between sites cannot raise."""
+    """Name the AUC or r that differences between sites cannot raise."""
     plain = results.outcome.metric
     return next(iter(shown_metrics(results, [f"within_site_{plain}"])), plain)
 
 
 def site_columns(sites: Mapping[str, Description], settings: Settings) -> dict[str, list[str]]:
-    """By their headings, the columns that describe any site."""
+    """Return the cells of the columns that describe any site, by their headings."""
 
     def spread(mean: float | None, deviation: float | None, style: str) -> str:
         return MISSING if mean is None else f"{number(mean, style)} ({number(deviation, style)})"
 
-    own, outcome = sites.values(), f"{settings.outcome.column}: mean (SD)"
+    rows, outcome = sites.values(), f"{settings.outcome.column}: mean (SD)"
     columns = {
-        "People": [number(site.people) for site in own],
-        outcome: [spread(site.outcome_mean, site.outcome_deviation, "unit") for site in own],
-        settings.reporting.groups.titles[1]: [number(site.cases) for site in own],
-        "Female": [number(site.females) for site in own],
-        "Age in years: mean (SD)": [spread(s.age_mean, s.age_deviation, ".1f") for s in own],
-        "Mean framewise displacement (mm)": [number(site.mean_fd, ".2f") for site in own],
+        "People": [number(site.people) for site in rows],
+        outcome: [spread(site.outcome_mean, site.outcome_deviation, "unit") for site in rows],
+        settings.reporting.groups.titles[1]: [number(site.cases) for site in rows],
+        "Female": [number(site.females) for site in rows],
+        "Age in years: mean (SD)": [spread(s.age_mean, s.age_deviation, ".1f") for s in rows],
+        "Mean framewise displacement (mm)": [number(site.mean_fd, ".2f") for site in rows],
     }
     return {title: cells for title, cells in columns.items() if set(cells) != {MISSING}}

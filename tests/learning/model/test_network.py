@@ -5,8 +5,14 @@ import torch
 from feddose.cohort.outcome import BINARY
 from feddose.connectivity.edges import edges_of
 from feddose.learning.model.layout import layout_for
-from feddose.learning.model.network import Batch, FedDOSENetwork, prototype_loss
-from feddose.learning.model.subspaces import PHENOTYPE, masked_mse, reverse_gradient
+from feddose.learning.model.network import (
+    PHENOTYPE,
+    Batch,
+    FedDOSENetwork,
+    masked_mse,
+    prototype_loss,
+    reverse_gradient,
+)
 from feddose.study.spec.settings import ModelSettings
 
 MODULES = (0, 1, 2) * 4

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy.stats import beta
 from sklearn.metrics import roc_auc_score
 
-from feddose.analyses.evaluate.private import AskNoisyTally
 from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import COVARIATES
@@ -42,6 +41,7 @@ from feddose.learning.private.requests import (
     PrivateRequest,
     View,
 )
+from feddose.learning.scoring.noisy import AskNoisyTally
 from feddose.study.records import Atlas, Exclusion
 
 REGIONS, EDGES, RANK, CORE = 12, 78, 3, 6

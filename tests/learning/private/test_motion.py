@@ -13,8 +13,8 @@ from feddose.connectivity.summary import Summary
 from feddose.federation import noise
 from feddose.learning.catalogue import find_method
 from feddose.learning.private.budget import PRIVATE, under_guarantee
-from feddose.learning.scoring.dependence import motion_warnings
 from feddose.learning.scoring.results import Dependence, Estimate
+from feddose.learning.scoring.warnings import motion_warnings
 
 ADJUSTED = 'analysis.adjust_for=["mean_fd"]'
 NUMBER = ["outcome.column=score", "outcome.range=[-2, 3]"]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feddose.analyses.evaluate.private import AskNoisyErrors, private_splits, run_private_evaluation
+from feddose.analyses.evaluate.run import run_private_evaluation
 from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
@@ -16,8 +16,9 @@ from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Address, Memory, MemoryStore
 from feddose.learning.private.budget import PRIVATE, under_guarantee
 from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores, View
+from feddose.learning.scoring.metrics import predictions_of
+from feddose.learning.scoring.noisy import AskNoisyErrors
 from feddose.learning.scoring.results import Protocol
-from feddose.learning.scoring.tally import predictions_of
 
 FOLDS = tuple(Split(seed=0, folds=2, fold=fold, blind=True) for fold in range(2))
 SIZES = st.sampled_from([1e-30, 1, 40, 1e12, 1e300])
@@ -86,7 +87,7 @@ def test_the_noisy_tally_gives_the_held_out_metrics(cohort):
     with simulate_consortium(cohort) as simulation:
         results = run_private_evaluation(simulation.federation, protocol, study="")
     at = simulation.federation.coordinator(PRIVATE, Split(seed=0)).address
-    rows = predictions_of(simulation.sites.values(), at, [PRIVATE], private_splits(protocol, ()))
+    rows = predictions_of(simulation.sites.values(), at, [PRIVATE], protocol.private_splits(()))
     true, predicted = np.array([(row.observed, row.prediction) for row in rows]).T
     predicted, metrics = predicted.clip(0, 100), results.methods[PRIVATE].metrics
     r, error = np.corrcoef(true, predicted)[0, 1], np.abs(true - predicted).mean()

@@ -14,7 +14,6 @@ from feddose.cohort.splits import Split
 from feddose.learning.catalogue import find_method
 from feddose.learning.scoring import histograms
 from feddose.learning.scoring.results import Protocol
-from feddose.learning.scoring.tally import _histograms
 
 
 @given(scale=st.sampled_from([0.003, 0.1, 1, 8]), seed=st.integers(0, 99))
@@ -41,9 +40,9 @@ def test_resampled_figures_lose_nothing_more_however_narrow_the_scores(people, c
     logits = centre + spread * (rng.standard_normal(people) + labels - 0.5)
     draws = rng.multinomial(people, np.full(people, 1 / people), 20)
     binned = histograms.bin_of(logits, histograms.BINS)
-    counts = _histograms(np.ones((1, people)), binned[None], labels, histograms.BINS)[0]
+    counts = histograms.weighted(np.ones((1, people)), binned[None], labels, histograms.BINS)[0]
     merged = histograms.merged_bins(counts)[labels, binned]
-    resampled = _histograms(draws, merged[None], labels, histograms.RESAMPLED_BINS)
+    resampled = histograms.weighted(draws, merged[None], labels, histograms.RESAMPLED_BINS)
     aucs = [metrics.roc_auc_score(labels, binned, sample_weight=draw) for draw in draws]
     assert histograms.auc(histograms.unmerged(resampled, counts)) == pytest.approx(aucs, abs=0.002)
     right = draws @ (labels == (logits >= 0)) / people

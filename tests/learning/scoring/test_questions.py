@@ -17,9 +17,9 @@ from feddose.cohort.questions import with_groups_spelled_out
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.scoring import histograms
+from feddose.learning.scoring.base import widened, widening
 from feddose.learning.scoring.characteristics import described
-from feddose.learning.scoring.histograms import calibration_line
-from feddose.learning.scoring.intervals import null_variance, widened, widening
+from feddose.learning.scoring.histograms import calibration_line, null_variance
 from feddose.learning.scoring.results import Protocol, estimate
 from feddose.report.evaluation import write_evaluation_report
 

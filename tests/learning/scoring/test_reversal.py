@@ -10,7 +10,9 @@ from sklearn.metrics import roc_auc_score
 import feddose
 from feddose.analyses.adapt import fit as adaptation
 from feddose.cli import main
-from feddose.learning.scoring.intervals import null_variance, reversal_warnings
+from feddose.cohort.outcome import BINARY
+from feddose.learning.scoring.histograms import null_variance
+from feddose.learning.scoring.warnings import reversal_warnings
 
 SMALL = {"regions": 12, "volumes": 90, "effect": 0.4}
 SWAPPED = ["diagnosis.case=['control']", "diagnosis.control=['case']"]
@@ -107,7 +109,8 @@ def test_noise_is_seldom_called_a_mistake():
         bool(
             reversal_warnings(
                 {None: (own.mean(), variance / 4)}
-                | {site: (auc, variance) for site, auc in zip("ABCD", own, strict=True)}
+                | {site: (auc, variance) for site, auc in zip("ABCD", own, strict=True)},
+                BINARY,
             )
         )
         for own in aucs

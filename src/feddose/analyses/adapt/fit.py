@@ -10,33 +10,27 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
-from scipy.optimize import brentq, minimize_scalar
-from scipy.special import expit
-from scipy.stats import rankdata
 
-from feddose.cohort.outcome import Outcome, Scale
+from feddose.cohort.outcome import BINARY, CONTINUOUS, Outcome, Scale
 from feddose.cohort.people import People
 from feddose.cohort.splits import assign_folds, resampled_counts
 from feddose.core.compute import generator
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message
 from feddose.learning.method import Method
-from feddose.learning.scoring.intervals import chance_variance, not_reversed, reversal_warnings
+from feddose.learning.scoring.base import Scoring
+from feddose.learning.scoring.diagnosis import CAUTION, shift_to_prevalence
+from feddose.learning.scoring.metrics import scoring_of
 from feddose.learning.scoring.results import Estimate, estimate
 from feddose.learning.scoring.tally import DRAWS
+from feddose.learning.scoring.warnings import reversal_warnings
 from feddose.learning.trained import FOLLOWING, Model
 
 Step: TypeAlias = Literal["unchanged", "recalibrated", "refitted"]
 
 LEAST_PEOPLE = 10
-LEAST_CLASS = 5
 FOLDS, REPEATS = 5, 4
-#: A model is surer than it should be away from home, so its logits are first scaled by this.
-CAUTION = 0.75
-#: The prior's deviation of the logarithm of that scale, which labels can move.
-_SLOPE_PRIOR = 0.5
-_LEAST_SLOPE = 0.02
-#: On the whole scan at unit mean norm, against the loss summed over people.
+#: The ridge penalty on the whole scan at unit mean norm, against the loss summed over people.
 _PENALTY = 0.2
 #: The most numbers held in memory for a correction of the weights: 1 GB.
 _MOST_NUMBERS = 2**28
@@ -83,41 +77,9 @@ class Adaptation(Message):
     trials: dict[Step, Trial] = {}  # noqa: RUF012
     warnings: tuple[str, ...] = ()
 
-
-def _shift(logits: Array, prevalence: float) -> float:
-    """What makes the probabilities average ``prevalence``."""
-    reach = float(np.abs(logits).max()) + 50
-    return brentq(lambda shift: expit(logits + shift).mean() - prevalence, -reach, reach)
-
-
-def _line(logits: Array, labels: Array, outcome: Outcome) -> tuple[float, float]:
-    """The most probable positive slope, with its shift. It keeps the people's order."""
-    if outcome.is_number:
-        centred, prior = logits - logits.mean(), labels.var() / _SLOPE_PRIOR**2
-        slope = max((centred @ labels + prior) / (centred @ centred + prior or 1), _LEAST_SLOPE)
-        return slope, outcome.shift(slope * logits, labels)
-
-    def loss(log_ratio: float) -> float:
-        scaled = CAUTION * np.exp(log_ratio) * logits
-        signed = (scaled + _shift(scaled, labels.mean())) * (1 - 2 * labels)
-        return float(np.logaddexp(0, signed).sum() + (log_ratio / _SLOPE_PRIOR) ** 2 / 2)
-
-    best = minimize_scalar(loss, bounds=(-4, 3), options={"xatol": 1e-3})
-    slope = CAUTION * float(np.exp(best.x))
-    return slope, _shift(slope * logits, labels.mean())
-
-
-def _correction(
-    kernel: Array, logits: Array, labels: Array, outcome: Outcome
-) -> tuple[Array, float]:
-    """One Newton step of ridge regression from ``logits``: each person's weight in the
-    added filter, and the shift that keeps the mean logit."""
-    errors, curvatures = outcome.derivatives(logits, labels)
-    centred = kernel - kernel.mean(axis=0) - kernel.mean(axis=1)[:, None] + kernel.mean()
-    system = float(curvatures.mean()) * centred + _PENALTY * np.eye(len(labels))
-    weights = np.linalg.solve(system, -errors)
-    weights -= weights.mean()
-    return weights, -float((kernel @ weights).mean())
+    @property
+    def scoring(self) -> Scoring:
+        return scoring_of(CONTINUOUS if self.outcome else BINARY)
 
 
 def _rescaled(model: Model, slope: float, shift: float) -> Model:
@@ -126,147 +88,146 @@ def _rescaled(model: Model, slope: float, shift: float) -> Model:
 
 
 def to_prevalence(method: Method, model: Model, people: People, prevalence: float) -> Model:
+    """Adapt a classifier to unlabelled people, among whom cases have this share."""
     if len(people) < LEAST_PEOPLE:
         raise InputError(
             f"Adapting needs the scans of {LEAST_PEOPLE} people, and the study has {len(people)}."
         )
-    return _rescaled(model, CAUTION, _shift(CAUTION * method.logits(model, people), prevalence))
+    shift = shift_to_prevalence(CAUTION * method.logits(model, people), prevalence)
+    return _rescaled(model, CAUTION, shift)
+
+
+def _correction(
+    kernel: Array, logits: Array, labels: Array, outcome: Outcome
+) -> tuple[Array, float]:
+    """Take one Newton step of ridge regression from ``logits``.
+
+    It returns each person's weight in the added filter, and the shift that keeps the mean logit.
+    """
+    errors, curvatures = outcome.derivatives(logits, labels)
+    centred = kernel - kernel.mean(axis=0) - kernel.mean(axis=1)[:, None] + kernel.mean()
+    system = float(curvatures.mean()) * centred + _PENALTY * np.eye(len(labels))
+    weights = np.linalg.solve(system, -errors)
+    weights -= weights.mean()
+    return weights, -float((kernel @ weights).mean())
+
+
+def _ordering(sums: Array) -> float:
+    """Return the AUC or r, from ``Scoring.ordering_sums``."""
+    return float(sums[0] / (np.sqrt(sums[1] * sums[2]) or 1))
 
 
 @dataclass(frozen=True)
 class _Labelled:
+    """The new site's people, as the given model scores them."""
+
     logits: Array
     labels: Array
-    #: The products of their whole scans, where the weights can be corrected.
+    #: (people x people): the products of their whole scans, where the weights can be corrected.
     kernel: Array | None
-    outcome: Outcome
+    scoring: Scoring
 
     def steps(self, fitted: Array) -> dict[Step, Array]:
-        """Everybody's logits after each step, fitted to those of the mask ``fitted``."""
-        slope, shift = _line(self.logits[fitted], self.labels[fitted], self.outcome)
+        """Return everybody's logits after each step, fitted to those of the mask ``fitted``."""
+        labels = self.labels[fitted]
+        slope, shift = self.scoring.recalibration(self.logits[fitted], labels)
         line = slope * self.logits + shift
-        found: dict[Step, Array] = {"unchanged": self.logits, "recalibrated": line}
+        by_step: dict[Step, Array] = {"unchanged": self.logits, "recalibrated": line}
         if self.kernel is not None:
-            own = self.kernel[np.ix_(fitted, fitted)]
-            weights, back = _correction(own, line[fitted], self.labels[fitted], self.outcome)
-            found["refitted"] = line + self.kernel[:, fitted] @ weights + back
-        return found
+            kernel = self.kernel[np.ix_(fitted, fitted)]
+            weights, shift = _correction(kernel, line[fitted], labels, self.scoring.outcome)
+            by_step["refitted"] = line + self.kernel[:, fitted] @ weights + shift
+        return by_step
 
+    def trials(self, people: People, seed: int) -> dict[Step, Trial]:
+        """Cross-validate each step."""
+        size, scoring, rng = len(people), self.scoring, generator(seed, "adapt")
+        errors: dict[Step, Array] = {}
+        sums: dict[Step, Array] = {}
+        for _ in range(REPEATS):
+            folds = assign_folds(people, FOLDS, rng)
+            for held in (folds == fold for fold in np.unique(folds)):
+                for step, logits in self.steps(~held).items():
+                    missed = scoring.errors(logits[held], self.labels[held])
+                    errors.setdefault(step, np.zeros(size))[held] += missed / REPEATS
+                    fold_sums = scoring.ordering_sums(logits[held], self.labels[held])
+                    sums[step] = sums.get(step, 0) + fold_sums
+        resamples = resampled_counts(people, DRAWS, generator(seed, "gain"))
+        weights = np.vstack([np.ones(size), resamples])
+        weights /= weights.sum(axis=1, keepdims=True)
 
-def _ordering(logits: Array, labels: Array, outcome: Outcome) -> Array:
-    """Sums over folds that give the AUC or r."""
-    if outcome.is_number:
-        true, predicted = labels - labels.mean(), logits - logits.mean()
-        return np.array([true @ predicted, true @ true, predicted @ predicted])
-    cases = labels.sum()
-    ranked = rankdata(logits) @ labels - cases * (cases + 1) / 2
-    return np.array([ranked, *[cases * (len(labels) - cases)] * 2])
+        def trial(step: Step) -> Trial:
+            metrics = {
+                scoring.error_metric: errors[step].mean(),
+                scoring.outcome.metric: _ordering(sums[step]),
+            }
+            gain = estimate(weights @ (errors["unchanged"] - errors[step]))
+            return Trial(**metrics, following=scoring.following(sums[step]), gain=gain)
 
-
-def _ordered(sums: Array) -> float:
-    return float(sums[0] / (np.sqrt(sums[1] * sums[2]) or 1))
-
-
-def _trials(own: _Labelled, people: People, seed: int) -> dict[Step, Trial]:
-    size, labels, outcome, rng = len(own.labels), own.labels, own.outcome, generator(seed, "adapt")
-    errors: dict[Step, Array] = {}
-    right: dict[Step, Array] = {}
-    for _ in range(REPEATS):
-        folds = assign_folds(people, FOLDS, rng)
-        for held in (folds == fold for fold in np.unique(folds)):
-            for step, logits in own.steps(~held).items():
-                missed = np.abs(outcome.expected(logits[held]) - labels[held])
-                missed **= 1 if outcome.is_number else 2
-                errors.setdefault(step, np.zeros(size))[held] += missed / REPEATS
-                right[step] = right.get(step, 0) + _ordering(logits[held], labels[held], outcome)
-    weights = np.vstack([np.ones(size), resampled_counts(people, DRAWS, generator(seed, "gain"))])
-    weights /= weights.sum(axis=1, keepdims=True)
-
-    def trial(missed: Array, sums: Array) -> Trial:
-        gain, ordered = estimate(weights @ (errors["unchanged"] - missed)), _ordered(sums)
-        if not outcome.is_number:
-            return Trial(brier=missed.mean(), auc=ordered, gain=gain)
-        following = sums[0] / (sums[1] or 1)
-        return Trial(mean_absolute_error=missed.mean(), r=ordered, following=following, gain=gain)
-
-    return {step: trial(missed, right[step]) for step, missed in errors.items()}
-
-
-def reversals(logits: Array, people: People) -> list[str]:
-    """A warning if the model is far worse than chance within the sites, or at any one."""
-    found: dict[str | None, tuple[float, float]] = {}
-    weights, outcome = [], people.outcome
-    for site, own in people.by_site().items():
-        if np.ptp(truth := people.truth[own].astype(np.float64)):
-            variance = chance_variance(own.sum(), None if outcome.is_number else truth.sum())
-            found[site] = _ordered(_ordering(logits[own], truth, outcome)), variance
-            weights.append(own.sum())
-    if found:
-        shares, (values, variances) = (
-            np.divide(weights, sum(weights)),
-            np.array([*found.values()]).T,
-        )
-        found[None] = shares @ values, shares**2 @ variances
-    return reversal_warnings(found, outcome)
-
-
-def require_same_way_round(method: Method, given: Model, adapted: Model, people: People) -> None:
-    """A refit would learn a swap of the labels, and hide it behind a good AUC."""
-    before, after = (method.logits(model, people) for model in (given, adapted))
-    found = reversals(before, people)
-    if np.ptp(before) and np.corrcoef(before, after)[0, 1] < _TURNED:
-        found.append(
-            "The refitted model would rank these people against the given one's order. Check that "
-            f"{not_reversed(method.outcome)}."
-        )
-    if found:
-        raise InputError(
-            f"{found[0]} If all is right, give --allow-reversal and --exact, which let adapt turn "
-            "it round."
-        )
+        return {step: trial(step) for step in errors}
 
 
 def to_labels(
     method: Method, model: Model, people: People, seed: int, *, refit: bool = True
 ) -> tuple[Model, Step, dict[Step, Trial]]:
-    """The step with the best cross-validated error among those that lose no AUC or r."""
-    labels, outcome = people.truth.astype(np.float64), method.outcome
-    cases, families = int(labels.sum()), {person.family for person in people.members}
-    if outcome.is_number and len(families) < LEAST_CLASS:
-        raise InputError(
-            f"Adapting needs {LEAST_CLASS} families, and the study has {len(families)}."
-        )
-    if not outcome.is_number and min(cases, len(people) - cases, len(families)) < LEAST_CLASS:
-        raise InputError(
-            f"Adapting to labels needs {LEAST_CLASS} cases and {LEAST_CLASS} controls, and the "
-            f"study has {cases} and {len(people) - cases}. Give --prevalence to do without."
-        )
-    linear = refit and model.weights.edge_filter is not None
-    fits = len(people) * max(model.setup.mean.shape[1], 8 * len(people)) <= _MOST_NUMBERS
-    scans = people.centred(model.setup, 1)[0][:, 0] if linear and fits else None
+    """Take the step with the best cross-validated error, among those that lose no AUC or r."""
+    labels, scoring = people.truth.astype(np.float64), scoring_of(method.outcome)
+    scoring.require_adaptable(people)
+    is_linear = refit and model.weights.edge_filter is not None
+    fits_in_memory = len(people) * max(model.setup.mean.shape[1], 8 * len(people)) <= _MOST_NUMBERS
+    scans = people.centred(model.setup, 1)[0][:, 0] if is_linear and fits_in_memory else None
     kernel = None if scans is None else (scans @ scans.T).astype(np.float64)
-    own = _Labelled(method.logits(model, people), labels, kernel, outcome)
-    trials = _trials(own, people, seed)
-    # Each fold has its own slope, which alone can move an r that is pooled over them.
-    least = trials["recalibrated" if outcome.is_number else "unchanged"].ordering - 1e-9
+    logits = method.logits(model, people)
+    trials = _Labelled(logits, labels, kernel, scoring).trials(people, seed)
+    unrefitted = trials["unchanged" if scoring.recalibration_keeps_order else "recalibrated"]
+    least = unrefitted.ordering - 1e-9
     safe = [step for step in trials if step != "refitted" or trials[step].ordering >= least]
     step = min(safe, key=lambda each: trials[each].error)
     if step == "unchanged":
         return model, step, trials
-    slope, shift = _line(own.logits, labels, outcome)
+    slope, shift = scoring.recalibration(logits, labels)
     adapted = _rescaled(model, slope, shift)
     if step == "refitted" and kernel is not None and scans is not None:
-        weights, back = _correction(kernel, slope * own.logits + shift, labels, outcome)
-        edge_filter = adapted.edge_filter.copy()
+        weights, shift = _correction(kernel, slope * logits + shift, labels, method.outcome)
+        edge_filter, offset = adapted.edge_filter.copy(), adapted.weights.offset + shift
         edge_filter[0] += weights @ scans / adapted.weights.slope
-        adapted = adapted.with_weights(
-            edge_filter=edge_filter, offset=adapted.weights.offset + back
-        )
+        adapted = adapted.with_weights(edge_filter=edge_filter, offset=offset)
     if (following := trials[step].following) is not None:
         # The gap is now corrected by these people's line.
         scale = Scale(mean=labels.mean(), deviation=labels.std())
         setup = model.setup.model_copy(update={"outcome": scale})
-        adapted = adapted.model_copy(
-            update={"setup": setup, "facts": model.facts | {FOLLOWING: following}}
-        )
+        facts = model.facts | {FOLLOWING: following}
+        adapted = adapted.model_copy(update={"setup": setup, "facts": facts})
     return adapted, step, trials
+
+
+def reversals(logits: Array, people: People) -> list[str]:
+    """Warn if the model is far worse than chance within the sites, or at any one."""
+    orderings: dict[str | None, tuple[float, float]] = {}
+    sizes, scoring = [], scoring_of(people.outcome)
+    for site, members in people.by_site().items():
+        if np.ptp(truth := people.truth[members].astype(np.float64)):
+            variance = scoring.chance_variance(len(truth), people.outcome.cases(truth))
+            orderings[site] = _ordering(scoring.ordering_sums(logits[members], truth)), variance
+            sizes.append(len(truth))
+    if orderings:
+        shares = np.divide(sizes, sum(sizes))
+        values, variances = np.array([*orderings.values()]).T
+        orderings[None] = shares @ values, shares**2 @ variances
+    return reversal_warnings(orderings, people.outcome)
+
+
+def require_same_way_round(method: Method, given: Model, adapted: Model, people: People) -> None:
+    """Refuse swapped labels, which a refit would learn and hide behind a good AUC."""
+    before, after = (method.logits(model, people) for model in (given, adapted))
+    reasons = reversals(before, people)
+    if np.ptp(before) and np.corrcoef(before, after)[0, 1] < _TURNED:
+        reasons.append(
+            "The refitted model would rank these people against the given one's order. Check that "
+            f"{scoring_of(method.outcome).not_reversed_words}."
+        )
+    if reasons:
+        raise InputError(
+            f"{reasons[0]} If all is right, give --allow-reversal and --exact, which let adapt "
+            "turn it round."
+        )

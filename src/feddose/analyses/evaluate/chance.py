@@ -10,7 +10,6 @@ from typing import Annotated, Generic
 
 import numpy as np
 from pydantic import Field
-from scipy.stats import rankdata
 
 from feddose.cohort.columns import confound_ranks
 from feddose.cohort.holding import SiteData
@@ -27,6 +26,7 @@ from feddose.federation.fixed_point import Quantity
 from feddose.federation.request import Allowed, Done, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Memory
 from feddose.learning.method import finite
+from feddose.learning.scoring.metrics import scoring_of
 from feddose.learning.scoring.results import PermutationTest
 from feddose.learning.setup import AskTotals, centred_setup, outcome_scale
 from feddose.study.limits import MOST_NETWORKS
@@ -39,6 +39,8 @@ _PENALTY = 1.0
 
 
 class _BatchRequest(Request[Reply], Generic[Reply]):
+    """A request about one batch of permutations."""
+
     batch: Count
 
     def size(self, agreement: Agreement) -> int:
@@ -49,10 +51,10 @@ class _BatchRequest(Request[Reply], Generic[Reply]):
         require(self.size(allowed.agreement) > 0, "number of permutations")
 
     def labellings(self, site: SiteData, splits: Sequence[Split]) -> Array:
-        """(1 + permutations x people), drawn by the site's secret.
+        """Return the true outcomes and a batch of permutations (1 + size x people).
 
-        The folds were made class by class, so labels are permuted within each fold: then every
-        labelling is as evenly spread as the true one.
+        They are drawn by the site's secret. The folds were made class by class, so labels are
+        permuted within each fold: then every labelling is as evenly spread as the true one.
         """
         people, size = site.people, self.size(site.agreement)
         rng = generator(self.at.split.seed, SHUFFLED, site.name, site.secret, self.batch)
@@ -63,7 +65,7 @@ class _BatchRequest(Request[Reply], Generic[Reply]):
 
 
 def _partition(split: Split, site: str) -> list[Split]:
-    """The splits that between them hold each of a site's people out once."""
+    """Return the splits that between them hold each of a site's people out once."""
     folds = [split.model_copy(update={"fold": fold}) for fold in range(split.folds)]
     return folds or [Split(seed=split.seed, held_out_sites=(site,))]
 
@@ -80,7 +82,7 @@ class _FoldRequest(_BatchRequest[Reply], Generic[Reply]):
         require(self.at.split.repeat == 0 and self.at.split.quarters == 4, "split", "split")
 
     def measures(self, site: SiteData, memory: Memory) -> Arrays:
-        """Each person's network pairs, less what the site and the confounds explain."""
+        """Return each person's network pairs, less what the site and the confounds explain."""
         state, people = memory.recall(), site.people
         if np.array_equal(state.get("networks", ()), self.networks):
             return state
@@ -88,15 +90,20 @@ class _FoldRequest(_BatchRequest[Reply], Generic[Reply]):
         sums = np.concatenate([pairs.sums(values[:, 0]) for _, values in chunks])
         adjusted = site.agreement.settings.analysis.adjust_for
         ranks = confound_ranks(people, adjusted)
-        design, kept = np.column_stack([np.ones(len(people)), ranks]), self.kept(site.people)
-        sums -= design @ np.linalg.lstsq(design[kept], sums[kept])[0]
+        design, training = (
+            np.column_stack([np.ones(len(people)), ranks]),
+            self.training(site.people),
+        )
+        sums -= design @ np.linalg.lstsq(design[training], sums[training])[0]
         return {"networks": np.array(self.networks), "measures": sums}
 
-    def kept(self, people: People) -> Array:
+    def training(self, people: People) -> Array:
         return ~self.at.split.held_out(people)
 
 
 class RidgeTerms(Message):
+    """The products of the measures (pairs x pairs), and with each labelling (1 + size x pairs)."""
+
     gram: Array
     cross: Array
 
@@ -112,14 +119,14 @@ class AskRidgeTerms(_FoldRequest[RidgeTerms]):
         return {name: Quantity(shape, bound=2.0**30) for name, shape in shapes.items()}
 
     def answer(self, site: SiteData, memory: Memory) -> RidgeTerms | Withheld:
-        kept = self.kept(site.people)
+        training = self.training(site.people)
         if not site.trains(self.at.split).any():
             return Withheld()
         memory.keep(state := self.measures(site, memory))
-        labels = self.labellings(site, _partition(self.at.split, site.name))[:, kept]
+        labels = self.labellings(site, _partition(self.at.split, site.name))[:, training]
         labels = self.setup.targets(labels)
         weights = labels - labels.mean(axis=1, keepdims=True)
-        measures = state["measures"][kept]
+        measures = state["measures"][training]
         return RidgeTerms(gram=measures.T @ measures, cross=weights @ measures)
 
 
@@ -138,16 +145,13 @@ class ScoreShuffled(_FoldRequest[Done]):
 
     def answer(self, site: SiteData, memory: Memory) -> Done:
         state = self.measures(site, memory)
-        scores = finite(self.weights @ state["measures"][~self.kept(site.people)].T)
+        scores = finite(self.weights @ state["measures"][~self.training(site.people)].T)
         memory.keep(state | {"scores": scores, "batch": np.array(self.batch)})
         return Done()
 
 
 class Concordance(Message):
-    """Pairs of a case and a control at one site, and for each labelling those ranked rightly.
-
-    For a number: the people less one, and that times their r.
-    """
+    """A site's weight, and that times each labelling's AUC or r: see ``Scoring.concordance``."""
 
     pairs: float
     right: Array
@@ -176,29 +180,21 @@ class AskConcordance(_BatchRequest[Concordance]):
                 scores[:, split.held_out(people)] = state["scores"]
         if not site.is_large_enough or np.isnan(scores).any():
             return Withheld()
-        if people.outcome.is_number:
-            true, scored = (each - each.mean(axis=1, keepdims=True) for each in (labels, scores))
-            norms = np.linalg.norm(true, axis=1) * np.linalg.norm(scored, axis=1)
-            freedom = (len(people) - 1) * bool(np.ptp(people.truth))
-            r = np.vecdot(true, scored) / np.where(norms > 0, norms, 1)
-            return Concordance(pairs=freedom, right=freedom * r)
-        cases = labels.sum(axis=1)
-        right = np.vecdot(rankdata(scores, axis=1), labels) - cases * (cases + 1) / 2
-        pairs = cases * (len(people) - cases)
-        # Whole families swap labels, so a labelling's number of cases is the true one's.
-        return Concordance(pairs=pairs[0] / len(people), right=right / len(people))
+        pairs, right = scoring_of(people.outcome).concordance(labels, scores)
+        return Concordance(pairs=pairs, right=right)
 
 
 PERMUTING = (AskRidgeTerms, ScoreShuffled, AskConcordance)
 
 
 def _ridge(terms: RidgeTerms) -> Array:
+    """Solve for the weights of each labelling: (1 + size x pairs)."""
     penalty = np.diag(_PENALTY * terms.gram.diagonal() + 1e-9)
     return np.ascontiguousarray(np.linalg.solve(terms.gram + penalty, terms.cross.T).T)
 
 
 def _networks(agreement: Agreement, setup: Setup, seed: int) -> tuple[int, ...]:
-    """Past the limit, the last networks count as one."""
+    """Return each region's network. Past the limit, the last networks count as one."""
     networks, _ = find_networks(agreement, setup.mean[0], seed)
     return tuple(min(network, MOST_NETWORKS - 1) for network in networks)
 
@@ -206,7 +202,7 @@ def _networks(agreement: Agreement, setup: Setup, seed: int) -> tuple[int, ...]:
 def permutation_test(
     federation: Federation, method: str, splits: Sequence[Split], progress: Progress = silent
 ) -> PermutationTest | None:
-    """On the first repeat of ``splits``. ``None`` where no site has both classes to score."""
+    """Test on the first repeat of ``splits``, unless no site has both classes to score."""
     agreement, seed = federation.agreement, splits[0].seed
     permutations = agreement.settings.reporting.permutations
     # Only the mean scan is read of the set-up, to fill a person's empty regions. It has no label.

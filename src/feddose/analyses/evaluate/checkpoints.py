@@ -36,6 +36,7 @@ class FinishedFold(Message):
 
 
 def _content_keys(features: Features) -> list[str]:
+    """Name a person's cache entries, whose names are hashes of the scans and the settings."""
     if isinstance(features, MeanOfRuns):
         return [key for run in features.runs for key in _content_keys(run)]
     if isinstance(features, CachedSummary):

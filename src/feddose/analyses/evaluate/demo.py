@@ -1,4 +1,4 @@
-"""``feddose demo``."""
+"""``feddose demo``: an evaluation of a small synthetic study, which needs no data."""
 
 import itertools
 from pathlib import Path

@@ -18,8 +18,7 @@ from feddose.learning.head.fit import PENALTY
 from feddose.learning.head.linear import site_means, stiffness
 from feddose.learning.method import Method
 from feddose.learning.methods.feddose import FedDOSE
-from feddose.learning.model.network import FedDOSENetwork
-from feddose.learning.model.subspaces import DISEASE
+from feddose.learning.model.network import DISEASE, FedDOSENetwork
 from feddose.learning.scoring.results import ProbeMetrics
 from feddose.learning.tensors import to_array
 from feddose.learning.trained import Model
@@ -41,15 +40,17 @@ class ProbeCounts(Message):
 
 
 def _grams(features: Array) -> list[Array]:
-    """For each component and for all together, the people's products, at unit mean norm."""
+    """Return the people's products at unit mean norm, for each component and for all together."""
     centring = np.eye(len(features)) - 1 / len(features)
-    grams = [centring @ (own @ own.T) @ centring for own in features.transpose(1, 0, 2)]
+    grams = [
+        centring @ (component @ component.T) @ centring for component in features.transpose(1, 0, 2)
+    ]
     every = (*grams, np.sum(grams, axis=0))
     return [gram / max(gram.diagonal().mean(), 1e-30) for gram in every]
 
 
 def _named_rightly(gram: Array, targets: Array, folds: Array) -> int:
-    """By one ridge regression for each answer against the rest.
+    """Count the people named rightly, by one ridge regression for each answer against the rest.
 
     Any features with these products give the same fit, so it uses one column for each person.
     """
@@ -72,7 +73,7 @@ def _gated_cores(network: FedDOSENetwork, channels: Array) -> Array:
 
 
 def disease_part(method: FedDOSE, model: Model, training: People, people: People) -> Array:
-    """``z_d`` as the head reads it: (people x components x D).
+    """Return ``z_d`` as the head reads it: (people x components x D).
 
     A ridge head with the site penalty is a plain ridge head on ``(I + S / penalty)^(-1/2) z_d``,
     where ``S = sum g m_k m_k' / |m_k|^2`` is of the training sites' means.
@@ -84,16 +85,17 @@ def disease_part(method: FedDOSE, model: Model, training: People, people: People
     means, mixing = site_means(training, setup), to_array(network.tucker.mixing())
     stiff = stiffness(mixing @ means[:, : mixing.shape[1]])
     roots = _gated_cores(network, means) * np.sqrt(stiff)[..., None]
-    for own, root in zip(disease.transpose(1, 0, 2), roots.transpose(1, 0, 2), strict=True):
-        _, sizes, basis = np.linalg.svd(root / np.sqrt(np.vecdot(own, own).mean()), False)
-        own -= (own @ basis.T * (1 - (1 + sizes**2 / PENALTY) ** -0.5)) @ basis
+    for component, root in zip(disease.swapaxes(0, 1), roots.swapaxes(0, 1), strict=True):
+        norm = np.sqrt(np.vecdot(component, component).mean())
+        _, sizes, basis = np.linalg.svd(root / norm, full_matrices=False)
+        component -= (component @ basis.T * (1 - (1 + sizes**2 / PENALTY) ** -0.5)) @ basis
     return disease
 
 
 def probe_fold(
     method: Method, model: Model, cohort: Cohort, split: Split
 ) -> dict[str, ProbeCounts]:
-    """Of the first folds only, until they have held out enough people."""
+    """Probe for the site and the scanner, in the first folds only, until enough are held out."""
     earlier = (split.repeat + split.fold / max(split.folds, 1)) * len(cohort.people)
     if not isinstance(method, FedDOSE) or split.held_out_sites or earlier >= _MOST_PEOPLE:
         return {}

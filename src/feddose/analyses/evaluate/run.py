@@ -1,121 +1,73 @@
 """The coordinator's side of an evaluation, the same in simulation and in deployment."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from feddose.analyses.evaluate.chance import permutation_test
 from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import SiteData
-from feddose.cohort.outcome import Outcome
-from feddose.cohort.setup import Agreement
+from feddose.cohort.outcome import Scale
 from feddose.cohort.splits import Split
 from feddose.core.compute import versions
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.progress import Progress, silent
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import Description, describe_sites
+from feddose.federation.noise import epsilon_of
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method
-from feddose.learning.method import Account, Inputs, Method
+from feddose.learning.method import Inputs, Method
+from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
+from feddose.learning.private.requests import AskHeadCount, guarantee_in
+from feddose.learning.scoring import histograms
 from feddose.learning.scoring.characteristics import described
-from feddose.learning.scoring.dependence import motion_warnings
-from feddose.learning.scoring.intervals import (
-    require_judgeable,
-    scored_reversals,
-    smallness_warnings,
+from feddose.learning.scoring.metrics import (
+    MethodMetrics,
+    blank_result,
+    compare,
+    scoring_of,
+    tally_metrics,
 )
-from feddose.learning.scoring.metrics import MethodMetrics, compare, tally_metrics
-from feddose.learning.scoring.number_metrics import diagnosis_warnings
 from feddose.learning.scoring.results import (
-    Comparison,
+    CONFOUNDS,
+    SITE_MEAN,
     CurvePoint,
     FitRecord,
+    Leakage,
     MethodResult,
     Protocol,
     Results,
     SiteGain,
+    leading,
 )
-from feddose.learning.scoring.tally import SITE_MEAN, Scored, TallyRequest, stated
+from feddose.learning.scoring.tally import Scored, TallyRequest, rounded_estimate
+from feddose.learning.scoring.warnings import (
+    confound_warnings,
+    method_warnings,
+    scored_reversals,
+    site_warnings,
+    smallness_warnings,
+)
 from feddose.learning.setup import AskTrainingCount
 from feddose.learning.trained import Model, convergence_warnings
-from feddose.study.cells import column_key
 
+#: The method by which each site trains alone.
 ALONE = "local"
-#: Of the training people. The evaluation itself is the curve's last point.
+#: The learning curve's quarters of the training people. The evaluation itself is its last point.
 QUARTERS = (1, 2)
 
-
-class AskSiteGain(TallyRequest[SiteGain]):
-    """The site's own row: the method's AUC or r there less that of the site alone, rounded."""
-
-    reply_type = SiteGain
-    tells = "how much it gains by joining"
-    summed = False
-    optional = True
-
-    def compute(self, scored: Scored, site: SiteData, memory: Memory) -> SiteGain:
-        # Both have the same resamples, so the difference is paired.
-        alone = Scored.of(site, memory, self.splits, ALONE)
-        if alone is None:
-            return SiteGain(people=len(site.people))
-        joined, apart = (each.stated_orderings(site.minimum_group) for each in (scored, alone))
-        return SiteGain(
-            people=len(site.people),
-            joined=stated(joined[:1]),
-            alone=stated(apart[:1]),
-            gain=stated(joined - apart),
-        )
-
-
-def thinned(splits: Sequence[Split], quarters: int) -> tuple[Split, ...]:
-    return tuple(split.model_copy(update={"quarters": quarters}) for split in splits)
-
-
-def learning_curve(
-    federation: Federation, method: str, splits: Sequence[Split]
-) -> list[CurvePoint]:
-    """The same held-out people, scored by models of part of each site's training people.
-
-    A share that leaves nobody to train has no point.
-    """
-    points, chosen = [], find_method(method)(federation.agreement)
-    for quarters in (*QUARTERS, 4):
-        own = thinned(splits, quarters)
-        try:
-            sizes = [
-                federation.coordinator(method, each).sum(AskTrainingCount()).people for each in own
-            ]
-            for split in own if quarters in QUARTERS else ():
-                chosen.fit_and_score(federation.coordinator(method, split))
-        except TooFewPeopleError:
-            continue
-        coordinator = federation.coordinator(method, Split(seed=splits[0].seed))
-        metrics = tally_metrics(
-            coordinator, own, (), chosen.has_global_model, brief=True
-        ).result.metrics
-        metric = federation.agreement.outcome.metric
-        shown = {name: metrics[name] for name in (metric, f"within_site_{metric}")}
-        points.append(CurvePoint(share=quarters / 4, training_people=np.mean(sizes), **shown))
-    return points
-
-
-CONFOUNDS = "confounds"
-
 #: Fits a method, by name, on each named split, and leaves the held-out logits at the sites.
-FitFolds = Callable[[Federation, str, Sequence[tuple[str, Split]]], Iterator[FitRecord]]
-
-
-def leading(methods: Collection[str]) -> str:
-    """The method that the others are compared with, and that a report is about."""
-    return "feddose" if "feddose" in methods else next(iter(methods))
+FitFolds: TypeAlias = Callable[[Federation, str, Sequence[tuple[str, Split]]], Iterator[FitRecord]]
 
 
 def fit_fold(
     federation: Federation, method: str, fold: str, split: Split
 ) -> tuple[FitRecord, Model | None]:
+    """Fit a method on one split, and leave the held-out people's scores at their sites."""
     started, rounds_before = time.perf_counter(), federation.rounds
     coordinator = federation.coordinator(method, split)
     try:
@@ -138,76 +90,17 @@ def fit_fold(
     return record, model
 
 
-def with_account(result: MethodResult, method: Method) -> MethodResult:
+def _fit_in_turn(
+    federation: Federation, method: str, splits: Sequence[tuple[str, Split]]
+) -> Iterator[FitRecord]:
+    return (fit_fold(federation, method, fold, split)[0] for fold, split in splits)
+
+
+def _with_account(result: MethodResult, method: Method) -> MethodResult:
     """There is none if a fold came from the checkpoint of a release that recorded no inputs."""
     known = [fit.inputs for fit in result.fits if fit.inputs]
     account = method.account(Inputs.of_any(known)) if len(known) == len(result.fits) else None
     return result.model_copy(update={"account": account})
-
-
-def _in_turn(
-    federation: Federation, method: str, splits: Sequence[tuple[str, Split]]
-) -> Iterator[FitRecord]:
-    return (fit_fold(federation, method, *each)[0] for each in splits)
-
-
-def site_warnings(sites: Mapping[str, Description], dropped: Mapping[str, str]) -> list[str]:
-    warnings = [f"Site {site} {reason}, and was dropped." for site, reason in dropped.items()]
-    if small := [name for name, site in sites.items() if site.people is None]:
-        warnings.append(
-            f"Under their minimum group size, and so in no result and no model: {', '.join(small)}."
-        )
-    return warnings
-
-
-def _confound_warnings(
-    comparisons: Sequence[Comparison], outcome: Outcome, control: Account | None
-) -> list[str]:
-    if control and not control.columns:
-        return []
-    title, named = outcome.title, f" ({control.named_columns})" if control else ""
-    advice = f" Judge the imaging by the within-site {title}."
-    return [
-        f"The confounds alone{named} may do as well as {each.method}: "
-        f"its {title} less theirs is {each.difference.value:+.3f}, and the interval reaches "
-        f"{each.difference.low:+.3f}.{advice if control and 'site' in control.columns else ''}"
-        for each in comparisons
-        if each.against == CONFOUNDS
-        and each.metric == outcome.metric
-        and each.difference.low is not None
-        and each.difference.low <= 0
-    ]
-
-
-def method_warnings(
-    method: str, result: MethodResult, agreement: Agreement, *, adjustable: bool
-) -> list[str]:
-    """What else than the outcome the scores follow."""
-    adjusted = map(column_key, agreement.settings.analysis.adjust_for)
-    adjustable &= column_key("mean_fd") not in adjusted
-    return [
-        *diagnosis_warnings(method, result, agreement.settings.outcome.column),
-        *motion_warnings(method, result.dependence, agreement.outcome, adjustable=adjustable),
-    ]
-
-
-def _answers(
-    federation: Federation, protocol: Protocol, sites: Mapping[str, Description], progress: Progress
-) -> dict[str, object]:
-    """The parts of the results that follow the metrics, for the leading method."""
-    reporting, lead = federation.agreement.settings.reporting, leading(protocol.methods)
-    whole = federation.coordinator(lead, Split(seed=protocol.seed))
-    splits = tuple(split for _, split in protocol.splits(sites))
-    found: dict[str, object] = {}
-    if ALONE in protocol.methods and lead != ALONE:
-        found["gains"] = whole.collect(AskSiteGain(splits=splits))
-    if reporting.learning_curve:
-        rounds = 2 * len(splits) * find_method(lead)(federation.agreement).expected_rounds(1)
-        with federation.reporting(progress, "Fitting the learning curve", rounds):
-            found["learning_curve"] = tuple(learning_curve(federation, lead, splits))
-    if reporting.permutations:
-        found["permutation_test"] = permutation_test(federation, lead, splits, progress)
-    return found | {"characteristics": described(whole)}
 
 
 def run_evaluation(
@@ -217,12 +110,12 @@ def run_evaluation(
     study: str,
     command: str = "",
     progress: Progress = silent,
-    fit: FitFolds = _in_turn,
+    fit: FitFolds = _fit_in_turn,
 ) -> Results:
     """Fit every method on every split, then collect the sites' tallies."""
-    agreement = federation.agreement
+    agreement, outcome = federation.agreement, federation.agreement.outcome
     sites = describe_sites(federation, protocol.seed, protocol.hold_out_by)
-    splits = protocol.splits(sites)
+    splits, scoring = protocol.splits(sites), scoring_of(outcome)
     held_out, lead = tuple(split for _, split in splits), leading(protocol.methods)
     methods = {name: find_method(name)(agreement) for name in (*protocol.methods, CONFOUNDS)}
     measured: dict[str, MethodMetrics] = {}
@@ -236,47 +129,166 @@ def run_evaluation(
                 fits.append(next(coming))
         coordinator = federation.coordinator(name, Split(seed=protocol.seed))
         tallied = tally_metrics(coordinator, held_out, fits, method.has_global_model)
-        measured[name] = replace(tallied, result=with_account(tallied.result, method))
-        unconverged += convergence_warnings(name, *(each.facts for each in fits))
+        measured[name] = replace(tallied, result=_with_account(tallied.result, method))
+        unconverged += convergence_warnings(name, *(record.facts for record in fits))
 
-    everybody = max((each.result for each in measured.values()), key=lambda each: each.people)
-    outcome = agreement.outcome
-    classes = everybody.people, None if outcome.is_number else everybody.cases or 0
-    require_judgeable(*classes)
-    require_both_classes(everybody.people, everybody.cases or 0, federation.minimum_group)
-    site_mean = None
-    if outcome.is_number and protocol.protocol == "kfold":
-        coordinator = federation.coordinator(SITE_MEAN, Split(seed=protocol.seed))
-        site_mean = tally_metrics(coordinator, held_out, (), is_global=True)
+    largest = max((each.result for each in measured.values()), key=lambda result: result.people)
+    scoring.require_judgeable(largest.people, largest.cases or 0)
+    require_both_classes(largest.people, largest.cases or 0, federation.minimum_group)
     pairs = [(lead, other) for other in measured if other != lead]
     pairs += [(name, CONFOUNDS) for name in measured if name not in (lead, CONFOUNDS)]
-    if site_mean:
-        measured[SITE_MEAN] = site_mean
+    if scoring.has_site_mean and protocol.protocol == "kfold":
+        coordinator = federation.coordinator(SITE_MEAN, Split(seed=protocol.seed))
+        measured[SITE_MEAN] = tally_metrics(coordinator, held_out, (), is_global=True)
         pairs.append((lead, SITE_MEAN))
-    comparisons = [each for first, second in pairs for each in compare(first, second, measured)]
-    warnings = [
-        *site_warnings(sites, federation.dropped),
-        *scored_reversals(measured[lead].result, sites, outcome, refitted=True) * (len(sites) > 1),
-        *_confound_warnings(comparisons, outcome, measured[CONFOUNDS].result.account),
-        *smallness_warnings(*classes, agreement.settings.reporting.groups),
-    ]
+    comparisons = [each for pair in pairs for each in compare(*pair, measured, outcome)]
+
+    results = {name: each.result for name, each in measured.items()}
+    warnings = site_warnings(sites, federation.dropped)
+    if len(sites) > 1:
+        warnings += scored_reversals(results[lead], sites, outcome, refitted=True)
+    warnings += confound_warnings(comparisons, outcome, results[CONFOUNDS].account)
+    warnings += smallness_warnings(largest, agreement)
     if lead != CONFOUNDS:
         adjustable = all(method.adjusts for method in methods.values())
-        warnings += method_warnings(lead, measured[lead].result, agreement, adjustable=adjustable)
-    results = Results(
+        warnings += method_warnings(lead, results[lead], agreement, adjustable=adjustable)
+    return Results(
         study=study,
         protocol=protocol,
         settings=agreement.settings,
         regions=agreement.regions,
         sites=sites,
-        methods={name: measured[name].result for name in protocol.methods},
-        confounds=measured[CONFOUNDS].result,
-        site_mean=site_mean.result if site_mean else None,
+        methods={name: results[name] for name in protocol.methods},
+        confounds=results[CONFOUNDS],
+        site_mean=results.get(SITE_MEAN),
         comparisons=tuple(comparisons),
         warnings=(*warnings, *unconverged),
         dropped_sites=dict(federation.dropped),
         versions=versions(),
         command=command,
         guarantee=agreement.guarantee,
+        **_further_results(federation, protocol, sites, progress),
     )
-    return results.model_copy(update=_answers(federation, protocol, sites, progress))
+
+
+def _further_results(
+    federation: Federation, protocol: Protocol, sites: Mapping[str, Description], progress: Progress
+) -> dict[str, object]:
+    """Return the fields that follow the metrics, most of which are of the leading method."""
+    reporting, lead = federation.agreement.settings.reporting, leading(protocol.methods)
+    whole = federation.coordinator(lead, Split(seed=protocol.seed))
+    splits = tuple(split for _, split in protocol.splits(sites))
+    fields: dict[str, object] = {}
+    if ALONE in protocol.methods and lead != ALONE:
+        fields["gains"] = whole.collect(AskSiteGain(splits=splits))
+    if reporting.learning_curve:
+        rounds = 2 * len(splits) * find_method(lead)(federation.agreement).expected_rounds(1)
+        with federation.reporting(progress, "Fitting the learning curve", rounds):
+            fields["learning_curve"] = tuple(_learning_curve(federation, lead, splits))
+    if reporting.permutations:
+        fields["permutation_test"] = permutation_test(federation, lead, splits, progress)
+    return fields | {"characteristics": described(whole)}
+
+
+class AskSiteGain(TallyRequest[SiteGain]):
+    """The site's own row: the method's AUC or r there less that of the site alone, rounded."""
+
+    reply_type = SiteGain
+    tells = "how much it gains by joining"
+    summed = False
+    optional = True
+
+    def compute(self, scored: Scored, site: SiteData, memory: Memory) -> SiteGain:
+        # Both have the same resamples, so the difference is paired.
+        if (scored_alone := Scored.of(site, memory, self.splits, ALONE)) is None:
+            return SiteGain(people=len(site.people))
+        scoring = scoring_of(site.agreement.outcome)
+        joined = scoring.site_series(scored, site.minimum_group)
+        alone = scoring.site_series(scored_alone, site.minimum_group)
+        return SiteGain(
+            people=len(site.people),
+            joined=rounded_estimate(joined[:1]),
+            alone=rounded_estimate(alone[:1]),
+            gain=rounded_estimate(joined - alone),
+        )
+
+
+def thinned(splits: Sequence[Split], quarters: int) -> tuple[Split, ...]:
+    """Return the same splits, in which only some ``quarters`` of the training people train."""
+    return tuple(split.model_copy(update={"quarters": quarters}) for split in splits)
+
+
+def _learning_curve(
+    federation: Federation, name: str, splits: Sequence[Split]
+) -> Iterator[CurvePoint]:
+    """Score the same held-out people by models of part of each site's training people.
+
+    A share that leaves nobody to train has no point.
+    """
+    method, metric = find_method(name)(federation.agreement), federation.agreement.outcome.metric
+    for quarters in (*QUARTERS, 4):
+        parts = thinned(splits, quarters)
+        try:
+            sizes = [
+                federation.coordinator(name, part).sum(AskTrainingCount()).people for part in parts
+            ]
+            for part in parts if quarters in QUARTERS else ():
+                method.fit_and_score(federation.coordinator(name, part))
+        except TooFewPeopleError:
+            continue
+        whole = federation.coordinator(name, Split(seed=splits[0].seed))
+        result = tally_metrics(whole, parts, (), method.has_global_model, brief=True).result
+        shown = {key: result.metrics[key] for key in (metric, f"within_site_{metric}")}
+        yield CurvePoint(share=quarters / 4, training_people=np.mean(sizes), **shown)
+
+
+def run_private_evaluation(
+    federation: Federation,
+    protocol: Protocol,
+    *,
+    study: str,
+    command: str = "",
+    in_all: float = 0,
+    progress: Progress = silent,
+) -> Results:
+    """Evaluate with every metric under the guarantee: on blind folds, and from one noisy tally.
+
+    It has no descriptions of sites, no confounds control, and no metrics by site or group.
+    ``in_all`` is the epsilon of the plan that it is part of.
+    """
+    agreement, guarantee = federation.agreement, guarantee_in(federation.agreement)
+    whole = federation.coordinator(PRIVATE, Split(seed=protocol.seed))
+    people, splits = whole.sum(AskHeadCount()).people, protocol.private_splits(whole.sites)
+    method, fits = find_method(PRIVATE)(agreement), []
+    rounds = method.expected_rounds(len(guarantee.sites))
+    for done, (fold, split) in enumerate(splits):
+        with federation.reporting(progress, f"Evaluating {PRIVATE}", rounds, done, len(splits)):
+            record, model = fit_fold(federation, PRIVATE, fold, split)
+            fits.append(record)
+    held_out, scale = tuple(split for _, split in splits), model.setup.outcome if model else Scale()
+    noisy = scoring_of(agreement.outcome).measure_privately(whole, held_out, people, scale)
+    blank = blank_result(fits, agreement.outcome)
+    fields = {
+        "people": people,
+        "metrics": blank.metrics | noisy.metrics,
+        "leakage": Leakage.of(histograms.auc(noisy.membership).clip(0, 1)),
+    }
+    rho = protocol.cost_in_fits(len(guarantee.sites)) * fit_rho(guarantee)
+    epsilon = epsilon_of(rho, guarantee.delta)
+    warnings = budget_warnings(guarantee, agreement.settings, people, max(in_all, epsilon))
+    return Results(
+        study=study,
+        protocol=protocol,
+        settings=agreement.settings,
+        regions=agreement.regions,
+        sites=dict.fromkeys(guarantee.sites, Description()),
+        methods={PRIVATE: _with_account(blank.model_copy(update=fields), method)},
+        confounds=blank_result((), agreement.outcome),
+        comparisons=(),
+        warnings=tuple(warnings),
+        dropped_sites={},
+        versions=versions(),
+        command=command,
+        guarantee=guarantee,
+        epsilon_of_results=epsilon,
+    )

@@ -1,6 +1,6 @@
-"""An evaluation with all sites in one process, which adds the probe and the joined predictions.
+"""An evaluation with all sites on one machine, whose folds run side by side and can be resumed.
 
-Each is fitted in a simulation of its own, so no result depends on where or when that happens.
+Each fold is fitted in a simulation of its own, so no result depends on where or when that happens.
 """
 
 from collections import defaultdict
@@ -12,11 +12,11 @@ from functools import partial
 from math import prod
 from queue import SimpleQueue
 from threading import Event
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from feddose.analyses.evaluate.checkpoints import Checkpoints, FinishedFold
 from feddose.analyses.evaluate.probe import ProbeCounts, probe_fold, probe_metrics
-from feddose.analyses.evaluate.run import CONFOUNDS, fit_fold, run_evaluation
+from feddose.analyses.evaluate.run import fit_fold, run_evaluation
 from feddose.cohort.holding import Cohort
 from feddose.cohort.splits import Split
 from feddose.core.compute import code_version
@@ -26,14 +26,16 @@ from feddose.federation.coordinator import Federation
 from feddose.federation.simulation import Simulation, simulate_consortium
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method, is_installed
-from feddose.learning.scoring.results import FitRecord, Protocol, Results, flow_of
-from feddose.learning.scoring.tally import HELD_OUT, AnyPrediction, predictions_of
+from feddose.learning.scoring.characteristics import flow_of
+from feddose.learning.scoring.metrics import predictions_of
+from feddose.learning.scoring.results import CONFOUNDS, FitRecord, Protocol, Results
+from feddose.learning.scoring.tally import HELD_OUT
 
 #: On threads, one fold's sites work while the other's coordinator does.
 _MOST_THREADS = 2
 #: Each process takes about half a gigabyte.
 _MOST_PROCESSES = 8
-#: In numbers read, over all folds: about ten seconds of work. A worker takes three to start.
+#: Workers start from this many numbers read in all folds: about 10 s of work, against 3 s to start.
 _PROCESSES_FROM = 10**8
 #: In seconds.
 _REPORT_EVERY = 0.1
@@ -53,6 +55,7 @@ Lane: TypeAlias = Callable[[Job], FinishedFold]
 def _finished(
     cohort: Cohort, job: Job, on_round: Callable[[], None] = lambda: None
 ) -> FinishedFold:
+    """Fit and probe one fold, and return all that the evaluation needs of it."""
     # In a worker this imports PyTorch, which must come before the limit on its threads.
     method = find_method(job.method)(cohort.agreement)
     with simulate_consortium(cohort, job.threads) as simulation:
@@ -61,12 +64,15 @@ def _finished(
         probe = probe_fold(method, model, cohort, job.split) if model else {}
     at = simulation.federation.coordinator(job.method, job.split).address
     states = {k: Memory(site.store, at).final(job.split) for k, site in simulation.sites.items()}
-    scores = {site: {k: own[k] for k in _SCORES if k in own} for site, own in states.items()}
+    scores = {site: {k: held[k] for k in _SCORES if k in held} for site, held in states.items()}
     return FinishedFold(code=code_version(), record=record, states=scores, probe=probe)
 
 
 class Folds:
-    """This process is one lane, and each worker is another. A fold takes whichever is free."""
+    """Runs folds in lanes: this process is one, and each worker another.
+
+    A fold takes a free one.
+    """
 
     def __init__(self, cohort: Cohort, jobs: int, threads: ExitStack, processes: ExitStack) -> None:
         self._cohort, self._jobs, self._threads, self._processes = cohort, jobs, threads, processes
@@ -95,7 +101,7 @@ class Folds:
     def of(
         self, federation: Federation, method: str, splits: Sequence[tuple[str, Split]]
     ) -> Iterator[FinishedFold]:
-        """In order. Progress is reported on the caller's thread."""
+        """Yield the finished folds in order. Progress is reported on the caller's thread."""
         lanes, free = self._lanes(method, len(splits)), SimpleQueue[Lane]()
 
         def run(job: Job) -> FinishedFold:
@@ -136,7 +142,7 @@ def fitting(cohort: Cohort, jobs: int) -> Iterator[Folds]:
 @dataclass(frozen=True)
 class Evaluation:
     results: Results
-    predictions: list[AnyPrediction]
+    predictions: list[tuple[Any, ...]]
 
 
 def evaluate_simulation(
@@ -148,6 +154,7 @@ def evaluate_simulation(
     progress: Progress = silent,
     checkpoints: Checkpoints | None = None,
 ) -> Results:
+    """Run an evaluation, and add what only a simulation knows: the probe, and who was left out."""
     probes: dict[str, list[dict[str, ProbeCounts]]] = defaultdict(list)
     with fitting(simulation.cohort, simulation.jobs) as fits:
 
@@ -156,7 +163,7 @@ def evaluate_simulation(
         ) -> Iterator[FitRecord]:
             places = [federation.coordinator(method, split).address for _, split in splits]
             stored = [checkpoints.load(at) if checkpoints else None for at in places]
-            left = [each for each, found in zip(splits, stored, strict=True) if found is None]
+            left = [split for split, fold in zip(splits, stored, strict=True) if fold is None]
             fitted = fits.of(federation, method, left)
             for at, finished in zip(places, stored, strict=True):
                 if finished is None:
@@ -178,14 +185,14 @@ def evaluate_simulation(
     }
     resumed = checkpoints.warnings() if checkpoints else []
     warnings = (*results.warnings, *simulation.cohort.warnings, *resumed)
-    added = {"methods": methods, "warnings": warnings, "flow": flow_of(simulation.cohort)}
-    return results.model_copy(update=added)
+    fields = {"methods": methods, "warnings": warnings, "flow": flow_of(simulation.cohort)}
+    return results.model_copy(update=fields)
 
 
 def evaluate_cohort(cohort: Cohort, protocol: Protocol, *, jobs: int = 1) -> Evaluation:
-    """Of people who are in memory, with nothing written."""
+    """Evaluate people who are in memory, and write nothing."""
     with simulate_consortium(cohort, jobs) as simulation:
         results = evaluate_simulation(simulation, protocol)
-    at, splits = simulation.federation.coordinator("", Split(seed=0)).address, results.sites
-    rows = predictions_of(simulation.sites.values(), at, protocol.methods, protocol.splits(splits))
+    at, sites = simulation.federation.coordinator("", Split(seed=0)).address, results.sites
+    rows = predictions_of(simulation.sites.values(), at, protocol.methods, protocol.splits(sites))
     return Evaluation(results, rows)

@@ -1,4 +1,4 @@
-"""Cross-validation, by folds or by whole sites."""
+"""The task ``evaluate``: cross-validation, by folds or by whole sites."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,19 +8,12 @@ from pathlib import Path
 from feddose.analyses.evaluate.chance import BATCH, PERMUTING, SHUFFLED
 from feddose.analyses.evaluate.checkpoints import Checkpoints
 from feddose.analyses.evaluate.options import EvaluateOptions
-from feddose.analyses.evaluate.private import (
-    evaluation_share,
-    noisy_tally,
-    private_splits,
-    run_private_evaluation,
-)
 from feddose.analyses.evaluate.run import (
     ALONE,
-    CONFOUNDS,
     QUARTERS,
     AskSiteGain,
-    leading,
     run_evaluation,
+    run_private_evaluation,
     thinned,
 )
 from feddose.analyses.evaluate.simulated import evaluate_simulation
@@ -36,7 +29,7 @@ from feddose.analyses.scoring import (
 )
 from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Needs, Requests, Task
 from feddose.cohort.holding import Cohort
-from feddose.cohort.questions import require_private_forms, with_groups_spelled_out
+from feddose.cohort.questions import with_groups_spelled_out
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.progress import Progress
@@ -46,12 +39,16 @@ from feddose.federation.describe import DESCRIBING, Describe
 from feddose.federation.request import RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.learning.catalogue import find_method
-from feddose.learning.private.budget import cohort_warnings, fit_rho, private_forms, under_guarantee
+from feddose.learning.private.budget import (
+    cohort_warnings,
+    fit_rho,
+    private_forms,
+    require_private_forms,
+    under_guarantee,
+)
 from feddose.learning.scoring.characteristics import AskCharacteristics
-from feddose.learning.scoring.intervals import require_judgeable
-from feddose.learning.scoring.metrics import tallies
-from feddose.learning.scoring.results import Protocol, Results
-from feddose.learning.scoring.tally import SITE_MEAN
+from feddose.learning.scoring.metrics import scoring_of, tallies
+from feddose.learning.scoring.results import CONFOUNDS, SITE_MEAN, Protocol, Results, leading
 from feddose.learning.setup import AskSpread, AskTrainingCount
 
 
@@ -102,7 +99,7 @@ class Evaluate(Task[EvaluateOptions, Results]):
                 has_split=self._has_split, are_all_splits=self._are_all_splits, group_column=column
             ),
             rounds=self._rounds(),
-            rho=evaluation_share(self.protocol, sites) * fit_rho(guarantee) if guarantee else None,
+            rho=self.protocol.cost_in_fits(sites) * fit_rho(guarantee) if guarantee else None,
             methods=methods,
             fits=self._fits(),
             most_held_out=self._most_held_out(),
@@ -116,41 +113,45 @@ class Evaluate(Task[EvaluateOptions, Results]):
         return 0 if self.by_folds else len(self.scope.sites) if self.options.hold_out_by else 1
 
     def _methods(self) -> tuple[str, ...]:
+        """Name the methods that are fitted: those asked for and, if it is exact, the control."""
         control = () if self.agreement.guarantee else (CONFOUNDS,)
         return tuple(dict.fromkeys([*self.protocol.methods, *control]))
 
     def _requests(self) -> Requests:
-        found, outcome = dict[str, RequestTypes](), self.agreement.outcome
+        """List what a site may be asked, under each method's name."""
+        requests, outcome = dict[str, RequestTypes](), self.agreement.outcome
+        scoring = scoring_of(outcome)
         for name in self._methods():
             method = find_method(name)(self.agreement)
-            tallying = [noisy_tally(outcome)] if self.agreement.guarantee else tallies(outcome)
-            found[name] = [*method.requests(), method.scoring, *tallying]
+            tallying = [scoring.noisy_request] if self.agreement.guarantee else tallies(outcome)
+            requests[name] = [*method.requests(), method.scoring, *tallying]
         if self.agreement.guarantee:
-            return found
-        found[CONFOUNDS].remove(AskSpread)
+            return requests
+        requests[CONFOUNDS].remove(AskSpread)
         reporting, lead = self.settings.reporting, leading(self.protocol.methods)
-        found[lead] += [
+        requests[lead] += [
             AskCharacteristics,
-            *[AskSiteGain] * (ALONE in found and lead != ALONE),
+            *[AskSiteGain] * (ALONE in requests and lead != ALONE),
             *[AskTrainingCount] * reporting.learning_curve,
         ]
-        if outcome.is_number and self.by_folds:
-            found[SITE_MEAN] = tallies(outcome)
+        if scoring.has_site_mean and self.by_folds:
+            requests[SITE_MEAN] = tallies(outcome)
         shuffling = {SHUFFLED: PERMUTING} if reporting.permutations else {}
-        return {DESCRIBING: [Describe], **found, **shuffling}
+        return {DESCRIBING: [Describe], **requests, **shuffling}
 
     def _splits(self) -> list[Split]:
         """There are none to list when sites are held out, since only they know their groups."""
         if not self.by_folds:
             return []
         private = self.agreement.guarantee
-        named = private_splits(self.protocol, ()) if private else self.protocol.splits({})
+        named = self.protocol.private_splits(()) if private else self.protocol.splits({})
         return [split for _, split in named]
 
     def _fits(self) -> int:
         return len(self._splits()) or len(self.scope.sites) * self.protocol.repeats
 
     def _rounds(self) -> int:
+        """Count about how many requests a site answers. A private evaluation's count is exact."""
         reporting, fits = self.settings.reporting, self._fits()
         fit = find_method(leading(self.protocol.methods))(self.agreement).expected_rounds(1)
         if self.agreement.guarantee:
@@ -161,7 +162,7 @@ class Evaluate(Task[EvaluateOptions, Results]):
         return fitting + curve + -(-reporting.permutations // BATCH) * (2 * fits + 2)
 
     def _whole(self, splits: Sequence[Split]) -> Sequence[Split]:
-        """The splits that these are one point of the learning curve on, or themselves."""
+        """Undo ``thinned``, if these splits are one point of the learning curve."""
         alike = any(tuple(splits) == thinned(splits, quarters) for quarters in QUARTERS)
         return thinned(splits, 4) if self.settings.reporting.learning_curve and alike else splits
 
@@ -203,11 +204,12 @@ class Evaluate(Task[EvaluateOptions, Results]):
     def prepare(self, cohort: Cohort) -> tuple[EvaluateOptions, Cohort]:
         cohort.require_learnable()
         cohort, people = with_groups_spelled_out(cohort), cohort.people
-        require_judgeable(len(people), None if people.outcome.is_number else people.labels.sum())
+        outcome = cohort.agreement.outcome
+        scoring_of(outcome).require_judgeable(len(people), outcome.cases(people.truth))
         if guarantee := self.agreement.guarantee:
             cohort = under_guarantee(cohort, guarantee.epsilon, guarantee.delta)
-        cautions = cohort_warnings(cohort, 1 - 1 / self.protocol.folds if self.by_folds else 1)
-        return self.options, replace(cohort, warnings=(*cautions, *cohort.warnings))
+        warnings = cohort_warnings(cohort, 1 - 1 / self.protocol.folds if self.by_folds else 1)
+        return self.options, replace(cohort, warnings=(*warnings, *cohort.warnings))
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Results:
         """With a guarantee each fit is private, but the results are exact, as none leaves."""
@@ -226,7 +228,7 @@ class Evaluate(Task[EvaluateOptions, Results]):
             if result.epsilon_of_results is None:
                 splits = self.protocol.splits(result.sites)
             else:
-                splits = private_splits(self.protocol, self.scope.sites)
+                splits = self.protocol.private_splits(self.scope.sites)
             write_predictions(folder, result, home, self.protocol.methods, splits)
         write_results(folder, result)
 

@@ -1,4 +1,4 @@
-"""One model, trained on everybody."""
+"""The task ``train``: one model, trained on everybody."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
@@ -14,7 +14,6 @@ from feddose.analyses.task import UNCITED, Home, Mandate, Needs, Task
 from feddose.analyses.train.options import TrainOptions
 from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import Cohort
-from feddose.cohort.questions import require_private_forms
 from feddose.cohort.setup import Guarantee
 from feddose.core.errors import InputError, warn
 from feddose.core.files import format_table, write_atomically
@@ -37,10 +36,13 @@ from feddose.learning.private.budget import (
     cohort_warnings,
     fit_rho,
     private_forms,
+    require_private_forms,
     under_guarantee,
 )
+from feddose.learning.scoring.metrics import scoring_of
 from feddose.learning.scoring.results import Results, read_results
-from feddose.learning.trained import Model, SavedModel, convergence_warnings, write_model
+from feddose.learning.trained import CARD, Model, SavedModel, convergence_warnings, write_model
+from feddose.report.leak import sharing_in_words
 
 
 class Trained(Result):
@@ -70,6 +72,7 @@ class Train(Task[TrainOptions, Trained]):
 
     @cached_property
     def _cited(self) -> Results | None:
+        """Read the evaluation whose metrics go on the card, if one was named."""
         path = self.scope.cited_results
         return None if path is None else read_results(path)
 
@@ -80,7 +83,7 @@ class Train(Task[TrainOptions, Trained]):
         """
         if (cited := self._cited) is None or not self.scope.sites:
             return
-        from feddose.report.card import require_matching
+        from feddose.analyses.train.card import require_matching
 
         with at(str(self.scope.cited_results)):
             require_matching(cited, self.method, self.agreement, cited.sites)
@@ -100,13 +103,12 @@ class Train(Task[TrainOptions, Trained]):
         fit = {self.method: method.requests()}
         # A private fit is counted exactly, and lacks the round that scores held-out people.
         private_rounds = method.expected_rounds(1) - 1
+        exact_rounds = rounds_of_methods([self.method], self.agreement, 1)
         return Mandate(
             purpose=f"train a model that {self.settings.aim}",
             requests=fit if guarantee else {DESCRIBING: [Describe]} | fit,
             allowed=self.scope.allowing(),
-            rounds=private_rounds
-            if guarantee
-            else rounds_of_methods([self.method], self.agreement, 1),
+            rounds=private_rounds if guarantee else exact_rounds,
             rho=fit_rho(guarantee) if guarantee else None,
             methods=(self.method,),
             notices=notices_of_methods([self.method]),
@@ -118,19 +120,19 @@ class Train(Task[TrainOptions, Trained]):
         return describe_sites(federation, self.scope.seed)
 
     def run(self, federation: Federation, progress: Progress) -> Trained:
-        from feddose.report.card import model_card
+        from feddose.analyses.train.card import model_card
 
         sites, guarantee = self._described(federation), self.agreement.guarantee
         model, _ = train_on_everyone(federation, self.method, self.scope.seed, progress)
-        if not (guarantee or self.agreement.outcome.is_number):
+        if not guarantee:
             people, share = model.setup.people, model.setup.case_share
             require_both_classes(people, round(share * people), federation.minimum_group)
         if not (guarantee or self.needs().windows):
             # The model is then the same whether its sites hold series or matrices.
             model = model.model_copy(update={"setup": model.setup.of_whole_scan()})
-        found = convergence_warnings(model.method, model.facts)
+        warnings = convergence_warnings(model.method, model.facts)
         if guarantee:
-            found = budget_warnings(
+            warnings = budget_warnings(
                 guarantee, self.settings, model.setup.people, self.scope.epsilon_in_all
             )
         saved, results = SavedModel(self.agreement, model), self._cited
@@ -146,18 +148,16 @@ class Train(Task[TrainOptions, Trained]):
         except InputError as error:
             # Results that prove unfit are left off, rather than lose the training.
             card = card_with()
-            found.append(f"{UNCITED}: {error}")
-        return Trained(model=model, card=card, guarantee=guarantee, warnings=tuple(found))
+            warnings.append(f"{UNCITED}: {error}")
+        return Trained(model=model, card=card, guarantee=guarantee, warnings=tuple(warnings))
 
     def prepare(self, cohort: Cohort) -> tuple[TrainOptions, Cohort]:
-        if self.agreement.guarantee or self.agreement.outcome.is_number:
-            cohort.require_learnable()
         if guarantee := self.agreement.guarantee:
+            cohort.require_learnable()
             sites = cohort.listed_sites()
             cohort = under_guarantee(cohort, guarantee.epsilon, guarantee.delta, sites)
-        elif not self.agreement.outcome.is_number:
-            people = cohort.people
-            require_both_classes(len(people), int(people.labels.sum()), cohort.minimum_group)
+        else:
+            scoring_of(self.agreement.outcome).require_trainable(cohort)
         warn(cohort_warnings(cohort))
         return self.options, cohort
 
@@ -171,39 +171,41 @@ class Train(Task[TrainOptions, Trained]):
         return trained.with_warnings(*simulation.cohort.warnings)
 
     def _write_own_model(self, folder: Path, site: Site, model: Model, at: Address) -> None:
-        """A site's own model, and what it and the global one make of the site's people."""
-        from feddose.report.card import write_site_card
+        """Write a site's own model, and what it and the global one make of the site's people."""
+        from feddose.analyses.train.card import write_site_card
 
         data, method = site.data, find_method(self.method)(self.agreement)
         people, state = data.people, Memory(site.store, at).final(at.split, self.method)
-        own = method.own_model(model, people, state, data.device)
+        site_model = method.own_model(model, people, state, data.device)
         # The site's own is fitted to its people without noise, so it must claim no guarantee.
         exact = self.agreement.model_copy(update={"guarantee": None})
-        write_model(folder / "site-model", SavedModel(exact, own))
+        write_model(folder / "site-model", SavedModel(exact, site_model))
         write_site_card(
             folder / "site-model",
-            own,
+            site_model,
             self.settings,
             study=self.scope.study,
             site=data.name,
             people=len(people),
         )
-        outcome, scores = (
-            method.outcome,
-            (method.logits(m, people, data.device) for m in (model, own)),
-        )
+        outcome, scoring = method.outcome, scoring_of(method.outcome)
+        scores = (method.logits(each, people, data.device) for each in (model, site_model))
         rows = zip(
             [person.participant.participant_id for person in people.members],
-            people.truth.astype(float if outcome.is_number else int).tolist(),
+            people.truth.astype(scoring.truth_type).tolist(),
             *(outcome.expected(each).tolist() for each in scores),
             strict=True,
         )
-        true = "observed" if outcome.is_number else "label"
-        header = ["participant_id", true, outcome.heading, f"site_{outcome.heading}"]
+        header = [
+            "participant_id",
+            scoring.truth_column,
+            outcome.heading,
+            f"site_{outcome.heading}",
+        ]
         write_atomically(folder / "predictions.tsv", format_table(header, rows))
 
     def write(self, folder: Path, result: Trained, home: Home | None) -> None:
-        from feddose.report.card import write_card
+        from feddose.analyses.train.card import write_card
 
         if home:
             (site,) = home.sites
@@ -216,8 +218,5 @@ class Train(Task[TrainOptions, Trained]):
 
     @staticmethod
     def summary(result: Trained, out: Path) -> Iterator[Line]:
-        from feddose.report.card import CARD
-        from feddose.report.leak import sharing_in_words
-
         yield sharing_in_words(result.guarantee)
         yield f"Model: {out}\nModel card: {out / CARD}"

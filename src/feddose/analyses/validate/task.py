@@ -1,5 +1,7 @@
-"""A finished model, scored unchanged on other people. It stays with the lead, and the plan holds
-its digest."""
+"""The task ``validate``: a finished model, scored unchanged on other people.
+
+The model stays with the lead until the run, and the plan holds its digest.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -7,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from feddose.analyses.evaluate.run import CONFOUNDS, method_warnings, site_warnings
 from feddose.analyses.scoring import (
     require_listed_groups,
     rounds_of_methods,
@@ -36,20 +37,21 @@ from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method, scorer_of
 from feddose.learning.method import Account, Inputs, finite
 from feddose.learning.person import misfits, unlike_warnings
-from feddose.learning.scoring.characteristics import NAMES, AskCharacteristics, described
-from feddose.learning.scoring.intervals import (
-    require_judgeable,
-    scored_reversals,
-    smallness_warnings,
-)
-from feddose.learning.scoring.metrics import no_metrics, tallies, tally_metrics
+from feddose.learning.scoring.characteristics import NAMES, AskCharacteristics, described, flow_of
+from feddose.learning.scoring.metrics import blank_result, scoring_of, tallies, tally_metrics
 from feddose.learning.scoring.results import (
+    CONFOUNDS,
     Characteristic,
     MethodResult,
     Protocol,
     Results,
     Validation,
-    flow_of,
+)
+from feddose.learning.scoring.warnings import (
+    method_warnings,
+    scored_reversals,
+    site_warnings,
+    smallness_warnings,
 )
 from feddose.learning.trained import FOLLOWING, Model, frozen_agreement, read_model
 from feddose.study.cells import column_key
@@ -70,7 +72,7 @@ _LEAST_SHARE_GAP = 0.1
 
 
 def model_digest(model: Model) -> str:
-    """Of all that a model holds, however it was stored or sent."""
+    """Hash all that a model holds, however it was stored or sent."""
     digest = hashlib.sha256()
     # Plans hold digests in which the set-up is named "frame".
     arrays = arrays_in({"frame": model.setup, "weights": model.weights})
@@ -81,10 +83,6 @@ def model_digest(model: Model) -> str:
     if setup.outcome != Scale():
         digest.update(repr((setup.outcome, model.facts.get(FOLLOWING))).encode())
     return digest.hexdigest()
-
-
-def everybody(seed: int, sites: tuple[str, ...]) -> Split:
-    return Split(seed=seed, held_out_sites=tuple(sorted(sites)))
 
 
 class ScoreFrozen(Request[Done]):
@@ -108,7 +106,7 @@ class ScoreFrozen(Request[Done]):
 
 
 def _training_people(setup: Setup) -> dict[str, Characteristic]:
-    """What a set-up keeps of them. A private model's keeps none of it."""
+    """Describe the training people, as far as a set-up does. A private model's does not."""
     places = {name: COVARIATES.index(name) for name in NAMES}
     return {
         name: Characteristic(
@@ -122,7 +120,7 @@ def _training_people(setup: Setup) -> dict[str, Characteristic]:
 
 
 def _account(model: Model, agreement: Agreement) -> Account:
-    """Of the scoring alone. The model's card has its training."""
+    """Say what the scoring read. The model's card has its training."""
     if model.method == CONFOUNDS:
         return find_method(CONFOUNDS)(agreement).account(Inputs.of(model))
     windows, linear = scorer_of(model.method, agreement).reads_windows, model.weights.edge_filter
@@ -136,6 +134,7 @@ def _differences(
     result: MethodResult,
     settings: Settings,
 ) -> Iterator[str]:
+    """Warn of each way in which the new people clearly differ from the training people."""
     column = settings.outcome.column
     for name, (title, style, least) in _SHIFTS.items():
         before, now = trained.characteristics.get(name), new.get(name, {}).get("all")
@@ -170,7 +169,7 @@ def _differences(
 def run_validation(
     federation: Federation, model: Model, split: Split, *, study: str, command: str = ""
 ) -> Results:
-    """``split`` holds out every site."""
+    """Score a frozen model at every site, and measure it. ``split`` holds out every site."""
     agreement, setup, outcome = federation.agreement, model.setup, federation.agreement.outcome
     sites = describe_sites(federation, split.seed)
     federation.coordinator(model.method, split).collect(ScoreFrozen(model=model), federation.sites)
@@ -182,30 +181,27 @@ def run_validation(
             "[privacy] minimum_group."
         )
     result = measured.result.model_copy(update={"account": _account(model, agreement)})
-    cases = result.cases
-    require_judgeable(result.people, cases)
-    require_both_classes(result.people, cases or 0, federation.minimum_group)
+    scoring = scoring_of(outcome)
+    scoring.require_judgeable(result.people, result.cases or 0)
+    require_both_classes(result.people, result.cases or 0, federation.minimum_group)
     people = described(coordinator)
     trained = Validation(
         model=model_digest(model),
         people=setup.people,
-        case_share=None if outcome.is_number else setup.case_share,
-        outcome=Characteristic(people=setup.people, **dict(setup.outcome))
-        if outcome.is_number
-        else None,
+        **scoring.trained_on(setup),
         sites=setup.sites,
         characteristics=_training_people(setup),
     )
-    warnings = [*_differences(trained, people, result, agreement.settings)]
+    warnings = scored_reversals(result, sites, outcome, refitted=False)
     if overlap := model.trained_at(sites):
-        warnings.insert(
-            0,
+        warnings.append(
             f"{overlap} A model keeps no list of people, so make sure that none of these trained "
-            "it: their scores would be far too good.",
+            "it: their scores would be far too good."
         )
-    warnings[:0] = scored_reversals(result, sites, outcome, refitted=False)
+    warnings += _differences(trained, people, result, agreement.settings)
     warnings += site_warnings(sites, federation.dropped)
-    warnings += smallness_warnings(result.people, cases, agreement.settings.reporting.groups)
+    warnings += smallness_warnings(result, agreement)
+    warnings += method_warnings(model.method, result, agreement, adjustable=False)
     return Results(
         study=study,
         protocol=Protocol(methods=(model.method,), seed=split.seed),
@@ -213,9 +209,9 @@ def run_validation(
         regions=agreement.regions,
         sites=sites,
         methods={model.method: result},
-        confounds=no_metrics((), outcome).result,
+        confounds=blank_result((), outcome),
         comparisons=(),
-        warnings=(*warnings, *method_warnings(model.method, result, agreement, adjustable=False)),
+        warnings=tuple(warnings),
         dropped_sites=dict(federation.dropped),
         versions=versions(),
         command=command,
@@ -225,7 +221,7 @@ def run_validation(
 
 
 class ModelToValidate(ValidateOptions):
-    """With what a site must know of the model, which it gets only when it is asked to score."""
+    """The options, with what a site must know of a model that it gets only when asked to score."""
 
     method: str
     digest: str
@@ -254,7 +250,8 @@ class Validate(Task[ModelToValidate, Results]):
 
     @property
     def _split(self) -> Split:
-        return everybody(self.scope.seed, self.scope.sites)
+        """Hold out everybody."""
+        return Split(seed=self.scope.seed, held_out_sites=tuple(sorted(self.scope.sites)))
 
     def mandate(self) -> Mandate:
         method, splits = self.options.method, [self._split]
@@ -293,8 +290,7 @@ class Validate(Task[ModelToValidate, Results]):
         run_validation(federation, model, self._split, study=self.scope.study)
 
     def prepare(self, cohort: Cohort) -> tuple[ModelToValidate, Cohort]:
-        if cohort.agreement.outcome.is_number:
-            cohort.require_learnable()
+        scoring_of(cohort.agreement.outcome).require_scorable(cohort)
         return self.options, with_groups_spelled_out(cohort)
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Results:
@@ -309,8 +305,8 @@ class Validate(Task[ModelToValidate, Results]):
         general = (
             "Some scans are unlike the training scans. The note of feddose predict says which."
         )
-        found = (Caution(each, general) for each in unlike_warnings(unlike, "feddose predict's"))
-        return results.with_warnings(*found, *simulation.cohort.warnings)
+        warnings = (Caution(text, general) for text in unlike_warnings(unlike, "feddose predict's"))
+        return results.with_warnings(*warnings, *simulation.cohort.warnings)
 
     def write(self, folder: Path, result: Results, home: Home | None) -> None:
         if home:

@@ -22,6 +22,9 @@ from feddose.learning.setup import SetupRequest
 from feddose.stats.combat import CombatModel, Harmoniser
 from feddose.stats.least_squares import Products, products_of
 
+#: ComBat preserves age and sex. The diagnosis is no covariate, since a new person's is unknown.
+_PRESERVED = [COVARIATES.index(name) for name in PHENOTYPES]
+
 #: A head must read its confound by this many standard errors, or there is nothing to take out.
 _LEAST_EVIDENCE = 2.0
 #: Confounds whose heads are this near to repeating each other count once.
@@ -29,41 +32,40 @@ _ALIKE = 0.02
 
 
 def adjustment(gram: Array, views: int, confounds: int) -> tuple[Array, Array]:
-    """The adjusted scores as weights on all the heads (views x views + confounds), and how well
-    each confound's head reads it, as a correlation.
+    """Solve for the heads whose scores are uncorrelated with the confounds.
 
-    ``gram`` is of (1, label, the views' scores, the confound heads' scores, the confounds), the
-    confounds being centred within site and class.
+    It returns them as weights on all the heads (views x views + confounds), and how well each
+    confound's head reads it, as a correlation. ``gram`` is of (1, label, the views' scores, the
+    confound heads' scores, the confounds), the confounds being centred within site and class.
     """
     people, heads = max(gram[0, 0], 1), views + confounds
     centred = gram[2:, 2:] - gram[2:, :2] @ np.linalg.pinv(gram[:2, :2]) @ gram[:2, 2:]
     norms = np.sqrt(np.maximum(centred.diagonal(), 1e-12))
     correlations = gram[2 + heads :, 2 : 2 + heads] / np.outer(norms[heads:], norms[:heads])
-    read = correlations[:, views:].diagonal()
-    shown = np.flatnonzero(read * np.sqrt(people) >= _LEAST_EVIDENCE)
+    accuracies = correlations[:, views:].diagonal()
+    readable = np.flatnonzero(accuracies * np.sqrt(people) >= _LEAST_EVIDENCE)
     weights = np.eye(views, heads)
-    if len(shown):
-        rows = correlations[shown]
-        shares = np.linalg.pinv(rows[:, views + shown], rcond=_ALIKE) @ rows[:, :views]
-        weights[:, views + shown] = -shares.T * norms[:views, None] / norms[views + shown]
-    return weights, read
+    if len(readable):
+        rows = correlations[readable]
+        shares = np.linalg.pinv(rows[:, views + readable], rcond=_ALIKE) @ rows[:, :views]
+        weights[:, views + readable] = -shares.T * norms[:views, None] / norms[views + readable]
+    return weights, accuracies
 
 
 def adjusted_gram(gram: Array, weights: Array) -> Array:
-    """The Gram matrix of (1, label, the adjusted scores)."""
+    """Return the Gram matrix of (1, label, the adjusted scores)."""
     mixing = np.zeros((2 + len(weights), len(gram)))
     mixing[:2, :2], mixing[2:, 2 : 2 + weights.shape[1]] = np.eye(2), weights
     mixed: Array = mixing @ gram @ mixing.T
     return mixed
 
 
-#: Age and sex are kept. The diagnosis is not a covariate, since a new person's is unknown.
-_KEPT = [COVARIATES.index(name) for name in PHENOTYPES]
+def preserved_covariates(people: People, setup: Setup) -> Array:
+    """Return age and sex (people x 2), standardised, and zero where missing.
 
-
-def kept_covariates(people: People, setup: Setup) -> Array:
-    """Standardised, and zero where missing. With the edges, they average zero in training."""
-    return np.nan_to_num(setup.standardise(people.covariates)[:, _KEPT])
+    Like the edges, they average zero among the training people.
+    """
+    return np.nan_to_num(setup.standardise(people.covariates)[:, _PRESERVED])
 
 
 def _chunks(x: Array, people: People, setup: Setup) -> Iterator[tuple[Array, Array]]:
@@ -71,16 +73,22 @@ def _chunks(x: Array, people: People, setup: Setup) -> Iterator[tuple[Array, Arr
 
 
 class Combat(CombatModel):
+    """The part of ComBat that all sites share. Each estimates its own shift and scale."""
+
     def check(self, agreement: Agreement) -> None:
         edges = agreement.feature_shape[1]
         shapes = self.slopes.shape, self.deviation.shape
-        require(shapes == ((len(_KEPT), edges), (edges,)), "harmonisation")
+        require(shapes == ((len(_PRESERVED), edges), (edges,)), "harmonisation")
 
     def at_site(self, training: People, setup: Setup) -> Harmoniser:
-        """An edge that cannot be harmonised is left as it is, since everybody needs a score."""
-        own = self.harmoniser(_chunks(kept_covariates(training, setup), training, setup))
-        known = np.isfinite(own.scale)
-        return Harmoniser(self.slopes, np.where(known, own.shift, 0), np.where(known, own.scale, 1))
+        """Fit a site's part.
+
+        An edge that cannot be harmonised stays, as everybody needs a score.
+        """
+        site = self.harmoniser(_chunks(preserved_covariates(training, setup), training, setup))
+        known = np.isfinite(site.scale)
+        shift, scale = np.where(known, site.shift, 0), np.where(known, site.scale, 1)
+        return Harmoniser(self.slopes, shift, scale)
 
 
 class WithinSite(Message):
@@ -96,14 +104,20 @@ class AskWithinSite(SetupRequest[WithinSite]):
     tells = "sums of each connection times age and sex"
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        kept, edges = len(_KEPT), agreement.feature_shape[1]
-        shapes = {"covariates": (kept, kept), "cross": (kept, edges), "squares": (edges,)}
+        preserved, edges = len(_PRESERVED), agreement.feature_shape[1]
+        shapes = {
+            "covariates": (preserved, preserved),
+            "cross": (preserved, edges),
+            "squares": (edges,),
+        }
         return {name: Quantity(shape, bound=2.0**24) for name, shape in shapes.items()}
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> WithinSite:
-        covariates = kept_covariates(people, self.setup)
-        own = products_of(_chunks(covariates, people, self.setup))
-        return WithinSite(covariates=own.gram[..., 0], cross=own.cross, squares=own.squares)
+        covariates = preserved_covariates(people, self.setup)
+        products = products_of(_chunks(covariates, people, self.setup))
+        return WithinSite(
+            covariates=products.gram[..., 0], cross=products.cross, squares=products.squares
+        )
 
 
 def fit_combat(coordinator: Coordinator, setup: Setup) -> Combat:

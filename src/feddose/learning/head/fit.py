@@ -1,8 +1,9 @@
 """The default's last stage: a convex disease head on the gated cores that the rounds learned.
 
-With ``m_k`` a site's centred mean and ``d_k`` its share of cases less the overall, the direction is
-``b = sum n_k d_k m_k``. The multiple of it whose mean score at each site comes nearest to ``d_k``
-is ``|b|^2 / sum n_k (m_k . b)^2``. For a number, a site's mean stands for its share.
+The head is kept from telling sites apart, and a trend between sites is then put back. With ``m_k``
+a site's centred mean and ``d_k`` its share of cases less the overall, its direction is ``b = sum
+n_k d_k m_k``. The multiple of it whose mean score at each site comes nearest to ``d_k`` is ``|b|^2
+/ sum n_k (m_k . b)^2``. For a number, a site's mean stands for its share.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,13 +23,17 @@ from feddose.federation.request import Allowed, Quantities, Reply
 from feddose.federation.state import Memory
 from feddose.learning.head.linear import LinearFit, Views, fit_heads, recalled_means
 from feddose.learning.model.layout import Layout
-from feddose.learning.model.network import FedDOSENetwork
-from feddose.learning.model.subspaces import DISEASE
+from feddose.learning.model.network import DISEASE, FedDOSENetwork
 from feddose.learning.model.tucker import TuckerBlock
 from feddose.learning.setup import SetupRequest
 from feddose.learning.tensors import to_array
 from feddose.learning.trained import GRADIENT_LEFT
 
+#: The ridge penalty on each view, whose features have unit mean norm.
+PENALTY = 0.1
+_WHITENING_FLOOR = 0.05
+#: The heads keep at least this share of their calibrated scores, beside the trend between sites.
+_LEAST_SHARE = 0.1
 _ROUNDING = 1e-4
 
 
@@ -41,7 +46,7 @@ class SiteSpread(Message):
 
 
 class _SiteMeansRequest(SetupRequest[Reply], Generic[Reply]):
-    """``mixing`` says how much of each channel the view reads."""
+    """A request about each site's mean scan. ``mixing`` says how much of each channel to read."""
 
     mixing: Array
 
@@ -51,8 +56,8 @@ class _SiteMeansRequest(SetupRequest[Reply], Generic[Reply]):
 
     def site_sums(self, people: People, memory: Memory) -> Iterator[tuple[People, Array]]:
         means = self.mixing @ recalled_means(people, self.setup, memory)[:, : len(self.mixing)]
-        for own, mean in zip(people.by_site().values(), means, strict=True):
-            yield people.take(own), own.sum() * mean
+        for members, mean in zip(people.by_site().values(), means, strict=True):
+            yield people.take(members), members.sum() * mean
 
 
 class AskShareTrend(_SiteMeansRequest[ShareTrend]):
@@ -85,9 +90,8 @@ class AskSiteSpread(_SiteMeansRequest[SiteSpread]):
         require(self.edge_filter.shape == allowed.agreement.feature_shape[1:], "filter")
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> SiteSpread:
-        squares = [
-            (own @ self.edge_filter) ** 2 / len(k) for k, own in self.site_sums(people, memory)
-        ]
+        by_site = self.site_sums(people, memory)
+        squares = [(sums @ self.edge_filter) ** 2 / len(group) for group, sums in by_site]
         return SiteSpread(squares=sum(squares))
 
 
@@ -98,7 +102,10 @@ def case_share_filter(
     lower: Callable[[Array], Array],
     lift: Callable[[Array], Array],
 ) -> Array:
-    """In one view's parameters. ``lower`` takes edges to those, and ``lift`` is its adjoint."""
+    """Return the trend between sites, as a filter in one view's parameters.
+
+    ``lower`` takes edges to those parameters, and ``lift`` is its adjoint.
+    """
     trend = lower(coordinator.sum(AskShareTrend(setup=setup, mixing=mixing)).edges)
     length = max(float(np.linalg.norm(trend)), _ROUNDING)
     asked = AskSiteSpread(setup=setup, mixing=mixing, edge_filter=lift(trend / length))
@@ -107,14 +114,8 @@ def case_share_filter(
     return trend / squares if length > _ROUNDING and squares > 0 else np.zeros_like(trend)
 
 
-PENALTY = 0.1
-_WHITENING_FLOOR = 0.05
-#: Of the heads' calibrated scores, beside the trend between sites.
-_LEAST_SHARE = 0.1
-
-
 def _whitening(layout: Layout, variance: Array) -> Array:
-    """For each entry of the cores, one over the variances of its two spatial components."""
+    """Return, for each entry of the cores, one over its two spatial components' variances."""
     rows, columns = layout.core_axes
     ends = np.concatenate([rows, columns])
     diagonal_blocks = np.repeat([m == n for m, n in layout.pairs], layout.core_sizes)
@@ -135,7 +136,7 @@ def view_names(layout: Layout) -> list[str]:
 
 @dataclass(frozen=True)
 class Head:
-    """``filters`` (components x D) act on the cores."""
+    """A fitted head, whose ``filters`` (components x D) act on the cores."""
 
     filters: Array
     offset: float
@@ -166,25 +167,26 @@ class _CoreViews:
         return cls(network.tucker, components, scales)
 
     def lower(self, edges: Array) -> Array:
-        """From (first views x heads x E) to (first views x heads x D)."""
+        """Take (first views x heads x E) to (first views x heads x D)."""
         flat = torch.as_tensor(edges, dtype=torch.float32).flatten(0, 1)
         cores = to_array(self.tucker.lower(flat)).reshape(*edges.shape[:2], -1)
         scaled: Array = cores * self.scales[: len(edges), None]
         return scaled
 
     def lift(self, parameters: Array) -> Array:
-        """The adjoint of ``lower``."""
+        """Apply the adjoint of ``lower``."""
         on_cores = torch.from_numpy(parameters * self.scales[: len(parameters), None])
         return to_array(self.tucker.lift(on_cores.flatten(0, 1))).reshape(*parameters.shape[:2], -1)
 
     def on_cores(self, parameters: Array) -> Array:
-        """One filter for each view (J x D), as one for each component."""
+        """Add up one filter for each view (J x D) into one for each component."""
         filters = np.zeros((len(self.components) - 1, self.scales.shape[1]), dtype=np.float32)
         np.add.at(filters, self.components, parameters * self.scales)
         return filters
 
 
 def _facts(layout: Layout, fit: LinearFit, blend: Array) -> dict[str, float]:
+    """Report the solver's convergence, and each view's share of the blend."""
     strengths = blend * fit.separation.deviations
     return {GRADIENT_LEFT: fit.gradient_share, **fit.facts} | {
         f"weight of {name}": float(share)
@@ -200,7 +202,7 @@ def fit_head(
     core_variance: Array,
     within_site: bool,
 ) -> Head:
-    """``w = sum_j blend_j w_j + gap u``: each view's head, and the case shares' filter u."""
+    """Fit ``w = sum_j blend_j w_j + gap u``: each view's head, and the case shares' filter u."""
     cores, mixing = _CoreViews.of(network, core_variance), to_array(network.tucker.mixing())
     outcome, trend = coordinator.agreement.outcome, np.zeros(cores.scales.shape[1], np.float32)
     if within_site:
@@ -209,7 +211,7 @@ def fit_head(
             setup,
             mixing[0],
             lambda edges: cores.lower(edges[None, None])[0, 0],
-            lambda own: cores.lift(own[None, None])[0, 0],
+            lambda weights: cores.lift(weights[None, None])[0, 0],
         )
     views = Views(
         mixing=mixing,

@@ -30,7 +30,7 @@ class Minimum:
 
 
 def _direction(gradient: Array, pairs: list[tuple[Array, Array, Array]], scale: Array) -> Array:
-    """The two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
+    """Apply the two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
     direction, alphas = -gradient, []
     for step, change, inverse in reversed(pairs):
         alphas.append(inverse * np.vecdot(step, direction))
@@ -42,6 +42,7 @@ def _direction(gradient: Array, pairs: list[tuple[Array, Array, Array]], scale: 
 
 
 def minimise(objective: Objective, start: Array, first_step: float, rounds: int) -> Minimum:
+    """Minimise from ``start`` (problems x dimensions), with at most ``rounds`` evaluations."""
     points = start
     values, gradients = objective(points)
     first_norms = np.maximum(np.linalg.norm(gradients, axis=1), 1e-12)

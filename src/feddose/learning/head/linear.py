@@ -22,7 +22,7 @@ from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
 from feddose.federation.request import Allowed, Quantities, Reply, TrainingRequest
 from feddose.federation.state import Address, Memory
-from feddose.learning.head.confounds import Combat, adjusted_gram, adjustment, kept_covariates
+from feddose.learning.head.confounds import Combat, adjusted_gram, adjustment, preserved_covariates
 from feddose.learning.head.lbfgs import minimise
 from feddose.learning.head.separation import ScoreMoments, Separation
 from feddose.learning.tensors import to_array
@@ -36,18 +36,20 @@ _CURVATURE = 0.03
 SITE_PENALTY = 1.0
 #: A linear control has this many penalties, each a view.
 _MOST_VIEWS_OF_ONE_CHANNEL = 4
-#: Of a head that reads a confound.
+#: The ridge penalty of a head that reads a confound.
 _CONFOUND_PENALTY = 0.1
 #: Starts the fact that says how well the scans show a confound, as a correlation.
 READS = "correlation of its own head with"
 
 
 class Heads(Message):
-    """``filters`` is (J x F + 1 x E). View j reads row ``components[j]`` of ``mixing @ channels``.
+    """Linear heads as a site sees them, with ``filters`` of the shape (J x F + 1 x E).
 
-    With ``within_site``, scores are centred within each site and its own mean is added, so that
-    the filters gain nothing by telling sites apart. For the site's mean ``m_k``, the loss also
-    gains ``g (w . m_k)^2 / 2 |m_k|^2``. Dividing by its length makes all sites equally stiff, which
+    View j reads row ``components[j]`` of ``mixing @ channels``.
+
+    With ``within_site``, scores are centred within each site and its own mean is added, so that the
+    filters gain nothing by telling sites apart. For the site's mean ``m_k``, the loss also gains
+    ``g (w . m_k)^2 / 2 |m_k|^2``. Dividing by its length makes all sites equally stiff, which
     L-BFGS needs to converge.
 
     The last views, one for each column that the study adjusts for, predict that column's rank
@@ -81,43 +83,47 @@ class Heads(Message):
 
     def _harmoniser(self, combat: Combat, people: People, memory: Memory) -> Harmoniser:
         if "shift" not in (state := memory.recall()):
-            own = combat.at_site(people, self.setup)
-            memory.keep(state := {"shift": own.shift, "scale": own.scale})
+            fitted = combat.at_site(people, self.setup)
+            memory.keep(state := {"shift": fitted.shift, "scale": fitted.scale})
         return Harmoniser(combat.slopes, state["shift"], state["scale"])
 
     def passes(
         self, site: SiteData, split: Split, memory: Memory
     ) -> Iterator[tuple[slice, torch.Tensor]]:
-        """A chunk of people at a time, their components (B x components x E)."""
+        """Yield the training people's components (B x components x E), a chunk at a time."""
         people = site.training(split)
         harmonise = self._harmoniser(self.combat, people, memory) if self.combat else None
         for rows, values in site.spool(split).mixtures(self.setup, self.mixing):
             if harmonise:
-                values[:, 0] = harmonise(values[:, 0], kept_covariates(people, self.setup)[rows])
+                values[:, 0] = harmonise(
+                    values[:, 0], preserved_covariates(people, self.setup)[rows]
+                )
             yield rows, torch.as_tensor(values, device=site.device)
 
     def readers(self) -> dict[int, slice | list[int]]:
-        """The views of each component. One product serves them all, and reads the scans once."""
-        found: dict[int, slice | list[int]] = {}
+        """Return the views of each component, which one product then serves together."""
+        readers: dict[int, slice | list[int]] = {}
         for component in dict.fromkeys(self.components):
-            views = [j for j, own in enumerate(self.components) if own == component]
+            views = [j for j, read in enumerate(self.components) if read == component]
             adjacent = views[-1] - views[0] < len(views)
-            found[component] = slice(views[0], views[-1] + 1) if adjacent else views
-        return found
+            readers[component] = slice(views[0], views[-1] + 1) if adjacent else views
+        return readers
 
     def inner_folds(self, people: People, site: SiteData, at: Address) -> Array:
         return at.split.inner_folds(people, self.filters.shape[1] - 1, site.minimum_group)
 
 
 def site_means(people: People, setup: Setup) -> Array:
-    """(sites x channels x E). Only the pooled control holds several sites."""
-    groups = [people.take(own) for own in people.by_site().values()]
-    sums = [sum(values.sum(axis=0) for _, values in own.stream(setup)) for own in groups]
-    return np.array([own / len(group) for own, group in zip(sums, groups, strict=True)], np.float32)
+    """Return each site's centred mean (sites x channels x E). Only a pooled control has several."""
+    means = []
+    for members in people.by_site().values():
+        site = people.take(members)
+        means.append(sum(values.sum(axis=0) for _, values in site.stream(setup)) / len(site))
+    return np.array(means, np.float32)
 
 
 def recalled_means(people: People, setup: Setup, memory: Memory) -> Array:
-    """``site_means``, read from the scans only in a fit's first round that needs them."""
+    """Return ``site_means``, read from the scans only in a fit's first round that needs them."""
     state = memory.recall()
     if "site means" not in state:
         memory.keep(state := {"site means": site_means(people, setup)})
@@ -125,7 +131,7 @@ def recalled_means(people: People, setup: Setup, memory: Memory) -> Array:
 
 
 def stiffness(means: Array) -> Array:
-    """``g / |m_k|^2``. The floor is for a site alone, whose centred mean is only rounding."""
+    """Return ``g / |m_k|^2``. The floor is for a lone site, whose centred mean is only rounding."""
     weights: Array = SITE_PENALTY / (np.vecdot(means, means) + 1e-4)
     return weights
 
@@ -177,10 +183,10 @@ class AskGradients(_HeadsRequest[Gradients]):
         targets = np.vstack([np.tile(truth, (of_disease, 1)), ranks + middle])
         offsets = np.zeros((len(targets), 1, len(people)), dtype=np.float32)
         if groups:
-            own_means = recalled_means(people, heads.setup, memory)[:, : heads.mixing.shape[1]]
-            means = (heads.mixing[list(heads.components)] @ own_means).swapaxes(0, 1)
-        for own in groups:
-            offsets[:of_disease, :, own] = outcome.centre(float(truth[own].mean()), own.sum())
+            by_channel = recalled_means(people, heads.setup, memory)[:, : heads.mixing.shape[1]]
+            means = (heads.mixing[list(heads.components)] @ by_channel).swapaxes(0, 1)
+        for group in groups:
+            offsets[:of_disease, :, group] = outcome.centre(float(truth[group].mean()), group.sum())
         trains = np.arange(heads.filters.shape[1])[:, None] != folds
         in_group = np.array(groups, dtype=np.float32).reshape(-1, len(people))
         filters, intercepts, labels, counted, members, centres, shifts, stiff = (
@@ -195,20 +201,20 @@ class AskGradients(_HeadsRequest[Gradients]):
         shifts = shifts + intercepts[..., None] - mean_scores @ members
         readers = heads.readers()
         stacked = {component: filters[views].flatten(0, 1) for component, views in readers.items()}
-        sums = {component: torch.zeros_like(own) for component, own in stacked.items()}
+        sums = {component: torch.zeros_like(stack) for component, stack in stacked.items()}
         logits, errors = torch.empty_like(shifts), torch.empty_like(shifts)
         for rows, mixed in heads.passes(site, self.at.split, memory):
             for component, views in readers.items():
                 scores = stacked[component] @ mixed[:, component].T
-                found = shifts[views, :, rows] + scores.view(-1, len(counted), len(mixed))
-                error = outcome.errors(found, labels[views, None, rows]) * counted[:, rows]
+                scores = shifts[views, :, rows] + scores.view(-1, len(counted), len(mixed))
+                error = outcome.errors(scores, labels[views, None, rows]) * counted[:, rows]
                 sums[component].addmm_(error.flatten(0, 1), mixed[:, component])
-                logits[views, :, rows], errors[views, :, rows] = found, error
+                logits[views, :, rows], errors[views, :, rows] = scores, error
         gradients = torch.empty_like(filters)
         for component, views in readers.items():
             gradients[views] = sums[component].view(-1, *filters.shape[1:])
-        each = outcome.loss(logits, labels[:, None].expand_as(logits), "none")
-        losses = (each * counted).sum(dim=2) + (stiff * mean_scores.square()).sum(dim=2) / 2
+        by_person = outcome.loss(logits, labels[:, None].expand_as(logits), "none")
+        losses = (by_person * counted).sum(dim=2) + (stiff * mean_scores.square()).sum(dim=2) / 2
         gradients.baddbmm_(stiff * mean_scores - errors @ members.T, centres)
         slopes = errors.sum(dim=2)
         return Gradients(
@@ -238,12 +244,12 @@ class AskValidation(_HeadsRequest[ScoreMoments]):
         site.spool(self.at.split).close()  # This is a head's last pass.
         labels = heads.setup.targets(people.truth).astype(np.float64)
         if heads.within_site:
-            for own in people.by_site().values():
-                labels[own] -= labels[own].mean()
-                scores[own] -= scores[own].mean(axis=0)
+            for members in people.by_site().values():
+                labels[members] -= labels[members].mean()
+                scores[members] -= scores[members].mean(axis=0)
         ranks = _ranks(people, site)
-        for own in people.by_site().values():
-            ranks[own] = unexplained(ranks[own], labels[own])
+        for members in people.by_site().values():
+            ranks[members] = unexplained(ranks[members], labels[members])
         return ScoreMoments.of(labels, np.hstack([scores, ranks]))
 
 
@@ -266,12 +272,12 @@ class Views:
     beside: Array | None = None
 
     def with_confounds(self, count: int) -> "Views":
-        """With a further view like the first for each confound."""
-        own = len(self.components)
+        """Add a further view like the first for each confound."""
+        first = len(self.components)
 
         def extended(apply: Callable[[Array], Array]) -> Callable[[Array], Array]:
             return lambda rows: np.concatenate(
-                [apply(rows[:own]), *(apply(each[None]) for each in rows[own:])]
+                [apply(rows[:first]), *(apply(each[None]) for each in rows[first:])]
             )
 
         return replace(
@@ -298,7 +304,7 @@ class LinearFit:
     beside: Array
 
     def combined(self, weights: Array) -> Array:
-        """Each view's part (J x size) of the weighted sum of the adjusted heads."""
+        """Return each view's part (J x size) of the weighted sum of the adjusted heads."""
         parts: Array = self.parameters * weights[:, None]
         if self.corrections is not None:
             parts[0] += weights @ self.corrections
@@ -306,7 +312,7 @@ class LinearFit:
 
 
 def _validated(coordinator: Coordinator, heads: Heads, views: Views) -> tuple[Array, Array]:
-    """The heads' ``ScoreMoments``, and ``LinearFit.beside``."""
+    """Return the heads' ``ScoreMoments``, and ``LinearFit.beside``."""
     count = len(heads.components)
     if views.beside is None:
         return coordinator.sum(AskValidation(heads=heads)).gram, np.zeros(1 + count)
@@ -321,7 +327,8 @@ def _validated(coordinator: Coordinator, heads: Heads, views: Views) -> tuple[Ar
 
 
 def fit_heads(coordinator: Coordinator, setup: Setup, views: Views, rounds: int) -> LinearFit:
-    settings, own = coordinator.agreement.settings, len(views.components)
+    """Fit all the views' heads by L-BFGS in at most ``rounds`` rounds, and validate them."""
+    settings, count = coordinator.agreement.settings, len(views.components)
     folds, confounds = settings.training.inner_folds, settings.analysis.adjust_for
     views = views.with_confounds(len(confounds)) if confounds else views
     shape = (len(views.components), folds + 1, views.size + 1)
@@ -354,14 +361,14 @@ def fit_heads(coordinator: Coordinator, setup: Setup, views: Views, rounds: int)
     heads = solution.points.reshape(shape)[..., :-1]
     final, corrections, facts = heads[:, -1], None, {}
     if confounds:
-        weights, read = adjustment(gram, own, len(confounds))
+        weights, accuracies = adjustment(gram, count, len(confounds))
         # The balance was struck between the inner heads, so their mean is what keeps it.
         final, gram = heads[:, :-1].mean(axis=1), adjusted_gram(gram, weights)
-        corrections = weights[:, own:] @ final[own:]
+        corrections = weights[:, count:] @ final[count:]
         beside = np.append(beside[0], weights @ beside[1:])
-        facts = {f"{READS} {name}": float(r) for name, r in zip(confounds, read, strict=True)}
+        facts = {f"{READS} {name}": float(r) for name, r in zip(confounds, accuracies, strict=True)}
     return LinearFit(
-        final[:own],
+        final[:count],
         Separation.from_gram(gram, coordinator.agreement.outcome),
         tuple(float(values[folds]) / setup.people for values in solution.values),
         solution.gradient_share,

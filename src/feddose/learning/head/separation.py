@@ -69,18 +69,21 @@ class Separation:
         return sizes
 
     def calibrated(self, weights: Array) -> Array:
-        """``weights``, scaled so that the weighted score can be taken at face value."""
+        """Scale ``weights`` so that the weighted score can be taken at face value."""
         scatter = max(weights @ self.covariance @ weights, _TINY)
         rise, variance = float(weights @ self.difference), self.label_spread / self.people
         slope = self.outcome.slope(rise, scatter, variance)
         return weights * max(slope, _LEAST_SLOPE / math.sqrt(scatter))
 
     def best(self) -> Array:
-        """Calibrated weights that pick the one score that separates best."""
+        """Return calibrated weights that pick the one score that separates best."""
         return self.calibrated(np.eye(len(self.difference))[self.effect_sizes.argmax()])
 
     def blend(self) -> Array:
-        """Calibrated non-negative weights. Without evidence, the first score has them all."""
+        """Return calibrated non-negative weights.
+
+        Without evidence, the first score has them all.
+        """
         correlation = self.covariance / np.outer(self.deviations, self.deviations)
         root = np.linalg.cholesky(correlation + _BLEND_RIDGE * np.eye(len(correlation)))
         evidence = self.effect_sizes - _BLEND_CAUTION / math.sqrt(self.label_spread)

@@ -1,29 +1,151 @@
-"""Controls: FedDOSE's network pooled or at each site alone, and a regression that sees no scan.
-
-Each site solves for its own intercept and keeps it, so that no sum has a row per site. What is
-summed are the gradient and Hessian of the loss at those intercepts' optima.
-"""
+"""The controls: static linear models, FedDOSE pooled or alone, and a regression with no scan."""
 
 import numpy as np
 
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
-from feddose.cohort.setup import COVARIATES, Agreement, Setup
+from feddose.cohort.setup import COVARIATES, PHENOTYPES, Agreement, Setup
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Message, require
+from feddose.core.migrations_learning import site_intercepts
 from feddose.core.wording import listed
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
 from feddose.federation.request import Allowed, Quantities, RequestTypes
 from feddose.federation.state import Memory
+from feddose.learning.catalogue import filter_scores
+from feddose.learning.head.confounds import AskWithinSite, Combat, fit_combat, preserved_covariates
+from feddose.learning.head.linear import AskGradients, AskValidation, Views, fit_heads
 from feddose.learning.method import Account, Inputs, Method, ScoreHeldOut, register_method
 from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.setup import SetupRequest, measure_setup, setup_without_scans
-from feddose.learning.trained import Model, Weights
+from feddose.learning.trained import GRADIENT_LEFT, STATIC_ROUNDS, Model, Weights
+
+#: For features of unit mean norm, against the loss summed over people. Inner validation picks one.
+_STATIC_PENALTIES = (0.03, 0.15, 0.75, 4.0)
+_CONFOUNDS = ("age", "sex", "mean_fd")
+_COLUMNS = [COVARIATES.index(name) for name in _CONFOUNDS]
+#: The coefficients that all sites share: a constant's, and the confounds'.
+_SHARED = 1 + len(_COLUMNS)
+_CONFOUND_PENALTY = 1.0
+_NEWTON_STEPS = 5
+
+
+@register_method
+class StaticFederated(Method):
+    """A ridge-penalised linear model on the logarithm of the whole scan's correlation."""
+
+    name = "static-federated"
+    channels = 1
+    adjusts = True
+
+    def requests(self) -> RequestTypes:
+        return [*super().requests(), AskGradients, AskValidation]
+
+    def expected_rounds(self, sites: int) -> int:
+        return max(STATIC_ROUNDS, self.settings.training.head_rounds)
+
+    def describe(self, inputs: Inputs) -> list[str]:
+        how = "everybody's data in one place" if self.pooled else "gradients summed over the sites"
+        return [
+            f"{self.name} was a ridge-penalised {self.outcome.regression} on every edge of the "
+            f"whole scan's connectivity{f', fitted from {how}' * (inputs.sites > 1)}.",
+            f"Its penalty was chosen from {len(_STATIC_PENALTIES)} values, and its scores were "
+            f"calibrated, by {self.settings.training.inner_folds}-fold validation among the "
+            "training people.",
+        ]
+
+    def harmonisation(self, coordinator: Coordinator, setup: Setup) -> Combat | None:
+        """Hook: return what each site does to its scans before the head reads them."""
+        return None
+
+    def fit(self, coordinator: Coordinator) -> Model:
+        setup = measure_setup(coordinator)
+        combat = self.harmonisation(coordinator, setup)
+        views = Views(
+            mixing=np.ones((1, 1), dtype=np.float32),
+            components=(0,) * len(_STATIC_PENALTIES),
+            penalties=_STATIC_PENALTIES,
+            size=setup.mean.shape[1],
+            lift=np.asarray,
+            lower=np.asarray,
+            within_site=False,
+            combat=combat,
+        )
+        fit = fit_heads(coordinator, setup, views, self.expected_rounds(1))
+        slopes = fit.separation.best()
+        chosen, gap = int(slopes.argmax()), float(slopes @ fit.separation.difference)
+        offset = self.outcome.centre(setup.case_share, setup.people, gap)
+        edge_filter = fit.combined(np.eye(len(slopes), dtype=np.float32)[chosen]).sum(axis=0)[None]
+        weights = Weights(
+            slope=slopes[chosen], offset=offset, edge_filter=edge_filter, network=dict(combat or {})
+        )
+        facts = {
+            "penalty": _STATIC_PENALTIES[chosen],
+            GRADIENT_LEFT: fit.gradient_share,
+        } | fit.facts
+        history = {"head": fit.history}
+        model = Model(method=self.name, setup=setup, weights=weights, history=history, facts=facts)
+        return model.in_units(gap)
+
+    def scores(self, model: Model, people: People, device: str) -> Array:
+        return filter_scores(model, people)
+
+
+@register_method
+class StaticPooled(StaticFederated):
+    name = "static-pooled"
+    pooled = True
+
+    def fit(self, coordinator: Coordinator) -> Model:
+        return super().fit(coordinator.of_pool())
+
+
+@register_method
+class StaticCombat(StaticFederated):
+    """The same after ComBat. A site with no training people has its scans scored as they are."""
+
+    name = "combat"
+
+    def requests(self) -> RequestTypes:
+        return [*super().requests(), AskWithinSite]
+
+    def describe(self, inputs: Inputs) -> list[str]:
+        columns, several = listed(inputs.columns(PHENOTYPES)), inputs.sites > 1
+        preserving = f", which kept the effects of {columns}" if columns else ""
+        return [
+            *super().describe(inputs),
+            f"The training people's edges were first {'harmonised' if several else 'standardised'} "
+            f"by ComBat (Johnson et al., 2007){preserving}.",
+            "Held-out people got the estimates from their site's training people."
+            if inputs.in_folds
+            else "Other people's scans are scored without it.",
+        ]
+
+    def harmonisation(self, coordinator: Coordinator, setup: Setup) -> Combat:
+        return fit_combat(coordinator, setup)
+
+    def at_site(self, model: Model, training: People) -> Model:
+        """The site's harmonisation is linear, so it folds into the weights."""
+        site = Combat(**model.weights.network).at_site(training, model.setup)
+        shared, weights = model.edge_filter[0], model.weights
+        return model.with_weights(
+            edge_filter=(shared * site.scale)[None],
+            coefficients=site.slopes @ (shared * (1 - site.scale)),
+            offset=weights.offset - weights.slope * float(shared @ (site.scale * site.shift)),
+        )
+
+    def scores(self, model: Model, people: People, device: str) -> Array:
+        scores = super().scores(model, people, device)
+        if (coefficients := model.weights.coefficients) is not None:
+            scores += preserved_covariates(people, model.setup) @ coefficients
+        return scores
 
 
 @register_method
 class Centralised(FedDOSE):
+    """FedDOSE with everybody's data in one place."""
+
     name = "centralised"
     source = f"{FedDOSE.source}, fitted to everybody's data in one place"
     pooled = True
@@ -36,6 +158,8 @@ class Centralised(FedDOSE):
 
 @register_method
 class Local(FedDOSE):
+    """FedDOSE at each site alone."""
+
     name = "local"
     has_global_model = False
     alone = True
@@ -60,15 +184,8 @@ class Local(FedDOSE):
             alone.collect(ScoreHeldOut(model=model))
 
 
-_NAMES = ("age", "sex", "mean_fd")
-_COLUMNS = [COVARIATES.index(name) for name in _NAMES]
-_SHARED = 1 + len(_COLUMNS)
-_PENALTY = 1.0
-_NEWTON_STEPS = 5
-
-
 def design(setup: Setup, people: People) -> Array:
-    """A constant, and the covariates with missing values at the mean."""
+    """Return a constant and the confounds (people x 4), with missing values at the mean."""
     covariates = np.nan_to_num(setup.standardise(people.covariates)[:, _COLUMNS])
     return np.column_stack([np.ones(len(people)), covariates])
 
@@ -104,6 +221,12 @@ class AskNewtonTerms(SetupRequest[NewtonTerms]):
 
 @register_method
 class Confounds(Method):
+    """A regression on site, age, sex and head motion.
+
+    Each site solves for its own intercept and keeps it, so that no sum has a row for each site.
+    What is summed are the gradient and Hessian of the loss at those intercepts' optima.
+    """
+
     name = "confounds"
     channels = 1
     #: It is the confounds, and stays as it is beside a method that is adjusted for them.
@@ -114,7 +237,7 @@ class Confounds(Method):
 
     def account(self, inputs: Inputs) -> Account:
         """A site that did not train has no intercept, so its name tells the model nothing."""
-        covariates = inputs.columns(_NAMES)
+        covariates = inputs.columns(_CONFOUNDS)
         columns = ["site"] * (inputs.in_folds and inputs.sites > 1) + covariates
         named = listed(columns) or "a constant"
         words = f"{self.name} was a {self.outcome.regression} on {named}, with no imaging."
@@ -126,7 +249,7 @@ class Confounds(Method):
         in_fold = coordinator.address.split.folds or coordinator.address.split.held_out_sites
         setup = (setup_without_scans if in_fold else measure_setup)(coordinator)
         coefficients = np.zeros(_SHARED)
-        penalty = np.diag([1e-3] + [_PENALTY] * len(_COLUMNS))
+        penalty = np.diag([1e-3] + [_CONFOUND_PENALTY] * len(_COLUMNS))
         for _ in range(_NEWTON_STEPS):
             terms = coordinator.sum(AskNewtonTerms(setup=setup, coefficients=coefficients))
             gradient = terms.gradient + penalty @ coefficients
@@ -141,7 +264,6 @@ class Confounds(Method):
     def scores(self, model: Model, people: People, device: str) -> Array:
         coefficients = np.asarray(model.weights.coefficients)
         scores: Array = design(model.setup, people) @ coefficients[:_SHARED]
-        # A model of the first release also holds each site's intercept.
-        for site, intercept in zip(model.setup.sites, coefficients[_SHARED:], strict=False):
+        for site, intercept in site_intercepts(model.setup.sites, coefficients.tolist()).items():
             scores[people.sites == site] += intercept
         return scores

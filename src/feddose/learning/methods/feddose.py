@@ -1,4 +1,4 @@
-"""FedDOSE (Girish et al., arXiv 2608.07393), with our additions. ``paper.py`` turns those off."""
+"""FedDOSE (Girish et al., arXiv 2608.07393): with our additions, as published, and private."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -10,7 +10,7 @@ from torch import Tensor
 from feddose.cohort.disclosure import class_sizes
 from feddose.cohort.networks import networks_in_words
 from feddose.cohort.people import People
-from feddose.cohort.setup import PHENOTYPES, SCANNER_FACTS, Setup
+from feddose.cohort.setup import PHENOTYPES, SCANNER_FACTS, Agreement, Setup
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays
 from feddose.core.wording import counted, listed
@@ -21,13 +21,29 @@ from feddose.learning.catalogue import filter_scores
 from feddose.learning.factors import AskCoreEnergy, AskMoments, layout_of, start_factors
 from feddose.learning.head.fit import AskShareTrend, AskSiteSpread, fit_head
 from feddose.learning.head.linear import AskGradients, AskValidation
-from feddose.learning.method import Inputs, register_method
-from feddose.learning.model.network import Batch, FedDOSENetwork, class_sums, loss_weights
-from feddose.learning.model.subspaces import DISEASE
+from feddose.learning.method import Inputs, Method, register_method
+from feddose.learning.model.network import DISEASE, Batch, FedDOSENetwork, class_sums, loss_weights
+from feddose.learning.private.budget import PRIVATE, STEPS
+from feddose.learning.private.fit import fit_privately
+from feddose.learning.private.motion import (
+    AskAdjustedDescent,
+    AskMotionDescent,
+    AskMotionOverlap,
+    AskMotionTrend,
+)
+from feddose.learning.private.requests import (
+    AskCentre,
+    AskDescent,
+    AskHeadCount,
+    AskMean,
+    KeepScores,
+    guarantee_in,
+)
 from feddose.learning.rounds import Learner, RoundMethod, Shapes, TrainEpoch, Training, Update
 from feddose.learning.setup import measure_setup
 from feddose.learning.tensors import loaded, to_array, weights_of
 from feddose.learning.trained import Model, Weights
+from feddose.learning.trial import AskTrialScores, fit_after_trial, trial_in_words
 from feddose.study.spec.settings import ModelSettings
 
 #: Multiples of the learning rate. Filters read features of unit norm spread over thousands of
@@ -37,16 +53,18 @@ _LONGEST_GRADIENT = 1.0
 
 
 class FedDOSELearner(Learner[FedDOSENetwork]):
+    """A site's round, which also sums its people's coupling maps into prototypes."""
+
     method: "FedDOSE"
 
     def prepare(self) -> None:
         self.sums: list[Arrays] = []
         self.targets = self.shared.get("prototypes")
-        if (own := self.state.get("own prototypes")) is not None:
-            self.kept["own prototypes"] = own
+        if (prototypes := self.state.get("own prototypes")) is not None:
+            self.kept["own prototypes"] = prototypes
             if self.targets is not None and (reference := self._reference()) is not None:
                 # p_g r_k': the global prototypes, in this site's own axes.
-                back = alignment.procrustes(own, reference).T
+                back = alignment.procrustes(prototypes, reference).T
                 self.targets = self.targets @ torch.as_tensor(back, device=self.site.device)
 
     def _reference(self) -> Array | None:
@@ -84,6 +102,8 @@ class FedDOSELearner(Learner[FedDOSENetwork]):
 
 @register_method
 class FedDOSE(RoundMethod[FedDOSENetwork]):
+    """The default method: the paper's network with our additions, and then a convex head."""
+
     name = "feddose"
     source: ClassVar[str] = "FedDOSE (Girish et al., 2026) with this software's additions"
     learner = FedDOSELearner
@@ -94,9 +114,9 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
 
     @property
     def model_settings(self) -> ModelSettings:
-        chosen = self.settings.model
-        unset = {key: own for key, own in self.fallbacks.items() if getattr(chosen, key) is None}
-        return chosen.model_copy(update=unset)
+        given = self.settings.model
+        unset = {key: value for key, value in self.fallbacks.items() if getattr(given, key) is None}
+        return given.model_copy(update=unset)
 
     @property
     def rounds(self) -> int:
@@ -117,12 +137,12 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
         return bool(self.head_rounds) and chosen.site_projection and chosen.subspaces
 
     def requests(self) -> RequestTypes:
-        found: RequestTypes = [*super().requests(), AskMoments, AskCoreEnergy]
+        requests: RequestTypes = [*super().requests(), AskMoments, AskCoreEnergy]
         if self.head_rounds:
-            found += [AskGradients, AskValidation]
+            requests += [AskGradients, AskValidation]
         if self.within_site:
-            found += [AskShareTrend, AskSiteSpread]
-        return found
+            requests += [AskShareTrend, AskSiteSpread]
+        return requests
 
     def expected_rounds(self, sites: int) -> int:
         return 8 + self.rounds + self.head_rounds
@@ -154,12 +174,11 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
                 f"{', and from '.join(parts)} (weight {weights.subspace_weight:g})."
             )
         if "prototype" in inputs.losses and weights.prototype_weight:
-            kind = "the outcome's lower and upper half" if self.outcome.is_number else "each group"
             how = ", averaged over the sites" * (inputs.sites > 1 and not self.pooled)
             if how and model.alignment:
                 how = ", aligned between the sites by optimal transport and Procrustes analysis"
             words.append(
-                f"Training drew people to a prototype of {kind}{how} "
+                f"Training drew people to a prototype of {self.outcome.classes_in_words}{how} "
                 f"(weight {weights.prototype_weight:g})."
             )
         return words + self._training_in_words(inputs)
@@ -174,8 +193,7 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
                 f"{self.settings.training.inner_folds}-fold validation among the training people."
             )
         if self.within_site and inputs.sites > 1:
-            cases = self.settings.reporting.groups.cases
-            level = "mean outcome" if self.outcome.is_number else f"share of {cases}"
+            level = self.outcome.mean_in_words(self.settings.reporting.groups)
             words.append(
                 "A penalty kept the sites' mean scores alike, apart from any trend with their "
                 f"{level}."
@@ -246,3 +264,113 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
 
     def trained_network(self, model: Model, device: str = "cpu") -> FedDOSENetwork:
         return loaded(self.network(model.setup), model.weights.network, device)
+
+
+@register_method
+class FedDOSEPaper(FedDOSE):
+    """FedDOSE as the paper describes it: within-module cores of low rank, and rounds alone."""
+
+    name = "feddose-paper"
+    source = "FedDOSE as this software reads its description (Girish et al., 2026)"
+    server_momentum = 0.0
+    has_trial = True
+    fallbacks: ClassVar[dict[str, object]] = {"alignment": True, "site_weights": "phenotype"}
+
+    def __init__(self, agreement: Agreement) -> None:
+        super().__init__(agreement)
+        self.local_epochs = self.settings.paper.local_epochs
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        as_published = {
+            "rank": self.settings.paper.rank,
+            "rank_share": 1.0,
+            "between_modules": False,
+            "whole_scan": False,
+        }
+        return super().model_settings.model_copy(update=as_published)
+
+    @property
+    def rounds(self) -> int:
+        return self.settings.paper.rounds
+
+    @property
+    def head_rounds(self) -> int:
+        return 0
+
+    def requests(self) -> RequestTypes:
+        return [*super().requests(), AskTrialScores]
+
+    def expected_rounds(self, sites: int) -> int:
+        return 2 * self.rounds + 8
+
+    def _training_in_words(self, inputs: Inputs) -> list[str]:
+        return [trial_in_words(self)]
+
+    def learning_rate(self, name: str) -> float:
+        return self.settings.paper.learning_rate * super().learning_rate(name)
+
+    def first_weights(self, coordinator: Coordinator, setup: Setup) -> Arrays:
+        start = start_factors(coordinator, setup, self.model_settings)
+        return self._first_weights(setup, coordinator.address.split.seed) | start.weights()
+
+    def global_model(self, coordinator: Coordinator, training: Training) -> Model:
+        """Leave out the network's bias, since the calibration sets the offset."""
+        network = loaded(self.network(training.setup), training.weights)
+        weights = Weights(
+            edge_filter=to_array(network.edge_filter()),
+            prototypes=training.shared.get("prototypes"),
+            network=training.weights,
+        )
+        history = {name: tuple(values) for name, values in training.history.items()}
+        return Model(method=self.name, setup=training.setup, weights=weights, history=history)
+
+    def fit(self, coordinator: Coordinator) -> Model:
+        """The trial run is ours, and the same as every baseline gets."""
+        setup = measure_setup(coordinator)
+        first = self.first_weights(coordinator, setup)
+        return fit_after_trial(coordinator, self, setup, first, self.global_model)
+
+
+@register_method
+class PrivateFedDOSE(Method):
+    """FedDOSE under differential privacy: the whole scan's Tucker core, and a linear head on it."""
+
+    name = PRIVATE
+    channels = 1
+    adjusts = True
+    scoring = KeepScores
+
+    def requests(self) -> RequestTypes:
+        first: RequestTypes = [AskHeadCount, AskMean, AskCentre]
+        if self.settings.analysis.adjust_for:
+            return [*first, AskAdjustedDescent, AskMotionTrend, AskMotionDescent, AskMotionOverlap]
+        return [*first, AskDescent]
+
+    def expected_rounds(self, sites: int) -> int:
+        return STEPS + 4 + (STEPS + 2) * bool(self.settings.analysis.adjust_for)
+
+    def describe(self, inputs: Inputs) -> list[str]:
+        guarantee = guarantee_in(self.agreement)
+        return [
+            f"{self.name} projected the whole scan's connectivity on the leading eigenvectors of "
+            f"its mean, and fitted a {self.outcome.regression} to that in {STEPS} steps of "
+            "gradient descent.",
+            "Its means and gradients were sums of bounded contributions with discrete Gaussian "
+            "noise, which made each model differentially private with epsilon "
+            f"{guarantee.epsilon:g} and delta {guarantee.delta:g}.",
+        ]
+
+    def describe_adjustment(self, inputs: Inputs) -> str:
+        return (
+            "To adjust for head motion, a second model learned to read the logarithm of mean FD "
+            "from the scans, given the outcome, and was subtracted in proportion to how the scores "
+            "followed motion. This was paid for from the same epsilon, and the noise leaves it "
+            "approximate."
+        )
+
+    def fit(self, coordinator: Coordinator) -> Model:
+        return fit_privately(coordinator)
+
+    def scores(self, model: Model, people: People, device: str) -> Array:
+        return filter_scores(model, people)

@@ -1,11 +1,4 @@
-"""Baselines that exchange class prototypes: FedProto, FedTGP and FedGMKD.
-
-It is trained on each site's class means, so the coordinator sees the sites apart.
-
-The method fuses a class's Gaussian mixture into its weighted mean. That is the plain class mean
-whatever the mixture, so we compute the mean. A site's weight needs the round's global soft
-predictions, so a round is two sums: those first, and then the weighted updates.
-"""
+"""Baselines that exchange class prototypes: FedProto, FedTGP and FedGMKD."""
 
 from collections.abc import Mapping
 
@@ -41,8 +34,14 @@ from feddose.learning.setup import SetupRequest
 from feddose.learning.tensors import to_array, weights_of
 from feddose.learning.trained import Model
 
+_TGP_MARGIN_CAP = 100.0
+_TGP_STEPS = 100
+_GMKD_TEMPERATURE = 0.6
+
 
 class PrototypeLearner(FedAvgLearner):
+    """A site's round, which draws each person's features to their class's prototype."""
+
     def prepare(self) -> None:
         self.sums: list[Array] = []
 
@@ -65,7 +64,7 @@ def prototype_shapes(request: TrainEpoch) -> Shapes:
 
 
 def class_means(updates: Mapping[str, Update], name: str = "class_sums") -> Array:
-    """Over all sites' people. A class that no site has has zeros."""
+    """Average over all sites' people, by class. A class that no site has gets zeros."""
     counts = sum(update.extras["class_counts"] for update in updates.values())
     means: Array = sum(u.extras[name] for u in updates.values()) / np.maximum(counts, 1)[:, None]
     return means
@@ -73,6 +72,8 @@ def class_means(updates: Mapping[str, Update], name: str = "class_sums") -> Arra
 
 @register_method
 class FedProto(FedAvg):
+    """The sites exchange class means in place of weights."""
+
     name = "fedproto"
     source = "FedProto (Tan et al., 2022)"
     needs_classes = True
@@ -101,12 +102,8 @@ class FedProto(FedAvg):
         return torch.mean((hidden - control).square() - (hidden - case).square(), dim=1)
 
 
-_MARGIN_CAP = 100.0
-_STEPS = 100
-
-
-def first_maker(width: int, rng: np.random.Generator) -> Arrays:
-    """A vector for each class, and two layers that both share, drawn as PyTorch would."""
+def first_generator(width: int, rng: np.random.Generator) -> Arrays:
+    """Draw a vector for each class, and two layers that both share, as PyTorch would."""
     matrix, vector = [width, width], [width]
     shapes = {"inner": matrix, "inner bias": vector, "outer": matrix, "bias": vector}
     layers = {name: rng.uniform(-1, 1, shape) / np.sqrt(width) for name, shape in shapes.items()}
@@ -114,33 +111,40 @@ def first_maker(width: int, rng: np.random.Generator) -> Arrays:
     return {name: value.astype(np.float32) for name, value in drawn.items()}
 
 
-def _prototypes(maker: Mapping[str, Tensor]) -> Tensor:
-    hidden = torch.relu(maker["classes"] @ maker["inner"] + maker["inner bias"])
-    return hidden @ maker["outer"] + maker["bias"]
+def _prototypes(weights: Mapping[str, Tensor]) -> Tensor:
+    hidden = torch.relu(weights["classes"] @ weights["inner"] + weights["inner bias"])
+    return hidden @ weights["outer"] + weights["bias"]
 
 
-def train_maker(maker: Arrays, means: Array, labels: Array, rate: float) -> tuple[Arrays, Array]:
-    """The maker after a round, and its prototypes. ``means`` are the sites', of both classes.
+def train_generator(
+    weights: Arrays, means: Array, labels: Array, rate: float
+) -> tuple[Arrays, Array]:
+    """Train FedTGP's generator of prototypes for a round, and return it with its prototypes.
 
-    The loss is a cross-entropy on negative distances, with a margin added to the own class's. The
-    margin is the distance between the classes, in which each site counts once.
+    ``means`` are the sites', of both classes. The loss is a cross-entropy on negative distances,
+    with a margin added to the own class's. The margin is the distance between the classes, in which
+    each site counts once.
     """
     gap = np.linalg.norm(means[labels == 1].mean(axis=0) - means[labels == 0].mean(axis=0))
-    own = {name: torch.tensor(value, requires_grad=True) for name, value in maker.items()}
+    trained = {name: torch.tensor(value, requires_grad=True) for name, value in weights.items()}
     points, classes = torch.tensor(means, dtype=torch.float32), torch.tensor(labels)
-    margins = min(float(gap), _MARGIN_CAP) * torch.nn.functional.one_hot(classes, 2)
-    for _ in range(_STEPS):
-        distances = torch.linalg.vector_norm(points[:, None] - _prototypes(own), dim=2)
+    margins = min(float(gap), _TGP_MARGIN_CAP) * torch.nn.functional.one_hot(classes, 2)
+    for _ in range(_TGP_STEPS):
+        distances = torch.linalg.vector_norm(points[:, None] - _prototypes(trained), dim=2)
         loss = torch.nn.functional.cross_entropy(-(distances + margins), classes)
-        gradients = torch.autograd.grad(loss, [*own.values()])
+        gradients = torch.autograd.grad(loss, [*trained.values()])
         with torch.no_grad():
-            for value, gradient in zip(own.values(), gradients, strict=True):
+            for value, gradient in zip(trained.values(), gradients, strict=True):
                 value.sub_(gradient, alpha=rate)
-    return {name: to_array(value) for name, value in own.items()}, to_array(_prototypes(own))
+    return {name: to_array(value) for name, value in trained.items()}, to_array(
+        _prototypes(trained)
+    )
 
 
 @register_method
 class FedTGP(FedProto):
+    """The coordinator trains the prototypes on each site's class means, and so sees each site's."""
+
     name = "fedtgp"
     source = "FedTGP (Zhang et al., 2024a)"
     default_learning_rate = 0.01
@@ -151,7 +155,7 @@ class FedTGP(FedProto):
     def run_round(self, coordinator: Coordinator, training: Training) -> None:
         if not training.epoch:
             rng = generator(coordinator.address.split.seed, "prototype maker")
-            training.kept = first_maker(training.weights["head.weight"].size, rng)
+            training.kept = first_generator(training.weights["head.weight"].size, rng)
         super().run_round(coordinator, training)
 
     def combine(self, training: Training, updates: Mapping[str, Update]) -> None:
@@ -161,15 +165,12 @@ class FedTGP(FedProto):
         if counts.any(axis=0).all():
             sites, labels = np.nonzero(counts)
             means = sums[sites, labels] / counts[sites, labels, None]
-            training.kept, prototypes = train_maker(training.kept, means, labels, self.rate)
+            training.kept, prototypes = train_generator(training.kept, means, labels, self.rate)
         training.shared = {"prototypes": prototypes}
 
 
-_TEMPERATURE = 0.6
-
-
 def _soft(logits: Tensor) -> Tensor:
-    return torch.sigmoid(torch.stack([-logits, logits], dim=1) / _TEMPERATURE)
+    return torch.sigmoid(torch.stack([-logits, logits], dim=1) / _GMKD_TEMPERATURE)
 
 
 class FedGMKDLearner(PrototypeLearner):
@@ -194,8 +195,8 @@ class FedGMKDLearner(PrototypeLearner):
         counts = update.extras["class_counts"]
         soft = np.sum(self.soft_sums, axis=0) * (counts > 0)[:, None]
         sums = {"prototypes": update.extras["class_sums"], "soft": soft}
-        self.kept |= {name: own / np.maximum(counts, 1)[:, None] for name, own in sums.items()}
-        self.kept |= {_change(name): own / update.people for name, own in update.change.items()}
+        self.kept |= {name: total / np.maximum(counts, 1)[:, None] for name, total in sums.items()}
+        self.kept |= {_change(k): change / update.people for k, change in update.change.items()}
         self.kept["classes"] = (counts > 0).astype(np.float32)
         extras = {"class_counts": counts, "soft_sums": soft}
         return Update(people=update.people, change={}, losses=update.losses, extras=extras)
@@ -205,13 +206,13 @@ def _change(name: str) -> str:
     return f"change:{name}"
 
 
-def site_weight(share: float, own: Array, overall: Array) -> float:
-    """``ReLU(share - 0.2 d + 0.2)``. d is the KL from the global soft predictions."""
-    return max(share - 0.2 * float(rel_entr(own, np.maximum(overall, 1e-12)).sum()) + 0.2, 0)
+def site_weight(share: float, soft: Array, overall: Array) -> float:
+    """Return ``ReLU(share - 0.2 d + 0.2)``, where d is the KL from the global soft predictions."""
+    return max(share - 0.2 * float(rel_entr(soft, np.maximum(overall, 1e-12)).sum()) + 0.2, 0)
 
 
 class WeightedUpdate(Message):
-    """All multiplied by the site's weight. ``classes`` marks those that it has a mean of."""
+    """A site's update, all times its weight. ``classes`` marks those that it has a mean of."""
 
     weight: float
     change: Arrays
@@ -232,7 +233,8 @@ class AskWeightedUpdate(SetupRequest[WeightedUpdate]):
 
     def quantities(self, agreement: Agreement) -> Quantities:
         weights = self._weights(agreement)
-        return {f"change.{name}": Quantity(own.shape, 2.0**20) for name, own in weights.items()} | {
+        changes = {f"change.{k}": Quantity(value.shape, 2.0**20) for k, value in weights.items()}
+        return changes | {
             "weight": Quantity(),
             "classes": Quantity((2,)),
             "means.prototypes": Quantity((2, weights["head.weight"].size)),
@@ -261,6 +263,13 @@ class AskWeightedUpdate(SetupRequest[WeightedUpdate]):
 
 @register_method
 class FedGMKD(FedAvg):
+    """Sites are weighted by how far their soft predictions diverge from the global ones.
+
+    The method fuses a class's Gaussian mixture into its weighted mean. That is the plain class mean
+    whatever the mixture, so we compute the mean. A site's weight needs the round's global soft
+    predictions, so a round is two sums: those first, and then the weighted updates.
+    """
+
     name = "fedgmkd"
     source = "FedGMKD (Zhang et al., 2024b)"
     needs_classes = True
@@ -292,5 +301,7 @@ class FedGMKD(FedAvg):
                 break
         classes = np.maximum(total.classes, 1e-12)[:, None]
         training.shared = {k: (v / classes).astype(np.float32) for k, v in total.means.items()}
-        change = {name: own * (epoch.people / total.weight) for name, own in total.change.items()}
+        change = {
+            name: value * (epoch.people / total.weight) for name, value in total.change.items()
+        }
         return {"total": epoch.model_copy(update={"change": change}).in_single_precision()}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from feddose.learning.model.layout import Layout
-from feddose.learning.model.subspaces import DISEASE, Affine, Subspaces
+from feddose.learning.model.network import DISEASE, Affine, Subspaces
 from feddose.learning.model.tucker import TuckerBlock
 
 
@@ -63,7 +63,7 @@ class BaselineNetwork(nn.Module):
         self.head = Affine(encoder.width, 1)
 
     def embed(self, channels: Tensor) -> Tensor:
-        """h (B x width)."""
+        """Return the hidden layer (B x width)."""
         return torch.relu(self.norm(self.encoder(channels)))
 
     def classify(self, hidden: Tensor) -> Tensor:

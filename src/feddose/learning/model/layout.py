@@ -37,7 +37,7 @@ class Packing:
         self._to_vector = torch.tensor(weights)
 
     def unpack(self, vectors: Tensor) -> Tensor:
-        """Where a place and its mirror image are both listed, each gets their mean."""
+        """Take (F x entries) to (n x F x n). Two listed mirror images each get their mean."""
         size, device = len(self._to_matrix), vectors.device
         if self._twins is not None:
             vectors = vectors.index_select(1, self._twins.to(device)).lerp_(vectors, 0.5)
@@ -46,7 +46,7 @@ class Packing:
         return torch.mul(entries.transpose(0, 1), self._to_matrix.to(device), out=stack)
 
     def pack(self, stack: Tensor) -> Tensor:
-        """It reads the upper triangles alone."""
+        """Take (n x F x n) to (F x entries), reading the upper triangles alone."""
         entries = stack.transpose(0, 1).flatten(1).index_select(1, self._places.to(stack.device))
         return entries.mul_(self._to_vector.to(stack.device))
 
@@ -56,7 +56,7 @@ def _strips(matrix: Tensor, blocks: Sequence[Tensor], side: int, dim: int) -> Se
 
 
 def _products(stack: Tensor, blocks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """``B' X``, and the upper blocks of ``B' X B``."""
+    """Return ``B' X``, and the upper blocks of ``B' X B``."""
     size, count = sum(block.shape[1] for block in blocks), stack.shape[1]
     half, whole = stack.new_empty(size, count, len(stack)), stack.new_empty(size, count, size)
     rows = _strips(stack.flatten(1), blocks, 0, 0), _strips(half.flatten(1), blocks, 1, 0)
@@ -71,7 +71,7 @@ def _products(stack: Tensor, blocks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 class _Sandwich(torch.autograd.Function):
-    """With its gradient written out, which uses symmetry. ``benchmarks/speed.md`` has the gain."""
+    """``sandwich``, with a gradient that uses symmetry. ``benchmarks/speed.md`` has the gain."""
 
     @staticmethod
     def forward(
@@ -94,7 +94,7 @@ class _Sandwich(torch.autograd.Function):
 
 
 def sandwich(vectors: Tensor, source: Packing, target: Packing, blocks: Sequence[Tensor]) -> Tensor:
-    """``B' X B`` for each row X, where B is block diagonal and has these blocks."""
+    """Return ``B' X B`` for each row X, where B is block diagonal and has these blocks."""
     result: Tensor = _Sandwich.apply(vectors, source, target, *blocks)  # type: ignore[no-untyped-call]
     return result
 
@@ -120,10 +120,12 @@ class Layout:
 
     @cached_property
     def members(self) -> list[NDArray[np.intp]]:
+        """The regions of each module."""
         return [np.flatnonzero(np.equal(self.modules, module)) for module in range(len(self.ranks))]
 
     @cached_property
     def pairs(self) -> list[tuple[int, int]]:
+        """The pairs of modules (m <= n) whose blocks are modelled."""
         every = combinations_with_replacement(range(len(self.ranks)), 2)
         return [(m, n) for m, n in every if self.between_modules or m == n]
 
@@ -144,11 +146,11 @@ class Layout:
     @cached_property
     def edges_by_pair(self) -> tuple[NDArray[np.intp], list[int]]:
         """The edges that are modelled, pair by pair, and how many each pair has."""
-        own = [np.unique(edges) for edges in self.block_edges]
-        return np.concatenate(own), [*map(len, own)]
+        by_pair = [np.unique(edges) for edges in self.block_edges]
+        return np.concatenate(by_pair), [*map(len, by_pair)]
 
     def _packing_of(self, chosen: NDArray[np.intp] | slice) -> Packing:
-        """Of these edges, in N x N matrices whose regions are sorted by module."""
+        """Pack these edges in N x N matrices whose regions are sorted by module."""
         position, edges = np.argsort(np.concatenate(self.members)), edges_of(len(self.modules))
         return Packing(position[edges.rows[chosen]], position[edges.columns[chosen]], len(position))
 
@@ -175,9 +177,9 @@ class Layout:
     @cached_property
     def core_axes(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """For each of the D entries, its two spatial components, numbered across modules."""
-        own = np.split(np.arange(sum(self.ranks)), np.cumsum(self.ranks)[:-1])
-        rows = [np.repeat(own[m], self.ranks[n]) for m, n in self.pairs]
-        columns = [np.tile(own[n], self.ranks[m]) for m, n in self.pairs]
+        axes = np.split(np.arange(sum(self.ranks)), np.cumsum(self.ranks)[:-1])
+        rows = [np.repeat(axes[m], self.ranks[n]) for m, n in self.pairs]
+        columns = [np.tile(axes[n], self.ranks[m]) for m, n in self.pairs]
         return np.concatenate(rows), np.concatenate(columns)
 
 

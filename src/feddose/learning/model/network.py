@@ -1,4 +1,8 @@
-"""FedDOSE's network: the Tucker block, the subspaces and the prototypes, with their losses."""
+"""FedDOSE's network, with its losses.
+
+Gates split the Tucker block's cores into a disease, a phenotype and a scanner part, each with its
+head. The disease part also gives the coupling maps, whose class means are the prototypes.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +13,92 @@ import torch
 from torch import Tensor, nn
 
 from feddose.learning.model.layout import Layout
-from feddose.learning.model.subspaces import DISEASE, PHENOTYPE, NuisanceHeads, Subspaces
 from feddose.learning.model.tucker import GatheredEdges, TuckerBlock
 from feddose.study.spec.settings import ModelSettings, TrainingSettings
+
+DISEASE, PHENOTYPE, SCANNER = range(3)
+
+
+def reverse_gradient(values: Tensor) -> Tensor:
+    """Return the values, with their gradient's sign flipped (Ganin and Lempitsky, 2015)."""
+    return 2 * values.detach() - values
+
+
+def masked_mse(predicted: Tensor, target: Tensor) -> Tensor:
+    """Return the mean squared error over the targets that are not NaN."""
+    known = ~target.isnan()
+    return ((predicted - target.nan_to_num()) * known).square().sum() / known.sum().clamp(min=1)
+
+
+class Subspaces(nn.Module):
+    """Softmax gates share each block of the cores among the parts: ``z_part = gate * G``.
+
+    Each part has a linear filter, summed within blocks. The disease logit is the total of the
+    disease part's sums; the other heads are linear in theirs.
+    """
+
+    core_scale: Tensor
+
+    def __init__(self, layout: Layout, parts: int) -> None:
+        super().__init__()
+        self.layout = layout
+        self.gate_logits = nn.Parameter(torch.zeros(parts, layout.components, len(layout.pairs)))
+        self.filters = nn.Parameter(torch.zeros(parts, layout.components, sum(layout.core_sizes)))
+        self.register_buffer("core_scale", torch.ones(()))
+
+    def gates(self) -> Tensor:
+        """Return the gates (parts x components x pairs), which sum to one over the parts."""
+        return self.gate_logits.softmax(dim=0)
+
+    def gains(self) -> Tensor:
+        """Return the gates, scaled so that with even gates a part has unit mean norm."""
+        return self.gates() * len(self.gate_logits) * self.core_scale
+
+    def by_entry(self, by_pair: Tensor) -> Tensor:
+        """Spread (components x pairs) over the blocks' entries: (components x D)."""
+        sizes = torch.as_tensor(self.layout.core_sizes, device=self.filters.device)
+        return by_pair.repeat_interleave(sizes, dim=1, output_size=self.filters.shape[2])
+
+    def entry_gains(self, part: int) -> Tensor:
+        """Return what multiplies the flat cores (components x D) to give a part."""
+        return self.by_entry(self.gains()[part])
+
+    def forward(self, tucker: TuckerBlock, scans: GatheredEdges) -> Tensor:
+        """Return each part's response in each block: (parts x B x components * pairs)."""
+        return (tucker.respond(scans, self.filters) * self.gains()[:, None]).flatten(2)
+
+
+class Affine(nn.Module):
+    """A linear layer that starts at zero, and so draws on no global random state."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return nn.functional.linear(values, self.weight, self.bias)
+
+
+class NuisanceHeads(nn.Module):
+    """The phenotype and scanner heads, and the two adversaries. All are shared between sites."""
+
+    def __init__(self, responses: int, phenotypes: int, scanner_facts: int) -> None:
+        super().__init__()
+        self.phenotype = Affine(responses, phenotypes)
+        self.scanner = Affine(responses, scanner_facts)
+        self.disease_adversary = Affine(responses, scanner_facts)
+        self.phenotype_adversary = Affine(responses, scanner_facts)
+
+    def forward(self, responses: Tensor, phenotype: Tensor, scanner: Tensor) -> dict[str, Tensor]:
+        # Maximising a squared error has no bound, so the adversaries read through a tanh.
+        exposed = reverse_gradient(responses[:SCANNER]).tanh()
+        return {
+            "phenotype": masked_mse(self.phenotype(responses[PHENOTYPE]), phenotype),
+            "scanner": masked_mse(self.scanner(responses[SCANNER]), scanner),
+            "adversary": masked_mse(self.disease_adversary(exposed[DISEASE]), scanner)
+            + masked_mse(self.phenotype_adversary(exposed[PHENOTYPE]), scanner),
+        }
 
 
 class CouplingMaps(nn.Module):
@@ -30,7 +117,7 @@ class CouplingMaps(nn.Module):
         self.preference = nn.Parameter(torch.zeros(len(layout.ranks)))
 
     def attention(self, fibres: Sequence[Tensor]) -> Tensor:
-        """(B x M): a softmax over the modules with the highest logits, and zero elsewhere."""
+        """Return (B x M): a softmax over the modules with the highest logits, and else zero."""
         strengths = torch.stack([fibre.square().mean(dim=1) for fibre in fibres], dim=1)
         strengths = (strengths + 1e-12).sqrt()
         strengths = strengths / strengths.mean(dim=(1, 2), keepdim=True)
@@ -39,7 +126,7 @@ class CouplingMaps(nn.Module):
         return torch.zeros_like(logits).scatter(1, top.indices, top.values.softmax(dim=1))
 
     def forward(self, fibres: Sequence[Tensor], factors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Each person's map (B x N x Q) and attention (B x M)."""
+        """Return each person's map (B x N x Q) and attention (B x M)."""
         fibres = [fibre[:, :, -self.columns :] for fibre in fibres]
         attention = self.attention(fibres)
         maps = [
@@ -51,12 +138,12 @@ class CouplingMaps(nn.Module):
 
 
 def class_sums(values: Tensor, labels: Tensor) -> Tensor:
-    """Sums of ``values`` (B x ...) over the controls and over the cases: (2 x ...)."""
+    """Sum ``values`` (B x ...) over the controls and over the cases: (2 x ...)."""
     return torch.einsum("cb,b...->c...", torch.stack([1 - labels, labels]), values)
 
 
 def prototype_loss(maps: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """One minus the cosine to the global prototypes, over the classes that both sides have."""
+    """Return one minus the cosine to the global prototypes, over the classes that both have."""
     local, targets = class_sums(maps, labels).flatten(1), targets.flatten(1)
     shared = local.any(dim=1) & targets.any(dim=1)
     distance = 1 - nn.functional.cosine_similarity(local, targets, dim=1)
@@ -121,7 +208,7 @@ class FedDOSENetwork(nn.Module):
         return Pass(self, scans, responses, responses[DISEASE].sum(dim=1) + self.bias)
 
     def couple(self, scans: GatheredEdges) -> tuple[Tensor, Tensor]:
-        """The disease part's coupling maps, and the attention."""
+        """Return the disease part's coupling maps, and the attention."""
         gains = self.subspaces.gains()[DISEASE].T[self.layout.within_pairs]
         fibres = self.tucker.diagonal_fibres(scans)
         gated = [fibre * gain for fibre, gain in zip(fibres, gains, strict=True)]
@@ -129,7 +216,7 @@ class FedDOSENetwork(nn.Module):
         return maps, attention
 
     def losses(self, seen: Pass, batch: Batch, prototypes: Tensor | None) -> dict[str, Tensor]:
-        """Every term, unweighted. ``prototypes`` (2 x N x Q) are the global ones, if any yet."""
+        """Return every term, unweighted. ``prototypes`` (2 x N x Q) are the global ones, if any."""
         # The channels have unit mean norm, so the error is near a cross-entropy in size. One scan
         # of the shuffled batch has thousands of entries, which is enough to estimate it.
         error = self.tucker.reconstruction_error(seen.scans._replace(edges=seen.scans.edges[:1]))
@@ -146,7 +233,7 @@ class FedDOSENetwork(nn.Module):
 
     @torch.no_grad()
     def phenotype_saliency(self, seen: Pass) -> Tensor:
-        """Per person, ``|gradient x input|`` of the phenotype head over its input's norm."""
+        """Return each person's ``|gradient x input|`` of the phenotype head, over its norm."""
         if self.nuisance is None:
             return torch.zeros_like(seen.logits)
         gated = self.tucker(seen.scans) * self.subspaces.entry_gains(PHENOTYPE)
@@ -158,13 +245,13 @@ class FedDOSENetwork(nn.Module):
 
     @torch.no_grad()
     def edge_filter(self) -> Tensor:
-        """The disease logit is linear in the channels. This is its filter: (1 + P x E)."""
+        """Return the filter (1 + P x E) by which the disease logit is linear in the channels."""
         on_cores = self.subspaces.filters[DISEASE] * self.subspaces.entry_gains(DISEASE)
         return self.tucker.mixing().T @ self.tucker.lift(on_cores)
 
 
 def loss_weights(training: TrainingSettings) -> dict[str, float]:
-    """The weights of ``L_total``."""
+    """Return the weight of each term in ``L_total``."""
     return {
         "disease": 1.0,
         "reconstruction": training.reconstruction_weight,

@@ -30,7 +30,7 @@ class TuckerBlock(nn.Module):
         self.temporal = nn.Parameter(torch.eye(layout.cosines, layout.temporal_rank))
 
     def temporal_factor(self) -> Tensor:
-        """A (P x Q), kept orthonormal by a QR step that leaves an orthonormal matrix as it is."""
+        """Return A (P x Q), by a QR step that leaves an orthonormal matrix as it is."""
         if not self.layout.temporal_rank:
             return self.temporal
         orthonormal, triangle = torch.linalg.qr(self.temporal)
@@ -38,13 +38,13 @@ class TuckerBlock(nn.Module):
         return factor
 
     def mixing(self) -> Tensor:
-        """The components as mixtures of the channels: (components x 1 + P)."""
+        """Return the components as mixtures of the channels: (components x 1 + P)."""
         whole = torch.ones(int(self.layout.whole_scan), 1, device=self.temporal.device)
         mixing: Tensor = torch.block_diag(whole, self.temporal_factor().T)  # type: ignore[no-untyped-call]
         return mixing
 
     def gather(self, channels: Tensor) -> GatheredEdges:
-        """What the block reads of centred channels (B x 1 + P x E)."""
+        """Pick what the block reads of centred channels (B x 1 + P x E)."""
         read = slice(int(not self.layout.whole_scan), 1 + self.layout.cosines)
         order = torch.as_tensor(self.layout.edges_by_pair[0], device=channels.device)
         edges = channels.flatten(0, 1).index_select(1, order).view(*channels.shape[:2], -1)
@@ -54,7 +54,7 @@ class TuckerBlock(nn.Module):
         return edges.flatten(0, -2).split_with_sizes(self.layout.edges_by_pair[1], 1)
 
     def forward(self, scans: GatheredEdges) -> Tensor:
-        """The cores (B x components x D).
+        """Return the cores (B x components x D).
 
         A between-module core counts for its transpose too, and so is sqrt(2) times ``U_m' X U_n``.
         """
@@ -65,13 +65,13 @@ class TuckerBlock(nn.Module):
         return cores.view(len(scans.edges), len(scans.mixing), -1)
 
     def diagonal_fibres(self, scans: GatheredEdges) -> Sequence[Tensor]:
-        """For each module, ``S[r, q] = G_m[r, r, q]`` as (B x R_m x components)."""
+        """Return ``S[r, q] = G_m[r, r, q]`` for each module, as (B x R_m x components)."""
         blocks, sums = self._by_pair(scans.edges), []
         for pair, factor in zip(self.layout.within_pairs, self.spatial, strict=True):
-            own = edges_of(len(factor))
+            edges = edges_of(len(factor))
             rows, columns, weights = (
                 torch.as_tensor(each, device=factor.device)
-                for each in (own.rows, own.columns, own.weights)
+                for each in (edges.rows, edges.columns, edges.weights)
             )
             squares = factor.index_select(0, rows) * factor.index_select(0, columns)
             sums.append((blocks[pair] * weights) @ squares)
@@ -79,7 +79,7 @@ class TuckerBlock(nn.Module):
         return fibres.split_with_sizes(self.layout.ranks, 1)
 
     def respond(self, scans: GatheredEdges, filters: Tensor) -> Tensor:
-        """Filters (parts x components x D) times the cores: (parts x B x components x pairs).
+        """Apply filters (parts x components x D) to the cores: (parts x B x components x pairs).
 
         ``<W, U' X U>`` is taken as ``<U W U', X>``, since there are far fewer filters than scans.
         """
@@ -90,10 +90,10 @@ class TuckerBlock(nn.Module):
         return (by_channel * scans.mixing[:, None]).sum(dim=4).permute(1, 3, 2, 0)
 
     def reconstruction_error(self, scans: GatheredEdges) -> Tensor:
-        """``|X - X_hat|^2`` averaged over the batch, but for what lies outside the cosines.
+        """Return the batch's mean ``|X - X_hat|^2``, but for what lies outside the cosines.
 
-        The mixing has orthonormal rows, so with its mixtures Y and ``P = U U'`` that is
-        ``|X|^2 - |Y|^2 + |Y - P Y P|^2``, or ``|X|^2 + <P Y P, P Y P - 2 Y>``.
+        The mixing has orthonormal rows, so with its mixtures Y and ``P = U U'`` that is ``|X|^2 -
+        |Y|^2 + |Y - P Y P|^2``, or ``|X|^2 + <P Y P, P Y P - 2 Y>``.
         """
         mixed, packing = (scans.mixing @ scans.edges).flatten(0, 1), self.layout.pair_packing
         projections = [factor @ factor.T for factor in self.spatial]
@@ -102,13 +102,15 @@ class TuckerBlock(nn.Module):
         return (energy + rebuilt @ rebuilt.sub(mixed.flatten(), alpha=2)) / len(scans.edges)
 
     def orthonormality_error(self) -> Tensor:
-        """The sum over modules of ``|U_m'U_m - I|^2``."""
+        """Return the sum over modules of ``|U_m'U_m - I|^2``."""
         basis = torch.block_diag(*self.spatial)  # type: ignore[no-untyped-call]
         identity = torch.eye(basis.shape[1], device=basis.device)
         return torch.addmm(identity, basis.T, basis, beta=-1).square().sum()
 
     def _lift(self, filters: Tensor, target: Packing) -> Tensor:
-        return sandwich(filters, self.layout.core_packing, target, [own.T for own in self.spatial])
+        return sandwich(
+            filters, self.layout.core_packing, target, [factor.T for factor in self.spatial]
+        )
 
     def lift(self, filters: Tensor) -> Tensor:
         """Carry filters on the cores (F x D) back to edges (F x E): the adjoint of ``lower``."""

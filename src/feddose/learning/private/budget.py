@@ -1,6 +1,7 @@
 """From a user's epsilon and delta to a guarantee, and from that to a private fit's settings.
 
-It was chosen on ABIDE-I, which is public, and checked on ADHD-200 and on synthetic studies.
+The constants were chosen on ABIDE-I, which is public, and checked on ADHD-200 and on synthetic
+studies.
 """
 
 import math
@@ -11,15 +12,27 @@ from numbers import Real
 import numpy as np
 
 from feddose.cohort.holding import Cohort
+from feddose.cohort.outcome import BINARY, Outcome
 from feddose.cohort.setup import DEFAULT_DELTA, Guarantee, guarantee_is_weak
 from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.message import Array
-from feddose.core.options import Overrides
-from feddose.core.wording import Caution, counted, some
+from feddose.core.wording import Caution, counted, quote, some
 from feddose.federation.noise import rho_of
+from feddose.study.cells import column_key
 from feddose.study.spec.settings import Settings
 
+PRIVATE = "feddose-private"
+_DEFAULT = "feddose"
+NO_CHOICE = """\
+Choose whether the model is private or exact. Nothing was done.
+  --epsilon 3  Private. Noise hides each person, so it can be published. It loses some accuracy.
+  --exact      Exact. It can tell who trained it, and their diagnoses: keep it like the scans.
+In Python, or under [privacy] in the study file, the names are epsilon and exact."""
+#: With fewer sites there is no secure aggregation, so each adds all the noise.
+_LEAST_SHARING = 3
+
+#: The steps of Nesterov's gradient descent, and its momentum.
 STEPS = 24
 MOMENTUM = 0.8
 #: How much each step's gradient counts in the final weights, once momentum has carried it on.
@@ -32,6 +45,9 @@ CENTRE_SHARE = 0.05
 STEP_SHARES: tuple[float, ...] = tuple(
     ((1 - MEAN_SHARE - CENTRE_SHARE) * _INFLUENCE / _INFLUENCE.sum()).tolist()
 )
+
+#: What a private evaluation's tally costs, as a share of one fit's rho.
+TALLY_SHARE = 0.5
 
 #: A fit that adjusts for motion divides the steps' shares between two heads and two small sums.
 MOTION_PART, _SMALL_PART = 0.3, 0.02
@@ -48,23 +64,24 @@ _MOST_REACH = 1400.0
 
 
 def strength(people: float, rho: float, sites: int, shares: int) -> float:
-    """q: the people, over the deviation of the noise if all of ``rho`` went on one sum."""
+    """Return the people over the noise's deviation, if all of ``rho`` went on one sum."""
     return people * math.sqrt(2 * rho * shares / sites)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    #: Of the spatial factor.
+    """The sizes of a private fit, which follow from its ``strength`` alone."""
+
+    #: The rank of the spatial factor.
     rank: int
     #: How many components are measured a second time, before the best ``rank`` are kept.
     candidates: int
     step_size: float
 
     @classmethod
-    def of(cls, strength: float, regions: int, of_a_number: bool = False) -> "Recipe":
+    def of(cls, strength: float, regions: int, outcome: Outcome = BINARY) -> "Recipe":
         rank = min(round(5 + strength / 22), MOST_RANK, regions)
-        # A number's errors are clipped harder, so its steps bring less noise and can be longer.
-        reach = min(strength * (1 + of_a_number), _MOST_REACH)
+        reach = min(strength * outcome.private_reach, _MOST_REACH)
         return cls(rank, min(max(rank, _LEAST_CANDIDATES), regions), reach / _INFLUENCE.sum())
 
     @property
@@ -74,42 +91,22 @@ class Recipe:
         return taper
 
 
-PRIVATE = "feddose-private"
-_DEFAULT = "feddose"
-NO_CHOICE = """\
-Choose whether the model is private or exact. Nothing was done.
-  --epsilon 3  Private. Noise hides each person, so it can be published. It loses some accuracy.
-  --exact      Exact. It can tell who trained it, and their diagnoses: keep it like the scans.
-In Python, or under [privacy] in the study file, the names are epsilon and exact."""
-#: With fewer sites nothing is sealed, so each adds all the noise.
-_LEAST_SHARING = 3
-
-
 def check_budget(epsilon: float | None, delta: float | None) -> None:
     for name, value, end in (("epsilon", epsilon, math.inf), ("delta", delta, 1)):
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if value is not None and not (is_number and 0 < value < end):
+        is_real = isinstance(value, Real) and not isinstance(value, bool)
+        if value is not None and not (is_real and 0 < value < end):
             fit = "finite, such as 3" if name == "epsilon" else "under 1, such as 1e-5"
             raise InputError(f"{name} is {value!r}. Give a number that is positive and {fit}.")
-
-
-def budget_overrides(epsilon: float | None, delta: float | None, exact: bool = False) -> Overrides:
-    """A call's arguments as the keys of the study file that they stand for.
-
-    An epsilon overrules the file's ``exact``. Nothing overrules the file's epsilon but another.
-    """
-    check_budget(epsilon, delta)
-    if not isinstance(exact, bool):
-        raise InputError(f"exact is {exact!r}. Give True or False.")
-    given = {"epsilon": epsilon, "delta": delta}
-    found = [f"privacy.{key}={float(own)!r}" for key, own in given.items() if own is not None]
-    return found + [f"privacy.exact={str(exact).lower()}"] * (exact or epsilon is not None)
 
 
 def guarantee_of(
     epsilon: float | None, delta: float | None, sites: Sequence[str], colluding: int | None = None
 ) -> Guarantee | None:
-    """By default one site may collude, as in a consortium that is sealed wherever it can be."""
+    """Return the guarantee, or none without epsilon.
+
+    By default one site may collude, as in a consortium that uses secure aggregation wherever it
+    can.
+    """
     check_budget(epsilon, delta)
     if epsilon is None:
         if delta is not None:
@@ -125,6 +122,7 @@ def guarantee_of(
 
 
 def fit_rho(guarantee: Guarantee) -> float:
+    """Return what one fit may spend, in zero-concentrated differential privacy."""
     return rho_of(guarantee.epsilon, guarantee.delta)
 
 
@@ -134,7 +132,7 @@ def fit_strength(guarantee: Guarantee, people: float, split: Split) -> float:
 
 
 def private_forms(methods: Sequence[str], *, private: bool) -> tuple[str, ...]:
-    """The methods to run, with or without a guarantee."""
+    """Return the methods to run, with or without a guarantee."""
     if not private:
         if PRIVATE in methods:
             raise InputError(f"{PRIVATE} needs a budget. Give epsilon, as in --epsilon 3.")
@@ -147,58 +145,88 @@ def private_forms(methods: Sequence[str], *, private: bool) -> tuple[str, ...]:
     return (PRIVATE,)
 
 
+def require_private_forms(settings: Settings, *, evaluating: bool) -> None:
+    """Refuse the settings that a private fit, or a private evaluation, cannot keep."""
+    reporting, outcome = settings.reporting, settings.outcome
+    if outcome.column and outcome.range is None:
+        raise InputError(
+            f"With epsilon, the outcome {quote(outcome.column)} needs public bounds. Write range = "
+            "[LOW, HIGH] under [outcome], or give the setting outcome.range another way, such as "
+            "--set 'outcome.range=[LOW, HIGH]'. Take them from the scale or the study's criteria, "
+            "and not from the data."
+        )
+    for column in settings.analysis.adjust_for:
+        if column_key(column) != column_key("mean_fd"):
+            raise InputError(
+                f"--adjust-for has no private form for {quote(column)}, but only for head motion, "
+                "under the name mean_fd. Leave out either it or epsilon, in the command and in the "
+                "study file."
+            )
+    asked = {
+        "--subgroup": evaluating and reporting.subgroups,
+        "--permutations": evaluating and reporting.permutations,
+        "--learning-curve": evaluating and reporting.learning_curve,
+    }
+    for option in filter(asked.get, asked):
+        raise InputError(
+            f"{option} has no private form. Leave out either it or epsilon, in the command and "
+            "in the study file."
+        )
+
+
 def under_guarantee(
     cohort: Cohort, epsilon: float | None, delta: float | None, sites: Sequence[str] | None = None
 ) -> Cohort:
-    """The cohort of a simulation, among ``sites`` or else those that have usable people."""
+    """Give a simulation's cohort a guarantee, among ``sites`` or else those with usable people."""
     guarantee = guarantee_of(epsilon, delta, sites or list(cohort.people.by_site()))
     return replace(cohort, agreement=cohort.agreement.model_copy(update={"guarantee": guarantee}))
 
 
 def cohort_warnings(cohort: Cohort, training_share: float = 1) -> list[str]:
+    """Return a simulation's ``budget_warnings``, and one of values outside the outcome's range."""
     if cohort.agreement.guarantee is None:
         return []
     people = training_share * sum(site.head_count for site in cohort.sites())
-    found = budget_warnings(cohort.agreement.guarantee, cohort.agreement.settings, people)
+    warnings = budget_warnings(cohort.agreement.guarantee, cohort.agreement.settings, people)
     outcome, values = cohort.agreement.settings.outcome, cohort.people.truth
-    if (
-        outcome.column
-        and outcome.range
-        and (outside := (values != values.clip(*outcome.range)).sum())
-    ):
+    outside = (values != values.clip(*outcome.range)).sum() if outcome.range else 0
+    if outcome.column and outside:
         clipped = (
             "{} lies outside outcome.range for {}, and is clipped to it in training. Check that "
             "the range is in the column's unit."
         )
         whom = counted(outside, "person", "people"), "some people"
-        found.append(Caution(*(clipped.format(outcome.column, each) for each in whom)))
-    return found
+        warnings.append(Caution(*(clipped.format(outcome.column, each) for each in whom)))
+    return warnings
 
 
 def least_people(guarantee: Guarantee) -> int:
-    """Under about this many training people, a fit is mostly noise."""
+    """Return about how many must train for a fit to be more than noise."""
     return math.ceil(LEAST_STRENGTH / fit_strength(guarantee, 1, Split(seed=0)))
 
 
 def budget_warnings(
     guarantee: Guarantee, settings: Settings, people: float | None, in_all: float = 0
 ) -> list[str]:
-    """``people`` is the public head count of a fit, if it is known. ``in_all`` is the epsilon of
-    the whole plan or evaluation that the fit is part of."""
-    found, epsilon, delta = [], guarantee.epsilon, guarantee.delta
+    """Warn of a guarantee that means little, and of one that leaves little to learn.
+
+    ``people`` is the public head count of a fit, if it is known. ``in_all`` is the epsilon of the
+    whole plan or evaluation that the fit is part of.
+    """
+    warnings, epsilon, delta = [], guarantee.epsilon, guarantee.delta
     if guarantee_is_weak(total := max(epsilon, in_all)):
-        found.append(
+        warnings.append(
             f"In all, epsilon {total:.3g} is too large to mean much: someone who knows everybody "
             "else can tell that a person took part, and largely recover their diagnosis and "
             "network measures. 1 to 8 is usual."
         )
     if delta * (people or 1000) >= 1:
-        found.append(
+        warnings.append(
             f"delta {delta:g} is too large to mean much: it would allow publishing that share of "
             f"the people whole. Keep it well under one over their number, such as {DEFAULT_DELTA}."
         )
     if people is not None and people < least_people(guarantee):
-        found.append(
+        warnings.append(
             f"epsilon {epsilon:g} is too small for about {people:,.0f} people to learn much: the "
             f"model will be mostly noise. It needs some {least_people(guarantee):,} people. Raise "
             "epsilon, or add people."
@@ -210,5 +238,7 @@ def budget_warnings(
         if value != getattr(getattr(Settings(), table), key) and key != "modules"
     ]
     if ignored:
-        found.append(f"Private training sets its own ranks and steps, and ignores {some(ignored)}.")
-    return found
+        warnings.append(
+            f"Private training sets its own ranks and steps, and ignores {some(ignored)}."
+        )
+    return warnings

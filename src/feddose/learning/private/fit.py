@@ -8,7 +8,7 @@ import numpy as np
 
 from feddose.cohort.networks import find_modules
 from feddose.cohort.outcome import CONTINUOUS, Scale
-from feddose.cohort.setup import COVARIATES, Agreement, Setup
+from feddose.cohort.setup import COVARIATES, Setup
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array
 from feddose.federation.coordinator import Coordinator
@@ -40,7 +40,6 @@ from feddose.learning.private.requests import (
     PrivateRequest,
     View,
     bounds_in,
-    error_bound,
     guarantee_in,
     lift,
     project,
@@ -51,28 +50,32 @@ from feddose.study.records import Atlas
 
 #: However loud the noise, this much of what was measured is kept, so that a factor is defined.
 _LEAST_SIGNAL = 0.01
+#: The spread of people's norms is not paid for. One so wide makes ``predict`` remark on nobody's.
+_UNMEASURED_SPREAD = 1e6
+#: A total under this many deviations of its noise is not divided by.
+_SURE = 2
 
 
 def _likenesses(atlas: Atlas) -> list[Array]:
-    """Public reasons for two regions to be connected: one network, near, or mirror images."""
+    """List the public reasons for two regions to be connected: one network, near, or mirrored."""
     networks = np.array([region.network or "" for region in atlas.regions])
     together = (networks[:, None] == networks) & (networks != "")
-    found = [np.ones(together.shape), together]
+    likenesses = [np.ones(together.shape), together]
     placed = np.array([region.position is not None for region in atlas.regions])
     if placed.sum() > 2:
         from scipy.spatial.distance import cdist
 
         positions = np.array([region.position or (0, 0, 0) for region in atlas.regions])
-        apart = np.stack([cdist(positions, positions * [side, 1, 1]) for side in (1, -1)])
-        apart[:, ~placed] = apart[:, :, ~placed] = np.inf
-        spacing = np.median(np.sort(apart[0, placed], axis=1)[:, 1]) or 1.0
-        near, wide = (np.exp(-((apart / spacing / width) ** 2) / 2) for width in (1, 2))
-        found += [*near, *wide, wide.max(axis=0) * together]
-    return found
+        distances = np.stack([cdist(positions, positions * [side, 1, 1]) for side in (1, -1)])
+        distances[:, ~placed] = distances[:, :, ~placed] = np.inf
+        spacing = np.median(np.sort(distances[0, placed], axis=1)[:, 1]) or 1.0
+        near, wide = (np.exp(-((distances / spacing / width) ** 2) / 2) for width in (1, 2))
+        likenesses += [*near, *wide, wide.max(axis=0) * together]
+    return likenesses
 
 
 def split_mean(mean: Array, noise: float, atlas: Atlas) -> tuple[Array, Array, float]:
-    """The edges that the atlas explains, the rest, and the share of the rest that is not noise.
+    """Return the edges that the atlas explains, the rest, and the rest's share of signal.
 
     ``noise`` is the deviation of each edge. The diagonal is left at zero.
     """
@@ -86,7 +89,7 @@ def split_mean(mean: Array, noise: float, atlas: Atlas) -> tuple[Array, Array, f
 
 
 def shrink_core(core: Array, noise: float, rank: int) -> Array:
-    """A Wiener filter on blocks that double in size, as the leading entries hold the most."""
+    """Apply a Wiener filter on blocks that double in size, as the leading entries hold most."""
     edges = edges_of(rank)
     rows, columns = (np.log2(1 + each / 4).astype(int) for each in (edges.rows, edges.columns))
     blocks = np.unique(rows * rank + columns, return_inverse=True)[1]
@@ -100,14 +103,8 @@ def leading_eigenvectors(matrix: Array, count: int) -> Array:
     return vectors
 
 
-#: The spread of people's norms is not paid for. One so wide makes ``predict`` remark on nobody's.
-_UNMEASURED_SPREAD = 1e6
-#: A total under this many deviations of its noise is not divided by.
-_SURE = 2
-
-
 def release(coordinator: Coordinator, request: PrivateRequest) -> tuple[Array, float]:
-    """A noisy sum of rows, and the deviation of its noise."""
+    """Ask for a noisy sum of rows, and return it with the deviation of its noise."""
     addressed = request.model_copy(update={"at": coordinator.address})
     return coordinator.sum(request).total / UNIT, addressed.deviation(coordinator.agreement)
 
@@ -122,7 +119,7 @@ class NoisyStart:
 
     view: View
     recipe: Recipe
-    #: Of a typical core.
+    #: The length of a typical core.
     length: float
     people: float
     case_share: float
@@ -130,7 +127,7 @@ class NoisyStart:
 
 
 def find_features(coordinator: Coordinator, head_count: float) -> NoisyStart:
-    """The spatial factor is the leading eigenvectors of the mean scan, measured twice.
+    """Find the spatial factor: the leading eigenvectors of the mean scan, measured twice.
 
     The guesses at lengths only centre the ranges in which lengths are measured.
     """
@@ -139,7 +136,7 @@ def find_features(coordinator: Coordinator, head_count: float) -> NoisyStart:
     whole = _mean(coordinator, AskMean(length=guess), head_count)
     split = coordinator.address.split
     strength = fit_strength(guarantee_in(agreement), whole.people, split)
-    recipe = Recipe.of(strength, regions, agreement.outcome.is_number)
+    recipe = Recipe.of(strength, regions, agreement.outcome)
 
     explained, rest, signal = split_mean(whole.values, whole.noise, agreement.atlas)
     # The best guess at each edge shrinks the rest more than suits the few leading components.
@@ -176,7 +173,7 @@ def _nesterov(
     rate: float,
     asking: Callable[[int, Array], PrivateRequest],
 ) -> Array:
-    """From zero. The fixed number of steps takes the place of a penalty."""
+    """Descend from zero. The fixed number of steps takes the place of a penalty."""
     weights = velocity = np.zeros(len(features.view.centre) + 1)
     for step in range(STEPS):
         request = asking(step, (weights + MOMENTUM * velocity).astype(np.float32))
@@ -188,11 +185,13 @@ def _nesterov(
 def descend(
     coordinator: Coordinator, features: NoisyStart, kind: type[AskDescent] = AskDescent
 ) -> Array:
+    """Fit the outcome's head, and return its weights with the intercept last."""
+
     def asking(step: int, weights: Array) -> AskDescent:
         view = None if step else features.view
         return kind(step=step, weights=weights, view=view, scale=features.scale)
 
-    rate = features.recipe.step_size * error_bound(coordinator.agreement.outcome)
+    rate = features.recipe.step_size * coordinator.agreement.outcome.error_bound
     return _nesterov(coordinator, features, rate, asking)
 
 
@@ -206,19 +205,17 @@ def _motion_trend(coordinator: Coordinator, features: NoisyStart) -> Trend:
 
 
 def descend_without_motion(coordinator: Coordinator, features: NoisyStart) -> Array:
-    """The outcome's head, less as much of a head of motion as leaves it unrelated to motion."""
+    """Fit the outcome's head, less as much of a head of motion as leaves it unrelated to motion."""
     agreement = coordinator.agreement
     strength = fit_strength(guarantee_in(agreement), features.people, coordinator.address.split)
-    own, of_motion = (
-        Recipe.of(strength * math.sqrt(part), agreement.regions, is_number)
-        for part, is_number in ((OUTCOME_PART, agreement.outcome.is_number), (MOTION_PART, True))
-    )
-    weights = descend(coordinator, replace(features, recipe=own), AskAdjustedDescent)
+    of_outcome = Recipe.of(strength * math.sqrt(OUTCOME_PART), agreement.regions, agreement.outcome)
+    of_motion = Recipe.of(strength * math.sqrt(MOTION_PART), agreement.regions, CONTINUOUS)
+    weights = descend(coordinator, replace(features, recipe=of_outcome), AskAdjustedDescent)
     trend = _motion_trend(coordinator, features)
     moved = _nesterov(
         coordinator,
         features,
-        of_motion.step_size * error_bound(CONTINUOUS),
+        of_motion.step_size * CONTINUOUS.error_bound,
         lambda step, ahead: AskMotionDescent(step=step, weights=ahead, trend=trend),
     )
     units = np.full(len(weights), math.sqrt(1 - INTERCEPT**2) / features.length)
@@ -231,8 +228,9 @@ def descend_without_motion(coordinator: Coordinator, features: NoisyStart) -> Ar
     return adjusted
 
 
-def _frame(coordinator: Coordinator, features: NoisyStart, head_count: float) -> Setup:
-    agreement: Agreement = coordinator.agreement
+def _setup(coordinator: Coordinator, features: NoisyStart, head_count: float) -> Setup:
+    """Build a set-up from noisy numbers alone. What was not paid for is neutral."""
+    agreement = coordinator.agreement
     split, channels = coordinator.address.split, agreement.feature_shape[0]
     mean = np.zeros(agreement.feature_shape, dtype=np.float32)
     mean[0] = features.view.mean
@@ -255,8 +253,11 @@ def _frame(coordinator: Coordinator, features: NoisyStart, head_count: float) ->
 
 
 def fit_privately(coordinator: Coordinator) -> Model:
-    """Training scales each core to unit length. The model divides all by a typical length, and so
-    stays linear in the edges."""
+    """Fit a model under the agreement's guarantee.
+
+    Training scales each core to unit length. The model divides all by a typical length, and so
+    stays linear in the edges.
+    """
     folds = coordinator.address.split.folds
     head_count = max(coordinator.sum(AskHeadCount()).people * (1 - 1 / folds if folds else 1), 1)
     features = find_features(coordinator, head_count)
@@ -265,7 +266,7 @@ def fit_privately(coordinator: Coordinator) -> Model:
     core = weights[:-1] * math.sqrt(1 - INTERCEPT**2)
     return Model(
         method=PRIVATE,
-        setup=_frame(coordinator, features, head_count),
+        setup=_setup(coordinator, features, head_count),
         weights=Weights(
             edge_filter=lift(core, view.factor)[None].astype(np.float32),
             offset=INTERCEPT * weights[-1] - core @ view.centre / features.length,

@@ -15,7 +15,6 @@ from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
-from feddose.learning.private import requests as cores
 from feddose.learning.private.budget import (
     MOTION_PART,
     MOTION_SUM_SHARE,
@@ -23,50 +22,55 @@ from feddose.learning.private.budget import (
     STEP_SHARES,
     STEPS,
 )
-from feddose.learning.private.requests import AskDescent, PrivateRequest, require_floats
+from feddose.learning.private.requests import (
+    AskDescent,
+    PrivateRequest,
+    descent_rows,
+    require_floats,
+)
 
 #: Mean FD in mm, and the deviation of its logarithm, as they usually are.
 _USUAL, _SPREAD = 0.1, 0.7
-#: In those deviations.
+#: Motion is clipped at this many of those deviations.
 _REACH = 2
 #: What the rows of the two small sums are divided by, so that few are shortened.
 _TREND_UNIT, _OVERLAP_UNIT = 3, 4
 
 
 class AskAdjustedDescent(AskDescent):
-    """With less of the budget. The site also keeps what the requests about motion read."""
+    """As ``AskDescent``, on less of the budget. The site also keeps what motion's requests read."""
 
     @property
     def share(self) -> float:
         return OUTCOME_PART * super().share
 
-    def kept(self, site: SiteData, values: Array) -> Arrays:
+    def state(self, site: SiteData, values: Array) -> Arrays:
         motion = np.log(self.training(site).covariate("mean_fd") / _USUAL) / _SPREAD
         linear = np.hstack([values, np.ones((len(values), 1), values.dtype)])
-        return super().kept(site, values) | {
+        return super().state(site, values) | {
             "linear": linear,
             "motion": motion.clip(-_REACH, _REACH),
         }
 
 
 def _recalled(memory: Memory, size: int | None = None) -> Arrays:
-    kept = memory.recall()
-    require("motion" in kept and size in (None, kept["inputs"].shape[1]), "weights")
-    return kept
+    state = memory.recall()
+    require("motion" in state and size in (None, state["inputs"].shape[1]), "weights")
+    return state
 
 
 class Trend(Message):
     """The motion that goes with the outcome, which is no confound within a class."""
 
-    #: Of the targets of ``AskAdjustedDescent``.
+    #: The mean and deviation of the targets of ``AskAdjustedDescent``.
     scale: Scale
     level: float = 0.0
     slope: float = 0.0
 
-    def left(self, kept: Arrays) -> Array:
-        """Zero for somebody whose motion is not known."""
-        left = kept["motion"] - self.level - self.slope * self.scale.standard(kept["labels"])
-        return np.where(np.isfinite(left), left, 0)
+    def residuals(self, state: Arrays) -> Array:
+        """Return each person's motion less the trend, or zero where it is not known."""
+        residuals = state["motion"] - self.level - self.slope * self.scale.standard(state["labels"])
+        return np.where(np.isfinite(residuals), residuals, 0)
 
 
 class AskMotionTrend(PrivateRequest):
@@ -83,8 +87,8 @@ class AskMotionTrend(PrivateRequest):
         return 3
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
-        kept = _recalled(memory)
-        motion, targets = kept["motion"], self.scale.standard(kept["labels"])
+        state = _recalled(memory)
+        motion, targets = state["motion"], self.scale.standard(state["labels"])
         yield np.column_stack([np.ones(len(motion)), motion, motion * targets]) / _TREND_UNIT
 
 
@@ -108,8 +112,8 @@ class AskMotionDescent(PrivateRequest):
         require_floats(self.weights, self.weights.size)
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
-        kept = _recalled(memory, self.weights.size)
-        yield cores.descent_rows(kept["inputs"], self.trend.left(kept), self.weights, CONTINUOUS)
+        state = _recalled(memory, self.weights.size)
+        yield descent_rows(state["inputs"], self.trend.residuals(state), self.weights, CONTINUOUS)
 
 
 class AskMotionOverlap(PrivateRequest):
@@ -132,6 +136,6 @@ class AskMotionOverlap(PrivateRequest):
         require_floats(self.heads, 2, self.heads.size // 2)
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
-        kept = _recalled(memory, self.heads.shape[1])
-        scores = [np.einsum("ij,j->i", kept["linear"], head) for head in self.heads]
-        yield np.column_stack(scores) * self.trend.left(kept)[:, None] / _OVERLAP_UNIT
+        state = _recalled(memory, self.heads.shape[1])
+        scores = [np.einsum("ij,j->i", state["linear"], head) for head in self.heads]
+        yield np.column_stack(scores) * self.trend.residuals(state)[:, None] / _OVERLAP_UNIT

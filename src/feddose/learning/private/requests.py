@@ -38,6 +38,9 @@ from feddose.learning.private.budget import (
 
 #: The constant beside a person's core of unit length, which gives the model its intercept.
 INTERCEPT = 0.15
+#: Past any sum of people and a thousand deviations of the widest noise, so that none is refused.
+_BOUND = 2.0**50
+
 
 # A row of a mean is a direction, then the class and the length, which get these parts of it. For a
 # number, the class is a share between 0 and 1.
@@ -48,41 +51,36 @@ MEASURES = 3
 _LOG_RANGE = 1.5
 
 
-def error_bound(outcome: Outcome) -> float:
-    """A person's error counts up to this: everybody's before a classifier's first step, or what
-    half a standard deviation gives."""
-    return 0.125 if outcome.is_number else 0.5
-
-
 def centred_edges(people: People, mean: Array) -> Iterator[tuple[Array, Array]]:
-    """Whole scans less ``mean``, zero on the diagonal and in empty regions, with their outcomes."""
+    """Yield whole scans less ``mean``, zero on the diagonal and in empty regions, with outcomes."""
     for _, chunk in people.chunks(len(mean)):
         present = np.array([each.features.present_regions for each in chunk.members])
         edges, values = edges_of(present.shape[1]), chunk.read(1)[0][:, 0] - mean
-        kept = present[:, edges.rows] & present[:, edges.columns] & (edges.rows != edges.columns)
-        yield np.where(kept, values, np.float32(0)), chunk.truth
+        counted = present[:, edges.rows] & present[:, edges.columns] & (edges.rows != edges.columns)
+        yield np.where(counted, values, np.float32(0)), chunk.truth
 
 
 def project(values: Array, factor: Array) -> Array:
-    """The cores ``U' X U``, with both X and the cores as edges."""
+    """Return the cores ``U' X U``, with both X and the cores as edges."""
     regions, rank = factor.shape
     return edges_of(rank).pack(factor.T @ (edges_of(regions).unpack(values) @ factor))
 
 
 def lift(core: Array, factor: Array) -> Array:
-    """``U G U'`` off the diagonal: the adjoint of ``project`` on ``centred_edges``."""
+    """Return ``U G U'`` off the diagonal: the adjoint of ``project`` on ``centred_edges``."""
     matrix = factor @ edges_of(factor.shape[1]).unpack(core) @ factor.T
     np.fill_diagonal(matrix, 0)
     return edges_of(len(factor)).pack(matrix)
 
 
 def _polar(values: Array) -> tuple[Array, Array]:
-    """Directions and lengths. A row of no length has a direction that is not finite."""
+    """Return directions and lengths. A row of no length has a direction that is not finite."""
     lengths = np.sqrt(np.einsum("ij,ij->i", values, values))[:, None]
     return values / np.where(np.isfinite(lengths), lengths, np.nan), lengths
 
 
 def mean_rows(values: Array, labels: Array, guess: float) -> Array:
+    """Return each person's row of a mean: their direction, their class, and their length."""
     directions, lengths = _polar(values)
     ratios = np.clip(np.log(lengths / guess) / _LOG_RANGE, -1, 1)
     classes = np.stack([1 - labels, labels], axis=1)
@@ -116,25 +114,21 @@ class NoisyMean(NamedTuple):
 
 
 def _shrunk(value: float, noise: float) -> float:
-    """The best guess at a number between -1 and 1 that is usually within a third of zero."""
+    """Return the best guess at a number between -1 and 1, usually within a third of zero."""
     return float(np.clip(value / (1 + (3 * noise) ** 2), -1, 1))
 
 
 def with_intercept(cores: Array) -> Array:
-    """What the head reads in training: rows of unit length."""
+    """Return what the head reads in training: rows of unit length."""
     constant = np.full((len(cores), 1), INTERCEPT, dtype=cores.dtype)
     return np.hstack([math.sqrt(1 - INTERCEPT**2) * _polar(cores)[0], constant])
 
 
 def descent_rows(inputs: Array, targets: Array, weights: Array, outcome: Outcome) -> Array:
-    """Each person's descent direction of the loss, over ``error_bound``."""
+    """Return each person's descent direction of the loss, over the outcome's ``error_bound``."""
     errors, _ = outcome.derivatives(np.einsum("ij,j->i", inputs, weights), targets)
-    rows: Array = np.clip(-errors / error_bound(outcome), -1, 1)[:, None] * inputs
+    rows: Array = np.clip(-errors / outcome.error_bound, -1, 1)[:, None] * inputs
     return rows
-
-
-#: Past any sum of people and a thousand deviations of the widest noise, so that none is refused.
-_BOUND = 2.0**50
 
 
 def guarantee_in(agreement: Agreement) -> Guarantee:
@@ -144,15 +138,15 @@ def guarantee_in(agreement: Agreement) -> Guarantee:
 
 
 def bounds_in(agreement: Agreement) -> tuple[float, float]:
-    """The public range of the outcome, to which each person's value is clipped."""
-    bounds = agreement.settings.outcome.range if agreement.outcome.is_number else (0, 1)
+    """Return the public range of the outcome, to which each person's value is clipped."""
+    bounds = agreement.outcome.bounds(agreement.settings)
     require(bounds, "lack of a range", "method")
     assert bounds
     return bounds
 
 
 def spread_reach(agreement: Agreement) -> float:
-    """A person's distance from a number's mean counts up to this."""
+    """Return how far a person's distance from a number's mean counts."""
     low, high = bounds_in(agreement)
     return (high - low) / 3
 
@@ -202,11 +196,12 @@ class PrivateRequest(Request[NoisySum]):
         """Its cost, as a share of one fit's rho."""
 
     @abstractmethod
-    def size(self, agreement: Agreement) -> int: ...
+    def size(self, agreement: Agreement) -> int:
+        """Return the length of a person's row."""
 
     @abstractmethod
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
-        """A few people's rows at a time. No row may depend on another person."""
+        """Yield a few people's rows at a time. No row may depend on another person."""
 
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"total": Quantity((self.size(agreement),), _BOUND)}
@@ -228,7 +223,7 @@ class PrivateRequest(Request[NoisySum]):
         return SharedNoise(rho, guarantee.shares(self.at.split), self.size(agreement))
 
     def exact(self, site: SiteData, memory: Memory) -> Integers:
-        """The site's sum before its noise. It never leaves."""
+        """Return the site's sum before its noise. It never leaves."""
         with np.errstate(all="ignore"):
             nobody = np.zeros(self.size(site.agreement), dtype=np.int64)
             return sum(map(bounded_sum, self.rows(site, memory)), nobody)
@@ -242,11 +237,11 @@ class PrivateRequest(Request[NoisySum]):
         return NoisySum(total=total)
 
     def training(self, site: SiteData) -> People:
-        """With no minimum group, which would make people depend on others."""
+        """Return those who train. A minimum group would make people depend on others."""
         return site.people.take(~self.at.split.held_out(site.people))
 
     def deviation(self, agreement: Agreement) -> float:
-        """Of the noise in the total of all the sites, in rows of unit length."""
+        """Return the deviation of the noise in all the sites' total, in rows of unit length."""
         sites = len(guarantee_in(agreement).summed(self.at.split))
         return float(self.noise(agreement).scale * sites**0.5 / UNIT)
 
@@ -266,7 +261,7 @@ class View(Message):
         require_floats(self.centre, rank * (rank + 1) // 2)
 
     def cores(self, people: People) -> Iterator[tuple[Array, Array]]:
-        """A few people's cores at a time, with their outcomes."""
+        """Yield a few people's cores at a time, with their outcomes."""
         mean, factor, centre = (value.astype(np.float32) for _, value in self)
         for values, labels in centred_edges(people, mean):
             yield project(values, factor) - centre, labels
@@ -295,7 +290,7 @@ class AskMean(PrivateRequest):
 
 
 class AskCentre(PrivateRequest):
-    """The same of the cores. For a number, its distance from ``middle`` stands for the class."""
+    """As ``AskMean``, of the cores. A number's distance from ``middle`` stands for the class."""
 
     tells = "the sum of a summary of each person's connections, with noise"
     tells_of_a_number = (
@@ -347,8 +342,8 @@ class AskDescent(PrivateRequest):
         if self.view:
             self.view.check(allowed.agreement)
 
-    def kept(self, site: SiteData, values: Array) -> Arrays:
-        """From the training people's cores."""
+    def state(self, site: SiteData, values: Array) -> Arrays:
+        """Return what the site keeps for the later steps, from the training people's cores."""
         truth = self.training(site).truth.clip(*bounds_in(site.agreement))
         return {"inputs": with_intercept(values), "labels": self.scale.standard(truth)}
 
@@ -356,11 +351,11 @@ class AskDescent(PrivateRequest):
         if self.view:
             people, nobody = self.training(site), np.zeros((0, self.view.centre.size), np.float32)
             values = np.vstack([nobody, *(values for values, _ in self.view.cores(people))])
-            memory.keep(kept := self.kept(site, values))
+            memory.keep(state := self.state(site, values))
         else:
-            kept = memory.recall()
-        require("inputs" in kept and kept["inputs"].shape[1:] == self.weights.shape, "weights")
-        yield descent_rows(kept["inputs"], kept["labels"], self.weights, site.agreement.outcome)
+            state = memory.recall()
+        require("inputs" in state and state["inputs"].shape[1:] == self.weights.shape, "weights")
+        yield descent_rows(state["inputs"], state["labels"], self.weights, site.agreement.outcome)
 
 
 class KeepScores(ScoreHeldOut):
@@ -388,12 +383,14 @@ class KeepScores(ScoreHeldOut):
         with np.errstate(all="ignore"):
             logits = self._logits(site.people)
             # The site's own model is for its own table. No private tally reads it.
-            own = logits + site.agreement.outcome.shift(logits[~held], site.people.truth[~held])
+            site_logits = logits + site.agreement.outcome.shift(
+                logits[~held], site.people.truth[~held]
+            )
         memory.keep(
             {
                 "logit": np.where(held, logits, np.nan),
                 "trained_logit": np.where(held, np.nan, logits),
-                "site_logit": np.where(held & ~held.all(), own, np.nan),
+                "site_logit": np.where(held & ~held.all(), site_logits, np.nan),
             }
         )
         return Done()

@@ -1,9 +1,11 @@
-"""Who a study's people are, by diagnosis, from one sum."""
+"""Who a study's people are, by diagnosis, and how many were left out."""
+
+from collections import Counter
 
 import numpy as np
 
 from feddose.cohort.disclosure import few
-from feddose.cohort.holding import SiteData
+from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Message
@@ -11,14 +13,14 @@ from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
 from feddose.federation.request import Allowed, Quantities, Request, Withheld
 from feddose.federation.state import Memory
-from feddose.learning.scoring.results import Characteristic
+from feddose.learning.scoring.results import Characteristic, Flow
 
 NAMES = ("age", "sex", "mean_fd", "tr")
 GROUPS = ("controls", "cases", "all")
 
 
 def moments(people: People) -> Array:
-    """(groups x names x 3): how many people have each, its sum, and its sum of squares."""
+    """Return (groups x names x 3): how many people have each, its sum, and its sum of squares."""
     members = np.stack([people.labels == 0, people.labels == 1, np.ones(len(people), bool)])
     values = np.column_stack([people.covariate(name) for name in NAMES])
     powers = [np.where(np.isfinite(values), values**power, 0) for power in range(3)]
@@ -36,7 +38,7 @@ def _shareable(total: Array, minimum: int) -> Array:
 
 
 def characteristics(total: Array) -> dict[str, dict[str, Characteristic]]:
-    """By name, and then by group. The mean of ``sex`` is the share of females."""
+    """Describe by name, and then by group. The mean of ``sex`` is the share of females."""
     return {
         name: {
             group: Characteristic(
@@ -73,5 +75,20 @@ class AskCharacteristics(Request[Moments]):
 
 
 def described(coordinator: Coordinator) -> dict[str, dict[str, Characteristic]]:
+    """Ask for the sites' sums, and describe those groups that are large enough."""
     total = coordinator.sum(AskCharacteristics()).sums
     return characteristics(_shareable(total, coordinator.minimum_group))
+
+
+def flow_of(cohort: Cohort) -> Flow:
+    """Count each person who has no usable scan once, under the first rule that met them."""
+    usable = {(p.participant.site, p.participant.participant_id) for p in cohort.people.members}
+    first: dict[tuple[str, str], str] = {}
+    for each in cohort.excluded:
+        if (each.site, each.participant_id) not in usable:
+            first.setdefault((each.site, each.participant_id), each.kind)
+    return Flow(
+        usable=len(usable),
+        left_out=dict(Counter(first.values()).most_common()),
+        scans_left_out=len(cohort.excluded),
+    )

@@ -1,4 +1,4 @@
-"""The calibration slope and intercept, from histograms (... x 2 x bins) of logits."""
+"""A diagnosis's metrics, from histograms (... x 2 x bins) of controls' and cases' logits."""
 
 import numpy as np
 from scipy.special import expit
@@ -12,20 +12,35 @@ CALIBRATION_BINS = 10
 # Bins are even in asinh(logit / _KNEE): fine near zero, and still apart for saturated scores.
 _KNEE = 0.05
 _REACH = float(np.arcsinh(40 / _KNEE))
+_NEWTON_STEPS = 25
+_NEWTON_TOLERANCE = 1e-3
 
 
 def bin_of(logits: Array, bins: int) -> Array:
-    """A logit of zero or more, which predicts a case, falls in the upper half."""
+    """Return each logit's bin. Zero or more, which predicts a case, falls in the upper half."""
     position = np.floor(np.arcsinh(logits / _KNEE) / _REACH * (bins // 2)) + bins // 2
     index: Array = position.clip(0, bins - 1).astype(np.intp)
     return index
 
 
-def merged_bins(counts: Array) -> Array:
-    """(2 x bins): where each bin of a histogram goes in its resamples.
+def weighted(weights: Array, binned: Array, labels: Array, bins: int) -> Array:
+    """Return a histogram (2 x bins) for each row of weights on the people, over all repeats.
 
-    Merging by the histogram's own quantiles keeps scores apart however narrowly they are spread.
-    No merged bin spans zero, so resampled accuracies are exact.
+    ``binned`` holds each person's bin in each repeat, or -1 where they have no score.
+    """
+    cells = np.zeros((len(labels), 2, bins), dtype=np.float32)
+    for repeat in binned:
+        scored = np.flatnonzero(repeat >= 0)
+        cells[scored, labels[scored], repeat[scored]] += 1
+    counts: Array = weights.astype(np.float32) @ cells.reshape(len(labels), -1)
+    return counts.reshape(-1, 2, bins).astype(np.float64)
+
+
+def merged_bins(counts: Array) -> Array:
+    """Return where each bin of a histogram (2 x bins) goes in its resamples.
+
+    Merging by the histogram's own quantiles keeps scores apart however narrowly they are spread. No
+    merged bin spans zero, so resampled accuracies are exact.
     """
     halves, per_half = counts.astype(np.float64).reshape(2, 2, -1), RESAMPLED_BINS // 2
     below = halves.cumsum(axis=-1) - halves
@@ -35,7 +50,7 @@ def merged_bins(counts: Array) -> Array:
 
 
 def unmerged(resampled: Array, counts: Array) -> Array:
-    """Resamples over the occupied bins of ``counts``, each merged bin split as the sample is."""
+    """Spread resamples over the occupied bins of ``counts``, splitting bins as the sample does."""
     occupied, classes = counts.any(axis=0), np.arange(2)[:, None]
     merged, sample = merged_bins(counts)[:, occupied], counts[:, occupied]
     totals = np.zeros((2, RESAMPLED_BINS))
@@ -45,7 +60,7 @@ def unmerged(resampled: Array, counts: Array) -> Array:
 
 
 def centres(bins: int) -> Array:
-    """The logit at the middle of each bin."""
+    """Return the logit at the middle of each bin."""
     logits: Array = _KNEE * np.sinh(((np.arange(bins) + 0.5) * 2 / bins - 1) * _REACH)
     return logits
 
@@ -56,6 +71,7 @@ def _ratio(part: Array, whole: Array) -> Array:
 
 
 def _recalls(counts: Array) -> tuple[Array, Array]:
+    """Count the controls and the cases who are classified rightly."""
     half = counts.shape[-1] // 2
     return counts[..., 0, :half].sum(axis=-1), counts[..., 1, half:].sum(axis=-1)
 
@@ -77,10 +93,15 @@ def balanced_accuracy(counts: Array) -> Array:
 
 
 def auc(counts: Array) -> Array:
-    """People in one bin count as tied. NaN without both classes."""
+    """People in one bin count as tied. The AUC is NaN without both classes."""
     controls, cases = counts[..., 0, :], counts[..., 1, :]
     below = controls.cumsum(axis=-1) - controls / 2
     return _ratio((cases * below).sum(axis=-1), controls.sum(axis=-1) * cases.sum(axis=-1))
+
+
+def null_variance(controls: float, cases: float) -> float:
+    """Return the variance of the AUC of scores unrelated to the labels (Mann and Whitney)."""
+    return (controls + cases + 1) / (12 * controls * cases) if controls and cases else 0.0
 
 
 def brier(counts: Array) -> Array:
@@ -90,7 +111,7 @@ def brier(counts: Array) -> Array:
 
 
 def calibration(counts: Array) -> tuple[Array, Array, Array]:
-    """In ten even bins of probability: the people, their summed probability, and the cases."""
+    """Return the people, their summed probability and the cases, in ten bins of probability."""
     chance = expit(centres(counts.shape[-1]))
     decile = np.minimum(chance * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     members, people = np.eye(CALIBRATION_BINS)[decile], counts.sum(axis=-2)
@@ -103,7 +124,7 @@ def calibration_error(counts: Array) -> Array:
 
 
 def roc(counts: Array) -> Array:
-    """(points x 2): the false and the true positive rate, from (0, 0) to (1, 1)."""
+    """Return the false and the true positive rate (points x 2), from (0, 0) to (1, 1)."""
     coarse = counts.reshape(2, 2 * RESAMPLED_BINS, -1).sum(axis=2)[:, ::-1]
     rates = (
         coarse.cumsum(axis=1)[:, coarse.any(axis=0)] / np.maximum(coarse.sum(axis=1), 1)[:, None]
@@ -111,34 +132,34 @@ def roc(counts: Array) -> Array:
     return np.vstack([[0, 0], rates.T])
 
 
-_STEPS = 25
-_SETTLED = 1e-3
-
-
 def _logistic(counts: Array, design: Array, offset: Array) -> Array:
-    """Each histogram's maximum likelihood coefficients, by Newton's method. NaN where there are
-    none, as when the scores separate the classes."""
+    """Fit a logistic regression to each histogram, by Newton's method.
+
+    The coefficients are NaN where the likelihood has no maximum, as when scores separate the
+    classes.
+    """
     people, cases = counts.sum(axis=1), counts[:, 1]
-    size, products = (
-        design.shape[1],
-        (design[:, :, None] * design[:, None]).reshape(len(design), -1),
-    )
-    found, moving = np.zeros((len(counts), size)), np.arange(len(counts))
-    for _ in range(_STEPS):
-        chance = expit(offset + found[moving] @ design.T)
+    size = design.shape[1]
+    products = (design[:, :, None] * design[:, None]).reshape(len(design), -1)
+    coefficients, moving = np.zeros((len(counts), size)), np.arange(len(counts))
+    for _ in range(_NEWTON_STEPS):
+        chance = expit(offset + coefficients[moving] @ design.T)
         expected = people[moving] * chance
         hessian = ((expected * (1 - chance)) @ products).reshape(-1, size, size)
         gradient = (cases[moving] - expected) @ design
         step = np.linalg.solve(hessian + 1e-9 * np.eye(size), gradient[..., None])[..., 0]
-        found[moving] += step.clip(-1, 1)
-        moving = moving[np.abs(step).max(axis=1) > _SETTLED]
-    found[moving] = np.nan
-    return found
+        coefficients[moving] += step.clip(-1, 1)
+        moving = moving[np.abs(step).max(axis=1) > _NEWTON_TOLERANCE]
+    coefficients[moving] = np.nan
+    return coefficients
 
 
 def calibration_line(counts: Array) -> dict[str, Array]:
-    """For a stack of histograms. The slope is that of the label on the logit, and ideally 1. The
-    intercept is fitted with the slope held at 1, and is ideally 0."""
+    """Return the calibration slope and intercept of each histogram in a stack.
+
+    The slope is that of the label on the logit, and ideally 1. The intercept is fitted with the
+    slope held at 1, and is ideally 0.
+    """
     occupied = counts.any(axis=(0, 1))
     logits, counts = centres(counts.shape[-1])[occupied], counts[..., occupied]
     ones, spread = np.ones((len(logits), 1)), logits.std() or np.nan

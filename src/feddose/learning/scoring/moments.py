@@ -13,7 +13,7 @@ _NO_SPREAD = 1e-3
 
 
 def summed(weights: Array, truth: Array, predicted: Array) -> Array:
-    """One site's sums for each row of ``weights``. ``predicted`` is (repeats x people).
+    """Return one site's sums for each row of ``weights``. ``predicted`` is (repeats x people).
 
     They are the people; the sums of the true, the predicted and the absolute error; and the sums of
     true squared, predicted squared and their product, about zero and about the site's own means.
@@ -25,7 +25,7 @@ def summed(weights: Array, truth: Array, predicted: Array) -> Array:
 
 
 def _overall(sums: Array) -> Array:
-    """The centred sums: of true squared, predicted squared, and their product."""
+    """Return the centred sums of true squared, predicted squared, and their product."""
     people, true, predicted, _, *products = np.moveaxis(sums[..., :7], -1, 0)
     means = np.array([true**2, predicted**2, true * predicted]) / np.maximum(people, 1)
     centred: Array = np.array(products) - means
@@ -53,12 +53,12 @@ def r(sums: Array) -> Array:
 
 
 def within_site_r(sums: Array) -> Array:
-    """Pearson's r, once each site's mean is taken from the true and from the predicted values."""
+    """Return Pearson's r, once each site's mean is taken from the true and the predicted values."""
     return _correlation(*_within(sums))
 
 
 def r_squared(sums: Array) -> Array:
-    """One less the squared errors, over those of the mean. It can be negative."""
+    """Return one less the squared errors, over those of the mean. It can be negative."""
     errors = sums[..., 4] + sums[..., 5] - 2 * sums[..., 6]
     return np.asarray(1 - errors / _spread(_overall(sums)[0]))
 
@@ -73,16 +73,33 @@ def mean_absolute_error(sums: Array) -> Array:
 
 
 def mean_error(sums: Array) -> Array:
-    """Predicted less true."""
+    """Return the mean of predicted less true."""
     return _per_person(sums, sums[..., 2] - sums[..., 1])
 
 
 def calibration_slope(sums: Array) -> Array:
-    """Of true on predicted, within sites. It is ideally 1."""
+    """Return the slope of true on predicted, within sites. It is ideally 1."""
     _, predicted, product = _within(sums)
     return np.asarray(product / _spread(predicted))
 
 
 def mean_and_deviation(sums: Array) -> tuple[float, float]:
-    """Of the true values."""
+    """Return the true values' mean and standard deviation."""
     return sums[1] / sums[0], float(np.sqrt(max(_overall(sums)[0], 0) / max(sums[0] - 1, 1)))
+
+
+def metric(name: str, sums: Array, unit: float) -> Array:
+    """Return a metric by its name. An error is multiplied by ``unit``, the outcome's deviation."""
+    values: Array = _METRICS[name](sums)
+    return values * (unit if name.endswith("error") else 1)
+
+
+_METRICS = {
+    "r": r,
+    "within_site_r": within_site_r,
+    "r_squared": r_squared,
+    "within_site_r_squared": within_site_r_squared,
+    "mean_absolute_error": mean_absolute_error,
+    "mean_error": mean_error,
+    "calibration_slope": calibration_slope,
+}

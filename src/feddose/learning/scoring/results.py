@@ -1,7 +1,7 @@
 """What an evaluation runs, and the schema of its ``results.json``."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from feddose.cohort.disclosure import as_printed, few, unless_few
-from feddose.cohort.holding import Cohort
 from feddose.cohort.outcome import Outcome, outcome_of
 from feddose.cohort.setup import Guarantee
 from feddose.cohort.splits import Split
@@ -20,11 +19,25 @@ from feddose.core.paths import user_path
 from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.catalogue import find_method
 from feddose.learning.method import Account, Inputs
+from feddose.learning.private.budget import TALLY_SHARE
 from feddose.study.cells import usual_spellings
 from feddose.study.spec.settings import Settings
 
+#: The control that sees no scan. Every exact evaluation fits it.
+CONFOUNDS = "confounds"
+#: The name under which each site's mean is tallied, as if it were a method's prediction.
+SITE_MEAN = "site-mean"
+_SMALL_SITE = "site under its minimum group"
+
+
+def leading(methods: Collection[str]) -> str:
+    """Return the method that the others are compared with, and that a report is about."""
+    return "feddose" if "feddose" in methods else next(iter(methods))
+
 
 class Protocol(Message):
+    """Which methods are cross-validated, and on which splits."""
+
     methods: Annotated[tuple[str, ...], Field(min_length=1)] = ("feddose",)
     protocol: Literal["kfold", "leave-one-site-out"] = "kfold"
     folds: Annotated[int, Field(ge=2, le=100)] = 5
@@ -34,7 +47,10 @@ class Protocol(Message):
 
     @classmethod
     def of(cls, **options: object) -> "Protocol":
-        """A checked protocol. A column to hold out by implies that whole sites are held out."""
+        """Return a checked protocol.
+
+        A column to hold out by implies that whole sites are held out.
+        """
         try:
             protocol = cls.model_validate(options)
         except ValidationError as error:
@@ -48,7 +64,7 @@ class Protocol(Message):
         return protocol.model_copy(update=tidied)
 
     def splits(self, sites: Mapping[str, Description]) -> list[tuple[str, Split]]:
-        """Every split of every repeat, with its fold's name."""
+        """Return every split of every repeat, with its fold's name."""
         if self.protocol == "kfold":
             return [
                 (str(fold), Split(seed=self.seed, repeat=repeat, folds=self.folds, fold=fold))
@@ -70,6 +86,16 @@ class Protocol(Message):
             for name in sorted(groups)
         ]
 
+    def private_splits(self, sites: Sequence[str]) -> list[tuple[str, Split]]:
+        """Return a private evaluation's named splits, whose folds follow from no one's data."""
+        named = self.splits(dict.fromkeys(sorted(sites), Description()))
+        return [(name, each.model_copy(update={"blind": each.folds > 0})) for name, each in named]
+
+    def cost_in_fits(self, sites: int) -> float:
+        """Return what a private evaluation costs a person, who is held out once in each repeat."""
+        parts = self.folds if self.protocol == "kfold" else sites
+        return self.repeats * (parts - 1) + TALLY_SHARE
+
 
 class Estimate(Message):
     """A metric and its 95% interval, from resampling people within their sites."""
@@ -80,7 +106,7 @@ class Estimate(Message):
 
 
 def estimate(series: Array) -> Estimate | None:
-    """From a metric followed by its resamples, if any."""
+    """Estimate from a metric followed by its resamples, if any. A metric of NaN gives ``None``."""
     if np.isnan(series[0]):
         return None
     draws = series[1:][np.isfinite(series[1:])]
@@ -89,13 +115,15 @@ def estimate(series: Array) -> Estimate | None:
 
 
 class Characteristic(Message):
+    """The mean and standard deviation of a column, among the people who have it."""
+
     people: int
     mean: float
     deviation: float
 
 
 class GroupMetrics(Message):
-    """A diagnosis has the first three metrics, and a number the rest.
+    """The metrics of a site or a subgroup. A diagnosis has the first three, and a number the rest.
 
     Those that start with ``site_`` are of a site's own model, and are given for sites alone.
     """
@@ -139,6 +167,8 @@ class DiagnosisMetrics(Message):
 
 
 class CalibrationBin(Message):
+    """People of similar probabilities: their mean probability, and their share of cases."""
+
     people: float
     predicted: float
     observed: float
@@ -157,6 +187,11 @@ class Leakage(Message):
     """How well a model's log odds, signed by the true class, tell who trained it: 0.5 is chance."""
 
     membership_auc: float
+
+    @classmethod
+    def of(cls, auc: Array) -> "Leakage | None":
+        """Return ``None`` for an AUC of NaN, which a method without training scores has."""
+        return None if np.isnan(auc) else cls(membership_auc=float(auc))
 
 
 class Dependence(Message):
@@ -181,7 +216,7 @@ class Flow(Message):
 
 
 class PermutationTest(Message):
-    """Of a ridge regression, and not of the method: see ``evaluation.chance``."""
+    """A test of a ridge regression, and not of the method: see ``analyses.evaluate.chance``."""
 
     permutations: int
     within_site_auc: float | None = None
@@ -195,6 +230,8 @@ class PermutationTest(Message):
 
 
 class CurvePoint(Message):
+    """A point of the learning curve, whose models trained on a ``share`` of the people."""
+
     share: float
     #: In one fit, on average.
     training_people: float
@@ -238,7 +275,7 @@ class FitRecord(Message):
 
 
 class MethodResult(Message):
-    """A metric that does not apply, such as a global one of ``local``, is ``None``."""
+    """All that was measured of one method. A metric that does not apply is ``None``."""
 
     people: int
     metrics: dict[str, Estimate | None]
@@ -282,6 +319,8 @@ class Comparison(Message):
 
 
 class Results(Result):
+    """The content of ``results.json``, from an evaluation or a validation."""
+
     format_version: Literal[1] = 1
     study: str
     protocol: Protocol
@@ -336,16 +375,16 @@ def read_results(path: str | Path) -> Results:
     return read_json(user_path(path), Results, "a results file")
 
 
-_SMALL_SITE = "site under its minimum group"
-
-
 def _with_rounded_means(value: Any) -> Any:
+    """Round every ``Characteristic`` within a value, as an exact mean could give a person away."""
     if isinstance(value, Characteristic):
         mean, deviation = as_printed(value.mean), as_printed(value.deviation)
         return Characteristic(people=value.people, mean=mean, deviation=deviation)
     if isinstance(value, Message):
         changed = {
-            name: own for name, field in value if (own := _with_rounded_means(field)) != field
+            name: rounded
+            for name, field in value
+            if (rounded := _with_rounded_means(field)) != field
         }
         return value.model_copy(update=changed)
     if isinstance(value, dict):
@@ -354,24 +393,10 @@ def _with_rounded_means(value: Any) -> Any:
 
 
 def _shareable_flow(flow: Flow, described: int, minimum: int) -> Flow:
-    """``described`` are the people of the sites that reach their minimum group."""
+    """Withhold small counts. ``described`` are the people of the sites that are large enough."""
     usable, left_out = flow.usable, dict(flow.left_out)
     if few(usable - described, minimum):
         usable, left_out[_SMALL_SITE] = described, usable - described
     left_out = {kind: unless_few(count, minimum) for kind, count in left_out.items()}
     scans = None if None in left_out.values() else unless_few(flow.scans_left_out, minimum)
     return Flow(usable=usable, left_out=left_out, scans_left_out=scans)
-
-
-def flow_of(cohort: Cohort) -> Flow:
-    """Each person who has no usable scan counts once, under the first rule that met them."""
-    usable = {(p.participant.site, p.participant.participant_id) for p in cohort.people.members}
-    first: dict[tuple[str, str], str] = {}
-    for each in cohort.excluded:
-        if (each.site, each.participant_id) not in usable:
-            first.setdefault((each.site, each.participant_id), each.kind)
-    return Flow(
-        usable=len(usable),
-        left_out=dict(Counter(first.values()).most_common()),
-        scans_left_out=len(cohort.excluded),
-    )

@@ -1,16 +1,20 @@
-"""A site's held-out results: as histograms that add over sites, and as its own table."""
+"""What a site tells of its held-out scores: counts for a diagnosis, and sums for a number.
 
+Counts and sums add over sites. A site's own row of the report does not, and is rounded instead.
+"""
+
+import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, NamedTuple, TypeAlias
+from typing import Generic
 
 import numpy as np
 
 from feddose.cohort.disclosure import has_small_class
 from feddose.cohort.holding import SiteData
-from feddose.cohort.outcome import Outcome, Scale
+from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count, Split, resampled_counts
@@ -18,21 +22,20 @@ from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.request import Allowed, Quantities, Reply, Request, Withheld
-from feddose.federation.simulation import Site
-from feddose.federation.state import Address, Memory
+from feddose.federation.state import Memory
 from feddose.learning.scoring import histograms, moments
-from feddose.learning.scoring.histograms import BINS, RESAMPLED_BINS, bin_of
-from feddose.learning.scoring.intervals import null_variance
-from feddose.learning.scoring.results import Estimate, GroupMetrics, estimate
+from feddose.learning.scoring.histograms import BINS, RESAMPLED_BINS, bin_of, null_variance
+from feddose.learning.scoring.results import SITE_MEAN, Estimate, GroupMetrics, estimate
+from feddose.learning.scoring.subgroups import Breakdown
 
+#: The number of bootstrap resamples.
 DRAWS = 1000
-#: The step under whose name the site's mean is tallied, as if it were a method's prediction.
-SITE_MEAN = "site-mean"
-#: What a fit leaves for each held-out person.
+#: What a fit leaves in a site's state for each held-out person.
 HELD_OUT = ("logit", "site_logit", "corrected_gap")
 
 
 def _site_means(people: People, split: Split) -> Arrays:
+    """Predict the training people's mean for each held-out person, as a fit's state would."""
     held = split.held_out(people)
     means = np.where(held, np.nan if held.all() else people.truth[~held].mean(), np.nan)
     return {"logit": means, "site_logit": means}
@@ -41,7 +44,7 @@ def _site_means(people: People, split: Split) -> Arrays:
 def held_out_logits(
     site: SiteData, memory: Memory, splits: Sequence[Split], method: str | None = None
 ) -> Array:
-    """(``HELD_OUT`` x repeats x people), with NaN where there is none."""
+    """Gather what the fits left: (``HELD_OUT`` x repeats x people), NaN where there is none."""
     logits = np.full((len(HELD_OUT), splits[-1].repeat + 1, len(site.people)), np.nan)
     for split in splits:
         fitted = method != SITE_MEAN
@@ -53,48 +56,35 @@ def held_out_logits(
     return logits
 
 
-def _histograms(weights: Array, binned: Array, labels: Array, bins: int) -> Array:
-    """For rows of weights on the people, histograms (rows x 2 x bins) summed over the repeats.
-
-    ``binned`` holds each person's bin in each repeat, or -1 where they have no score.
-    """
-    cells = np.zeros((len(labels), 2, bins), dtype=np.float32)
-    for repeat in binned:
-        scored = np.flatnonzero(repeat >= 0)
-        cells[scored, labels[scored], repeat[scored]] += 1
-    counts: Array = weights.astype(np.float32) @ cells.reshape(len(labels), -1)
-    return counts.reshape(-1, 2, bins)
-
-
 def membership(
     site: SiteData, memory: Memory, splits: Sequence[Split], scale: Scale | None = None
 ) -> Array:
-    """(2 x bins): held-out and then training people's logits, signed by their true class.
+    """Count the logits, signed by the true class, for the membership inference attack.
 
-    A number's predictions are taken from the site's mean, in units of ``scale``.
+    The rows of the result (2 x bins) are the held-out and the training people. A number's
+    predictions are taken from the site's mean, in units of ``scale``.
     """
-    found, signs = np.zeros((2, BINS)), 2 * site.people.classes - 1
+    tally, signs = np.zeros((2, BINS)), 2 * site.people.classes - 1
     for split in splits:
         state = memory.final(split)
         if "trained_logit" in state:
             both = np.array([state["logit"], state["trained_logit"]])
             if scale and np.isfinite(both).any():
                 both = (both - np.nanmean(both)) / scale.deviation
-            for own, logits in zip(found, both, strict=True):
-                own += np.bincount(bin_of((signs * logits)[np.isfinite(logits)], BINS), None, BINS)
-    return found
+            for row, logits in zip(tally, both, strict=True):
+                row += np.bincount(bin_of((signs * logits)[np.isfinite(logits)], BINS), None, BINS)
+    return tally
 
 
 @dataclass(frozen=True)
 class Scored:
-    """A site's people, each scored once in every repeat, and its bootstrap of them."""
+    """A site's people, each scored once in every repeat, and the site's bootstrap of them."""
 
-    outcome: Outcome
     truth: Array
-    #: (repeats x people): the global model's logits or, without one, the site's own.
+    #: (repeats x people): the global model's logits or, without one, the site's own model's.
     scores: Array
     #: The same of the site's own model, and a number's corrected gaps. NaN where there are none.
-    own: Array
+    site_scores: Array
     corrected_gaps: Array
     #: (1 + draws x people): everybody once, and then how often each resample holds each.
     weights: Array
@@ -103,15 +93,17 @@ class Scored:
     def of(
         cls, site: SiteData, memory: Memory, splits: Sequence[Split], method: str | None = None
     ) -> "Scored | None":
-        """Of the request's own method, unless another is named."""
-        people, (shared, own, gaps) = site.people, held_out_logits(site, memory, splits, method)
-        logits = shared if np.isfinite(shared).any() else own
-        if not site.is_large_enough or not np.isfinite(logits).all():
+        """Return a method's scores, or ``None`` if the site is too small or anyone lacks one."""
+        global_scores, site_scores, gaps = held_out_logits(site, memory, splits, method)
+        scores = global_scores if np.isfinite(global_scores).any() else site_scores
+        if not site.is_large_enough or not np.isfinite(scores).all():
             return None
         # The draws ignore the method, so that differences between methods are paired.
         rng = generator(splits[0].seed, "resample", site.name, site.secret)
-        weights = np.vstack([np.ones(len(people)), resampled_counts(people, DRAWS, rng)])
-        return cls(people.outcome, people.truth, logits, own, gaps, weights)
+        weights = np.vstack([np.ones(len(site.people)), resampled_counts(site.people, DRAWS, rng)])
+        return cls(site.people.truth, scores, site_scores, gaps, weights)
+
+    # For a diagnosis. A series is a metric of the sample, followed by those of its resamples.
 
     @cached_property
     def labels(self) -> Array:
@@ -122,24 +114,27 @@ class Scored:
         return bin_of(self.scores, BINS)
 
     def histograms(self, weights: Array, binned: Array, bins: int) -> Array:
-        return _histograms(weights, binned, self.labels, bins).astype(np.float64)
+        return histograms.weighted(weights, binned, self.labels, bins)
 
-    def accuracies(self, *, own: bool) -> Array:
-        logits = self.own if own else self.scores
+    def accuracies(self, logits: Array) -> Array:
         sides = np.where(np.isfinite(logits), bin_of(np.nan_to_num(logits), 2), -1)
         return histograms.accuracy(self.histograms(self.weights, sides, 2))
-
-    def stated_orderings(self, minimum: int) -> Array:
-        """The AUC or r. NaN with a small class, whose size the AUC's decimals would show."""
-        if self.outcome.is_number:
-            scale = Scale(mean=self.truth.mean(), deviation=self.truth.std() or 1)
-            standard = map(scale.standard, (self.truth, self.scores))
-            return moments.r(moments.summed(self.weights, *standard))
-        return self.aucs() * (np.nan if has_small_class(self.labels, minimum) else 1)
 
     def aucs(self) -> Array:
         occupied, ranks = np.unique(self.binned, return_inverse=True)
         return histograms.auc(self.histograms(self.weights, ranks, len(occupied)))
+
+    def shareable_aucs(self, minimum: int) -> Array:
+        """Return NaN where a class is small, since the AUC's decimals would show its size."""
+        return self.aucs() * (np.nan if has_small_class(self.labels, minimum) else 1)
+
+    # For a number.
+
+    def sums(self, scale: Scale, weights: Array, predicted: Array) -> Array:
+        """Return ``moments.summed`` of predictions, or zeros unless everybody has one."""
+        predicted = scale.standard(predicted)
+        weights = weights * np.isfinite(predicted).all()
+        return moments.summed(weights, scale.standard(self.truth), np.nan_to_num(predicted))
 
 
 class TallyRequest(Request[Reply], Generic[Reply]):
@@ -160,8 +155,18 @@ class TallyRequest(Request[Reply], Generic[Reply]):
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> Reply: ...
 
 
+def rounded_estimate(series: Array, style: str = ".4f") -> Estimate | None:
+    """Return the estimate of a site's own row, rounded by a number format."""
+    exact = estimate(series)
+    return exact and Estimate(**{key: value and float(f"{value:{style}}") for key, value in exact})
+
+
+# A diagnosis.
+
+
 class Tally(Message):
     people: Count
+    #: (repeats x 2 x bins): the controls' and the cases' scores.
     by_repeat: Array
     membership: Array
 
@@ -178,21 +183,23 @@ class AskTally(TallyRequest[Tally]):
         }
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> Tally:
-        people, binned, everyone = site.people, scored.binned, scored.weights[:1]
+        by_repeat = [
+            scored.histograms(scored.weights[:1], row[None], BINS) for row in scored.binned
+        ]
         return Tally(
-            people=len(people),
-            by_repeat=np.vstack([scored.histograms(everyone, row[None], BINS) for row in binned]),
+            people=len(site.people),
+            by_repeat=np.vstack(by_repeat),
             membership=membership(site, memory, self.splits),
         )
 
 
 class Resamples(Message):
-    """The middle two hold a weighted metric and its weight: of the sample, then resamples."""
-
+    #: (draws x 2 x merged bins).
     histograms: Array
+    #: These two are (2 x 1 + draws): a metric's series times its weight, and that weight.
     site_accuracy: Array
     within_site_auc: Array
-    #: What chance alone gives the site's AUC, times its weight squared.
+    #: The variance that chance alone gives the site's AUC, times its weight squared.
     null_variance: float
 
 
@@ -208,9 +215,12 @@ class AskResamples(TallyRequest[Resamples]):
 
     def quantities(self, agreement: Agreement) -> Quantities:
         series = Quantity((2, 1 + DRAWS), bound=2.0**23)
-        resampled = counts(DRAWS, 2, RESAMPLED_BINS)
-        sums = {"site_accuracy": series, "within_site_auc": series, "null_variance": Quantity()}
-        return {"histograms": resampled} | sums
+        return {
+            "histograms": counts(DRAWS, 2, RESAMPLED_BINS),
+            "site_accuracy": series,
+            "within_site_auc": series,
+            "null_variance": Quantity(),
+        }
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
@@ -222,15 +232,10 @@ class AskResamples(TallyRequest[Resamples]):
         size, cases = len(scored.labels), int(scored.labels.sum())
         return Resamples(
             histograms=scored.histograms(scored.weights[1:], merged, RESAMPLED_BINS),
-            site_accuracy=_weighted(scored.accuracies(own=True), 1),
+            site_accuracy=_weighted(scored.accuracies(scored.site_scores), 1),
             within_site_auc=_weighted(scored.aucs(), size),
             null_variance=size**2 * null_variance(size - cases, cases),
         )
-
-
-def stated(series: Array) -> Estimate | None:
-    found = estimate(series)
-    return found and Estimate(**{name: value and round(value, 4) for name, value in found})
 
 
 class AskSiteFigures(TallyRequest[GroupMetrics]):
@@ -244,69 +249,147 @@ class AskSiteFigures(TallyRequest[GroupMetrics]):
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupMetrics:
         return GroupMetrics(
             people=len(site.people),
-            accuracy=stated(scored.accuracies(own=False)),
-            auc=stated(scored.stated_orderings(site.minimum_group)),
-            site_accuracy=stated(scored.accuracies(own=True)),
+            accuracy=rounded_estimate(scored.accuracies(scored.scores)),
+            auc=rounded_estimate(scored.shareable_aucs(site.minimum_group)),
+            site_accuracy=rounded_estimate(scored.accuracies(scored.site_scores)),
         )
 
 
-class Prediction(NamedTuple):
-    """A row of ``predictions.tsv``. A probability that does not apply is NaN."""
-
-    participant_id: str
-    site: str
-    method: str
-    repeat: int
-    fold: str
-    label: int
-    probability: float
-    site_probability: float
+class GroupTally(Message):
+    #: (groups x 2 x bins), summed over the repeats.
+    counts: Array
 
 
-class NumberPrediction(NamedTuple):
-    """The same for a number. The gap is the prediction less the observed value."""
+class AskGroups(TallyRequest[GroupTally]):
+    reply_type = GroupTally
+    tells = "counts of cases and of controls by their score, for each sex, age band and subgroup"
 
-    participant_id: str
-    site: str
-    method: str
-    repeat: int
-    fold: str
-    observed: float
-    prediction: float
-    site_prediction: float
-    gap: float
-    corrected_gap: float
+    @staticmethod
+    def breakdown(agreement: Agreement) -> Breakdown:
+        return Breakdown(agreement.settings.reporting)
 
+    def quantities(self, agreement: Agreement) -> Quantities:
+        return {"counts": counts(len(self.breakdown(agreement)), 2, BINS)}
 
-AnyPrediction: TypeAlias = Prediction | NumberPrediction
+    def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupTally:
+        members = self.breakdown(site.agreement).members(site.people)
+        return GroupTally(counts=scored.histograms(members, scored.binned, BINS))
 
 
-def site_predictions(
-    site: Site, at: Address, splits: Sequence[tuple[str, Split]]
-) -> Iterator[AnyPrediction]:
-    """``at`` names the run and the method."""
-    memory, method = Memory(site.store, at), at.method
-    people, outcome = site.data.people, site.data.agreement.outcome
-    scores = outcome.expected(held_out_logits(site.data, memory, [split for _, split in splits]))
-    for fold, split in splits:
-        for row in np.flatnonzero(split.held_out(people)):
-            (shared, own, gap), true = (
-                scores[:, split.repeat, row].tolist(),
-                people.truth[row].item(),
-            )
-            name = people.members[row].participant.participant_id
-            place = name, site.data.name, method, split.repeat, fold
-            if outcome.is_number:
-                yield NumberPrediction(*place, true, shared, own, shared - true, gap)
-            else:
-                yield Prediction(*place, int(true), shared, own)
+# A number.
+
+#: The bands of the true values, in the picture of predicted against true.
+BANDS = 24
+#: Each band of true values is cut into this many for the predictions.
+FINER = 8
+#: The metrics of a group, of which the errors are in the outcome's unit.
+GROUP_METRICS = ("r", "within_site_r", "r_squared", "mean_absolute_error", "mean_error")
+#: What is set against the diagnosis, after the groups' own sums.
+CONTRASTS = ("outcome", "gap", "corrected_gap")
 
 
-def predictions_of(
-    sites: Collection[Site],
-    at: Address,
-    methods: Sequence[str],
-    splits: Sequence[tuple[str, Split]],
-) -> list[AnyPrediction]:
-    places = [at.model_copy(update={"method": method}) for method in methods]
-    return [row for own in places for site in sites for row in site_predictions(site, own, splits)]
+def band_edges(mean: float, deviation: float) -> Array:
+    """Return round edges of ``BANDS`` bands, about half a deviation wide. The outer are open."""
+    power = 10.0 ** math.floor(math.log10(deviation / 2))
+    width = power * min((1, 2, 5, 10), key=lambda step: abs(math.log(2 * step * power / deviation)))
+    return width * (round(mean / width) + np.arange(BANDS + 1) - BANDS // 2)
+
+
+def _sums(*shape: int) -> Quantity:
+    return Quantity((*shape, moments.SIZE), bound=2.0**42)
+
+
+class _NumberRequest(TallyRequest[Reply], Generic[Reply]):
+    #: Of the outcome, over all the sites.
+    scale: Scale
+
+
+class ErrorSums(Message):
+    #: (2 x 1 + draws x ``moments.SIZE``): of the global model, and of the site's own.
+    sums: Array
+    by_repeat: Array
+    membership: Array
+
+
+class AskErrorSums(_NumberRequest[ErrorSums]):
+    reply_type = ErrorSums
+    tells = (
+        "sums of the outcome, its predictions, their products and their errors, also in resamples "
+        "of the people, and counts of people by their score"
+    )
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        by_repeat = _sums(self.splits[-1].repeat + 1)
+        return {"sums": _sums(2, 1 + DRAWS), "by_repeat": by_repeat, "membership": counts(2, BINS)}
+
+    def compute(self, scored: Scored, site: SiteData, memory: Memory) -> ErrorSums:
+        models, everyone = (scored.scores, scored.site_scores), scored.weights[0]
+        return ErrorSums(
+            sums=np.array([scored.sums(self.scale, scored.weights, scores) for scores in models]),
+            by_repeat=np.array([scored.sums(self.scale, everyone, row) for row in scored.scores]),
+            membership=membership(site, memory, self.splits, self.scale),
+        )
+
+
+class AskSiteErrors(_NumberRequest[GroupMetrics]):
+    """The site's own row of the report: sixteen rounded numbers."""
+
+    reply_type = GroupMetrics
+    tells = "how near the predictions come for its people"
+    summed = False
+    optional = True
+
+    def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupMetrics:
+        def rounded(name: str, sums: Array) -> Estimate | None:
+            return rounded_estimate(moments.metric(name, sums, self.scale.deviation), ".4g")
+
+        global_sums = scored.sums(self.scale, scored.weights, scored.scores)
+        site_sums = scored.sums(self.scale, scored.weights, scored.site_scores)
+        return GroupMetrics(
+            people=len(site.people),
+            site_mean_absolute_error=rounded("mean_absolute_error", site_sums),
+            **{key: rounded(key, global_sums) for key in GROUP_METRICS if key != "within_site_r"},
+        )
+
+
+class GroupErrors(Message):
+    #: (groups + ``CONTRASTS`` x 1 + draws x ``moments.SIZE``).
+    sums: Array
+    #: (bands of the true value x finer bands of the prediction), summed over the repeats.
+    picture: Array
+
+
+class AskGroupErrors(_NumberRequest[GroupErrors]):
+    reply_type = GroupErrors
+    tells = (
+        "those sums for each sex, age band, subgroup and diagnosis, and counts of people by their "
+        "prediction, for each band of the outcome"
+    )
+
+    @staticmethod
+    def breakdown(agreement: Agreement) -> Breakdown:
+        return Breakdown(agreement.settings.reporting, by_diagnosis=True)
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        rows = len(self.breakdown(agreement)) + len(CONTRASTS)
+        return {"sums": _sums(rows, 1 + DRAWS), "picture": counts(BANDS, BANDS * FINER)}
+
+    def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupErrors:
+        scale, members = self.scale, self.breakdown(site.agreement).members(site.people)
+        sums = [scored.sums(scale, scored.weights * group, scored.scores) for group in members]
+        # The last two groups are the diagnoses.
+        diagnosed = scored.weights * members[-2:].any(axis=0)
+        labels = np.nan_to_num(site.people.labels)
+        gaps = scored.scores - scored.truth, scored.corrected_gaps
+        for values in (scored.truth - scale.mean, *(gap.mean(axis=0) for gap in gaps)):
+            weights = diagnosed * np.isfinite(values).all()
+            sums.append(moments.summed(weights, np.nan_to_num(values) / scale.deviation, labels))
+        return GroupErrors(sums=np.array(sums), picture=self._picture(scored))
+
+    def _picture(self, scored: Scored) -> Array:
+        edges = band_edges(self.scale.mean, self.scale.deviation)
+        finer = np.linspace(edges[0], edges[-1], BANDS * FINER + 1)
+        members = np.arange(BANDS)[:, None] == np.searchsorted(edges[1:-1], scored.truth, "right")
+        cells = np.eye(BANDS * FINER)[np.searchsorted(finer[1:-1], scored.scores, "right")]
+        picture: Array = members @ cells.sum(axis=0)
+        return picture

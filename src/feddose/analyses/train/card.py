@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feddose.analyses.evaluate.private import evaluation_share
-from feddose.analyses.evaluate.run import CONFOUNDS
 from feddose.cohort.networks import pairs_of
 from feddose.cohort.setup import COVARIATES, Agreement, Guarantee
 from feddose.connectivity.edges import edges_of
@@ -21,13 +19,16 @@ from feddose.learning.catalogue import find_method
 from feddose.learning.method import Account, Inputs
 from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
 from feddose.learning.private.requests import guarantee_in
-from feddose.learning.scoring.results import Results
-from feddose.learning.trained import FORMAT_VERSION, Model, SavedModel, convergence_warnings
+from feddose.learning.scoring.results import CONFOUNDS, Results
+from feddose.learning.trained import CARD, FORMAT_VERSION, Model, SavedModel, convergence_warnings
 from feddose.report.drawing import DIVERGING, Chart, canvas, house_style, label, save_charts
 from feddose.report.leak import AS_SENSITIVE
 from feddose.report.page import flat_settings, render
 from feddose.report.shown import shown_methods, shown_metrics, site_columns
 from feddose.study.spec.settings import Settings
+
+_SHOWN_PAIRS = 8
+_TEMPLATES = Path(__file__).parent
 
 
 class PairWeight(NamedTuple):
@@ -40,7 +41,7 @@ class PairWeight(NamedTuple):
 
 
 def pair_weights(model: Model) -> list[PairWeight]:
-    """In the order of ``pairs_of``."""
+    """Sum a linear model's whole-scan weights by network pair, in the order of ``pairs_of``."""
     setup = model.setup
     pairs, edges = pairs_of(setup.modules), edges_of(len(setup.modules))
     weights = model.edge_filter[0].astype(np.float64) * setup.scale[0] * model.weights.slope
@@ -65,10 +66,6 @@ def networks_chart(model: Model) -> Chart:
         panel.set_yticks(places, names)
         figure.colorbar(mesh, label="Weight: red where higher connectivity raises the score")
         return Chart.of(figure, PairWeight._fields, rows)
-
-
-CARD = "MODEL_CARD.md"
-_SHOWN_PAIRS = 8
 
 
 def _budget(guarantee: Guarantee | None) -> tuple[float, float] | None:
@@ -119,14 +116,14 @@ def _account(saved: SavedModel) -> Account:
 
 
 def _private_card(saved: SavedModel, study: str, results: Results | None, in_all: float) -> str:
-    """From the model and private results alone, so that the guarantee covers it."""
+    """Fill the card from the model and private results alone, so that the guarantee covers it."""
     guarantee, model = guarantee_in(saved.agreement), saved.model
     rho = fit_rho(guarantee)
-    measuring = evaluation_share(results.protocol, len(guarantee.sites)) if results else 0
+    measuring = results.protocol.cost_in_fits(len(guarantee.sites)) if results else 0
     with_results = epsilon_of((1 + measuring) * rho, guarantee.delta)
     in_all, settings = max(in_all, with_results), saved.agreement.settings
     return render(
-        "private_card.md.j2",
+        _TEMPLATES / "private_card.md.j2",
         study=study,
         model=model,
         agreement=saved.agreement,
@@ -159,7 +156,10 @@ def model_card(
     results: Results | None = None,
     in_all: float = 0,
 ) -> str:
-    """``results`` must be of the same study and method. ``in_all`` is the epsilon of its plan."""
+    """Return the card as Markdown.
+
+    ``results`` must be of the same study and method. ``in_all`` is the epsilon of the model's plan.
+    """
     setup = saved.model.setup
     if results:
         require_matching(results, saved.model.method, saved.agreement, sites)
@@ -167,7 +167,7 @@ def model_card(
         return _private_card(saved, study, results, in_all)
     controls = shown_methods(results) if results and saved.model.method != CONFOUNDS else {}
     return render(
-        "card.md.j2",
+        _TEMPLATES / "card.md.j2",
         as_sensitive=AS_SENSITIVE,
         study=study,
         sites=sites,
@@ -198,6 +198,8 @@ def write_card(folder: Path, model: Model, card: str) -> None:
 def write_site_card(
     folder: Path, model: Model, settings: Settings, *, study: str, site: str, people: int
 ) -> None:
-    """The card of a site's own model, which lies beside the consortium's."""
+    """Write the card of a site's own model, which lies beside the consortium's."""
     context = {"study": study, "site": site, "people": people, "private": model.method == PRIVATE}
-    write_atomically(folder / CARD, render("site_card.md.j2", settings=settings, **context))
+    write_atomically(
+        folder / CARD, render(_TEMPLATES / "site_card.md.j2", settings=settings, **context)
+    )

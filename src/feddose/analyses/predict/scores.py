@@ -19,12 +19,13 @@ from feddose.connectivity.summary import summarise
 from feddose.core.compute import check_device, job_count, one_thread_each
 from feddose.core.errors import InputError, StudyWarning
 from feddose.core.files import format_table, require_free, write_atomically
+from feddose.core.message import Array
 from feddose.core.paths import expanded, user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import at, counted
 from feddose.learning.catalogue import scorer_of
-from feddose.learning.person import UNLIKE, misfits, pair_shares, unlike_warnings
-from feddose.learning.trained import SavedModel, read_model
+from feddose.learning.person import UNLIKE, misfits, unlike_warnings
+from feddose.learning.trained import Model, SavedModel, read_model
 from feddose.study.checks.findings import note_warnings
 from feddose.study.load import load_study
 from feddose.study.records import Participant, Scan, UsableScan
@@ -106,6 +107,7 @@ class TrainedModel:
     def _score(
         self, scan: Any, tr: float | None, shares: bool, kind: Kind | None
     ) -> tuple[Score, tuple[str, ...]]:
+        """Return one scan's score, and the reader's notes on it."""
         if self._model.method == "confounds":
             raise InputError("A confounds model reads a study's table, not scans. Name a study.")
         atlas, settings = self._agreement.atlas, self._agreement.settings.connectivity
@@ -144,7 +146,7 @@ class TrainedModel:
         names = [
             (setup.module_names[a], setup.module_names[b]) for a, b in pairs_of(setup.modules).ends
         ]
-        rows = pair_shares(self._model, people).tolist()
+        rows = _pair_shares(self._model, people).tolist()
         return [{BASELINE: offset} | dict(zip(names, row, strict=True)) for row in rows]
 
     def _scores(self, people: People, shares: bool) -> list[Score]:
@@ -156,8 +158,8 @@ class TrainedModel:
             unlike = misfits(self._model.setup, people.take(np.array([place])))
             note = f"{UNLIKE}: {'; '.join(unlike)}" if unlike else None
             name = person.participant.participant_id
-            chance, number = (None, values[place]) if outcome.is_number else (values[place], None)
-            scores.append(Score(name, chance, note, parts[place], number))
+            score = Score(name, None, note, parts[place])
+            scores.append(replace(score, **{outcome.heading: values[place]}))
         return scores
 
     def _score_study(self, path: Path, shares: bool, jobs: int, progress: Progress) -> Predictions:
@@ -231,12 +233,12 @@ def predict(
         scores, notes = [], []
         for place, scan in enumerate(given):
             with nullcontext() if is_path(scan) else at(f"scans[{place}]"):
-                score, own = loaded._score(scan, tr, shares is not None, kind)
+                score, remarks = loaded._score(scan, tr, shares is not None, kind)
             scores.append(replace(score, participant_id=score.participant_id or f"scans[{place}]"))
-            notes.append(own)
+            notes.append(remarks)
             progress("Scoring", len(scores), len(given))
-        doubts = note_warnings([each.participant_id for each in scores], notes)
-        predictions = Predictions(tuple(scores), (*doubts, *_unlike_warnings(scores)))
+        warnings = note_warnings([each.participant_id for each in scores], notes)
+        predictions = Predictions(tuple(scores), (*warnings, *_unlike_warnings(scores)))
     predictions = replace(predictions, heading=loaded._method.outcome.heading)
     if shares is not None:
         write_atomically(user_path(shares), predictions.shares_table(), private=True)
@@ -246,7 +248,7 @@ def predict(
 
 
 def _listed(scans: Any) -> list[Any]:
-    """One path or one matrix is a list of one."""
+    """Return the scans as a list. One path or one matrix is a list of one."""
     if is_path(scans) or len(getattr(scans, "shape", ())) == 2:
         return [scans]
     if isinstance(scans, Mapping) or not isinstance(scans, Iterable):
@@ -261,3 +263,10 @@ def _require_new_files(paths: Sequence[Path]) -> None:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a new file, such as {path / 'scores.tsv'}.")
         require_free(path)
+
+
+def _pair_shares(model: Model, people: People) -> Array:
+    """Return (people x pairs). With the model's ``offset``, a row adds up to the person's logit."""
+    filters = model.edge_filter.astype(np.float64) * model.weights.slope
+    pairs, chunks = pairs_of(model.setup.modules), people.stream(model.setup, len(filters))
+    return np.concatenate([pairs.sums((values * filters).sum(axis=1)) for _, values in chunks])

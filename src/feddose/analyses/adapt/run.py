@@ -1,10 +1,13 @@
-"""``feddose adapt``."""
+"""``feddose adapt``: from a saved model and a new site's study to a new model's folder."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from feddose.analyses.adapt.card import write_adapted_card
 from feddose.analyses.adapt.fit import (
+    FOLDS,
+    REPEATS,
     Adaptation,
     Step,
     Trial,
@@ -13,17 +16,25 @@ from feddose.analyses.adapt.fit import (
     to_labels,
     to_prevalence,
 )
-from feddose.analyses.opening import open_for_model
+from feddose.cohort.columns import selected
+from feddose.cohort.holding import Cohort, read_cohort
 from feddose.core.compute import check_device, check_seed, job_count, one_thread_each
 from feddose.core.errors import InputError
-from feddose.core.files import new_folder, require_free, write_json
+from feddose.core.files import new_folder, require_free, write_atomically, write_json
+from feddose.core.options import Overrides, Setting
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import for_readers
 from feddose.learning.catalogue import scorer_of
-from feddose.learning.private.budget import budget_overrides
-from feddose.learning.trained import SavedModel, read_model, write_model
-from feddose.study.spec.study_file import outcome_overrides
+from feddose.learning.scoring.diagnosis import CAUTION
+from feddose.learning.scoring.metrics import scoring_of
+from feddose.learning.trained import CARD, SavedModel, frozen_agreement, read_model, write_model
+from feddose.report.page import render
+from feddose.study.load import Study, load_study
+from feddose.study.spec.study_file import outcome_overrides, read_study_file
+
+#: The folder of the cards of the models that this one came from.
+_EARLIER = "earlier"
 
 
 def adapt(
@@ -59,21 +70,24 @@ def adapt(
         )
     require_free(out)
     saved, labelled = read_model(source), prevalence is None
-    if saved.agreement.outcome.is_number and not labelled:
+    if (column := saved.agreement.settings.outcome.column) and not labelled:
         raise InputError(
-            f"This model predicts {saved.agreement.settings.outcome.column}, which has no "
-            "prevalence. Leave out --prevalence, and give the people's true values."
+            f"This model predicts {column}, which has no prevalence. Leave out --prevalence, and "
+            "give the people's true values."
         )
     if outcome is not None:
         saved.require_number()
-    settings = [*overrides, *outcome_overrides(outcome), *budget_overrides(None, None, exact)]
-    loaded, cohort = open_for_model(
-        user_path(study), saved, settings, device, jobs, progress, need_diagnosis=labelled
+    if not isinstance(exact, bool):
+        raise InputError(f"exact is {exact!r}. Give True or False.")
+    settings: list[str | Setting] = [*overrides, *outcome_overrides(outcome)]
+    if exact:
+        settings.append(Setting("privacy.exact", True))
+    loaded, cohort = _open_study(
+        user_path(study), saved, settings, device, jobs, progress, labelled=labelled
     )
     method, people = scorer_of(saved.model.method, saved.agreement), cohort.people
-    if column := cohort.agreement.settings.outcome.column:
-        cohort.require_learnable()
-    exact = loaded.schema.privacy.exact
+    scoring_of(method.outcome).require_scorable(cohort)
+    column, exact = cohort.agreement.settings.outcome.column, loaded.schema.privacy.exact
     step: Step = "recalibrated"
     trials: dict[Step, Trial] = {}
     sites, warnings = tuple(people.by_site()), list(cohort.warnings)
@@ -110,5 +124,54 @@ def adapt(
         write_model(staging, SavedModel(agreement, adapted))
         shared = done.model_copy(update={"warnings": for_readers(warnings)})
         write_json(staging / "adaptation.json", shared)
-        write_adapted_card(staging, shared, saved, source, exact=exact)
+        _write_card(staging, shared, saved, source, exact=exact)
     return done
+
+
+def _open_study(
+    path: Path,
+    saved: SavedModel,
+    overrides: Overrides,
+    device: str,
+    jobs: int,
+    progress: Progress,
+    *,
+    labelled: bool,
+) -> tuple[Study, Cohort]:
+    """Read a study with the model's own windows and atlas, whatever its file says."""
+    agreement = frozen_agreement(saved.agreement, read_study_file(path, overrides)[1])
+    outcome = agreement.settings.outcome
+    study = load_study(path, overrides=overrides, need_diagnosis=labelled, outcome=outcome)
+    study = selected(replace(study, settings=agreement.settings))
+    with one_thread_each():
+        cohort = read_cohort(
+            study,
+            jobs=jobs,
+            device=device,
+            progress=progress,
+            atlas=agreement.atlas,
+            windows=scorer_of(saved.model.method, saved.agreement).reads_windows,
+        )
+    return study, cohort
+
+
+def _write_card(
+    folder: Path, done: Adaptation, given: SavedModel, source: Path, *, exact: bool
+) -> None:
+    """Write the new card, and keep the earlier models' cards, numbered from the oldest.
+
+    Their warnings are not kept, since those of an earlier release may name people.
+    """
+    cards = [*sorted((source / _EARLIER).glob("*.md")), *source.glob(CARD)]
+    names = [f"{_EARLIER}/{number:03d}.md" for number, _ in enumerate(cards, 1)]
+    for name, card in zip(names, cards, strict=True):
+        write_atomically(folder / name, re.sub(rb"(?m)^Warning: .*\n\n?", b"", card.read_bytes()))
+    context = {"caution": CAUTION, "folds": FOLDS, "repeats": REPEATS, "earlier": names}
+    text = render(
+        Path(__file__).with_name("adapted_card.md.j2"),
+        done=done,
+        given=given,
+        exact=exact,
+        **context,
+    )
+    write_atomically(folder / CARD, text)

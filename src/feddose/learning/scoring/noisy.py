@@ -1,41 +1,26 @@
-"""An evaluation whose every metric is under the guarantee: blind folds, and one noisy tally."""
+"""The one noisy tally of a private evaluation, and the metrics that can be read from it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from feddose.analyses.evaluate.run import fit_fold, with_account
 from feddose.cohort.holding import SiteData
-from feddose.cohort.outcome import Outcome, Scale
+from feddose.cohort.outcome import Scale
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
-from feddose.core.compute import generator, versions
+from feddose.core.compute import generator
 from feddose.core.message import Array, require
-from feddose.core.progress import Progress, silent
-from feddose.federation.coordinator import Coordinator, Federation
-from feddose.federation.describe import Description
-from feddose.federation.noise import epsilon_of
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
-from feddose.learning.method import registered
-from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
-from feddose.learning.private.fit import release
-from feddose.learning.private.requests import AskHeadCount, PrivateRequest, bounds_in, guarantee_in
+from feddose.learning.private.budget import TALLY_SHARE
+from feddose.learning.private.requests import PrivateRequest, bounds_in
 from feddose.learning.scoring import histograms, moments
-from feddose.learning.scoring.metrics import no_metrics
 from feddose.learning.scoring.results import (
     Estimate,
-    FitRecord,
-    Leakage,
-    MethodResult,
-    Protocol,
-    Results,
 )
 
-#: The tally's cost, as a share of one fit's rho.
-TALLY_SHARE = 0.5
 #: Few bins of the log odds, since each gets noise. Zero is an edge.
 _EDGES = np.array([-1.8, -1.1, -0.7, -0.4, -0.18, 0, 0.18, 0.4, 0.7, 1.1, 1.8])
 _BINS = len(_EDGES) + 1
@@ -48,25 +33,19 @@ _DRAWS = 1000
 _MOST_SIMULATED = 200
 _METRICS = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "auc")
 _NUMBER_METRICS = {"r": (-1, 1), "r_squared": (-np.inf, 1), "mean_absolute_error": (0, np.inf)}
-_Metrics: TypeAlias = dict[str, Estimate | None]
 
 
-def private_splits(protocol: Protocol, sites: Sequence[str]) -> list[tuple[str, Split]]:
-    named = protocol.splits(dict.fromkeys(sorted(sites), Description()))
-    return [(name, split.model_copy(update={"blind": split.folds > 0})) for name, split in named]
-
-
-def evaluation_share(protocol: Protocol, sites: int) -> float:
-    """What an evaluation costs one person, in fits. They are held out of one fit in each repeat."""
-    parts = protocol.folds if protocol.protocol == "kfold" else sites
-    return protocol.repeats * (parts - 1) + TALLY_SHARE
+class NoisyMetrics(NamedTuple):
+    metrics: dict[str, Estimate | None]
+    #: (2 x bins): the held-out and the training people's signed scores, for membership inference.
+    membership: Array
 
 
 def _shares_of_bins(logits: Array) -> Array:
-    """From (fits x people), with NaN for none, to each person's share of scores in each bin."""
+    """Return each person's share of scores in each bin, from logits (fits x people) or NaN."""
     bins = (logits[..., None] >= _EDGES).sum(axis=-1, keepdims=True)
-    found = ((bins == np.arange(_BINS)) & np.isfinite(logits)[..., None]).sum(axis=0)
-    shares: Array = found / np.maximum(found.sum(axis=1, keepdims=True), 1)
+    counts = ((bins == np.arange(_BINS)) & np.isfinite(logits)[..., None]).sum(axis=0)
+    shares: Array = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     return shares
 
 
@@ -89,10 +68,10 @@ class AskNoisyTally(PrivateRequest):
         self.check_noise(allowed)
 
     def logits(self, site: SiteData, memory: Memory) -> Array:
-        """(2 x fits x people): as held out and as trained on, with NaN where missing."""
-        states, none = [*map(memory.final, self.splits)], np.full(len(site.people), np.nan)
+        """Return (2 x fits x people): as held out and as trained on, with NaN where missing."""
+        states, unscored = [*map(memory.final, self.splits)], np.full(len(site.people), np.nan)
         names = "logit", "trained_logit"
-        return np.array([[state.get(name, none) for state in states] for name in names])
+        return np.array([[state.get(name, unscored) for state in states] for name in names])
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
         labels, (held, trained) = site.people.labels[:, None], self.logits(site, memory)
@@ -102,7 +81,7 @@ class AskNoisyTally(PrivateRequest):
 
 
 def _powers(true: Array, predicted: Array) -> Array:
-    """What a person adds to a number's tally (... x 7), from values between -1 and 1."""
+    """Return what a person adds to a number's tally (... x 7), from values between -1 and 1."""
     error = np.minimum(np.abs(predicted - true), 1)
     # Stretched to the same range, these get less of the noise.
     stretched = [2 * each - 1 for each in (error, true**2, predicted**2, error**2)]
@@ -110,15 +89,18 @@ def _powers(true: Array, predicted: Array) -> Array:
 
 
 def _moments(powers: Array) -> Array:
-    """The sums that ``moments`` reads, from sums of ``_powers``."""
+    """Return the sums that ``moments`` reads, from sums of ``_powers``."""
     errors, true, predicted, squares = np.moveaxis((powers[..., 3:] + powers[..., :1]) / 2, -1, 0)
     rest = np.stack([errors, true, predicted, (true + predicted - squares) / 2], axis=-1)
     return np.concatenate([powers[..., :3], rest], axis=-1)
 
 
 class AskNoisyErrors(AskNoisyTally):
-    """A number's ``_powers`` in its public range. Then the held-out and the training predictions,
-    from the mean of ``scale`` towards the true value."""
+    """The sums of a number's ``_powers``, within its public range.
+
+    After them come the held-out and the training predictions, measured from the mean of ``scale``
+    towards the true value.
+    """
 
     tells = "sums of the outcome, its predictions and their errors, with noise"
     scale: Scale
@@ -135,11 +117,9 @@ class AskNoisyErrors(AskNoisyTally):
         powers = powers.sum(axis=0) / np.maximum(scored.sum(axis=0), 1)
         signs = np.where(truth > self.scale.mean, 1, -1)
         by_bin = (_shares_of_bins(signs * self.scale.standard(each)) for each in (held, trained))
-        yield np.hstack([_EACH_POWER * powers, *(_TRAINED / math.sqrt(2) * own for own in by_bin)])
-
-
-def noisy_tally(outcome: Outcome) -> type[AskNoisyTally]:
-    return AskNoisyErrors if outcome.is_number else AskNoisyTally
+        yield np.hstack(
+            [_EACH_POWER * powers, *(_TRAINED / math.sqrt(2) * shares for shares in by_bin)]
+        )
 
 
 def _estimate(metric: str, counts: Array, resampled: Array) -> Estimate | None:
@@ -153,19 +133,23 @@ def _estimate(metric: str, counts: Array, resampled: Array) -> Estimate | None:
     return Estimate(value=value, low=low, high=high)
 
 
-def _of_classes(total: Array, noise: float, people: int) -> tuple[_Metrics, Array]:
-    """With the histograms of the leak. The intervals allow for the sample and for the noise."""
+def diagnosis_metrics(total: Array, noise: float, people: int) -> NoisyMetrics:
+    """Measure a noisy ``AskNoisyTally``. The intervals allow for the sample and for the noise."""
     counts, trained = total[: 2 * _BINS].reshape(2, -1) / _HELD, total[2 * _BINS :]
     rng, likely = generator(0, "noisy tally"), np.maximum(counts, 1e-9).ravel()
     tallied = int(np.clip(counts.sum(), 1, people))
     resampled = rng.multinomial(tallied, likely / likely.sum(), _DRAWS).reshape(-1, *counts.shape)
     noisy = resampled + rng.normal(0, noise / _HELD, resampled.shape)
     metrics = {metric: _estimate(metric, counts, noisy) for metric in _METRICS}
-    return metrics, np.stack([counts[0, ::-1] + counts[1], trained])
+    return NoisyMetrics(metrics, np.stack([counts[0, ::-1] + counts[1], trained]))
 
 
-def _of_a_number(total: Array, noise: float, unit: float) -> tuple[_Metrics, Array]:
-    """The same. Samples are drawn from the normal distribution that has the tally's moments."""
+def number_metrics(total: Array, noise: float, unit: float) -> NoisyMetrics:
+    """Measure a noisy ``AskNoisyErrors``. ``unit`` is half the width of the outcome's range.
+
+    The intervals allow for the noise, and for samples drawn from the normal distribution that has
+    the tally's moments.
+    """
     powers, rng = total[:_POWERS] / _EACH_POWER, generator(0, "noisy tally")
     people, sums = max(powers[0], 1), _moments(powers)
     means, size = sums[1:3] / people, min(math.ceil(people), _MOST_SIMULATED)
@@ -174,7 +158,7 @@ def _of_a_number(total: Array, noise: float, unit: float) -> tuple[_Metrics, Arr
     drawn = _powers(*np.moveaxis(samples.clip(-1, 1), -1, 0)).mean(axis=1)
     errors = (drawn - drawn.mean(axis=0)) * math.sqrt(size * people)
     draws = _moments(powers + errors + rng.normal(0, noise / _EACH_POWER, errors.shape))
-    metrics: _Metrics = {}
+    metrics: dict[str, Estimate | None] = {}
     for name, limits in _NUMBER_METRICS.items():
         value, resampled = (getattr(moments, name)(each) for each in (sums, draws))
         # Where the noise can make a variance negative, the tally does not tell this metric.
@@ -182,75 +166,4 @@ def _of_a_number(total: Array, noise: float, unit: float) -> tuple[_Metrics, Arr
             ends = np.clip([value, *np.nanquantile(resampled, [0.025, 0.975])], *limits)
             value, low, high = ends * (unit if name.endswith("error") else 1)
             metrics[name] = Estimate(value=value, low=low, high=high)
-    return metrics, total[_POWERS:].reshape(2, -1)
-
-
-def _result(
-    whole: Coordinator,
-    splits: tuple[Split, ...],
-    people: int,
-    fits: Sequence[FitRecord],
-    scale: Scale,
-) -> MethodResult:
-    agreement = whole.agreement
-    if agreement.outcome.is_number:
-        (low, high), asked = bounds_in(agreement), AskNoisyErrors(splits=splits, scale=scale)
-        metrics, signed = _of_a_number(*release(whole, asked), unit=(high - low) / 2)
-    else:
-        metrics, signed = _of_classes(*release(whole, AskNoisyTally(splits=splits)), people)
-    membership, blank = (
-        float(histograms.auc(signed).clip(0, 1)),
-        no_metrics(fits, agreement.outcome),
-    )
-    leakage = None if math.isnan(membership) else Leakage(membership_auc=membership)
-    found = {"people": people, "metrics": blank.result.metrics | metrics, "leakage": leakage}
-    return blank.result.model_copy(update=found)
-
-
-def run_private_evaluation(
-    federation: Federation,
-    protocol: Protocol,
-    *,
-    study: str,
-    command: str = "",
-    in_all: float = 0,
-    progress: Progress = silent,
-) -> Results:
-    """It has no descriptions of sites, no confounds control, and no metrics by site or group.
-
-    ``in_all`` is the epsilon of the plan that it is part of.
-    """
-    agreement, guarantee = federation.agreement, guarantee_in(federation.agreement)
-    whole = federation.coordinator(PRIVATE, Split(seed=protocol.seed))
-    people, splits, fits = (
-        whole.sum(AskHeadCount()).people,
-        private_splits(protocol, whole.sites),
-        [],
-    )
-    rounds = registered(PRIVATE)(agreement).expected_rounds(len(guarantee.sites))
-    for done, (fold, split) in enumerate(splits):
-        with federation.reporting(progress, f"Evaluating {PRIVATE}", rounds, done, len(splits)):
-            record, model = fit_fold(federation, PRIVATE, fold, split)
-            fits.append(record)
-    scale = model.setup.outcome if model else Scale()
-    result = _result(whole, tuple(split for _, split in splits), people, fits, scale)
-    rho = evaluation_share(protocol, len(guarantee.sites)) * fit_rho(guarantee)
-    epsilon = epsilon_of(rho, guarantee.delta)
-    return Results(
-        study=study,
-        protocol=protocol,
-        settings=agreement.settings,
-        regions=agreement.regions,
-        sites=dict.fromkeys(guarantee.sites, Description()),
-        methods={PRIVATE: with_account(result, registered(PRIVATE)(agreement))},
-        confounds=no_metrics((), agreement.outcome).result,
-        comparisons=(),
-        warnings=tuple(
-            budget_warnings(guarantee, agreement.settings, people, max(in_all, epsilon))
-        ),
-        dropped_sites={},
-        versions=versions(),
-        command=command,
-        guarantee=guarantee,
-        epsilon_of_results=epsilon,
-    )
+    return NoisyMetrics(metrics, total[_POWERS:].reshape(2, -1))
