@@ -1,3 +1,5 @@
+"""Any column of the participants table, as a selection, as groups or as a confound."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,7 @@ from feddose.cohort.columns import centred_ranks, confound, group_of, selected, 
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
 from feddose.study.load import load_study
-from feddose.study.spec.settings import Settings, Subgroups
+from feddose.study.spec.settings import Subgroups
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +84,3 @@ def test_shares_of_the_training_people_are_nested_and_spare_the_held_out(make_co
     assert (quarter <= half).all()
     assert (half <= whole).all()
     assert [own.sum() for own in (quarter, half, whole)] == [22, 44, 88]
-
-
-def test_settings_that_ask_nothing_are_dumped_as_the_first_release_s():
-    dumped = Settings().model_dump()
-    assert "analysis" not in dumped
-    assert list(dumped["reporting"]) == ["age_bands"]

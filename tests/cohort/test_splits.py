@@ -1,3 +1,5 @@
+"""Folds and inner folds of synthetic people."""
+
 from dataclasses import replace
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The estimators, by scikit-learn's own checks and in its pipelines."""
+
 import numpy as np
 import pytest
 import sklearn

@@ -1,3 +1,5 @@
+"""Optimal transport and Procrustes rotation of prototypes."""
+
 import numpy as np
 import ot
 import pytest

@@ -1,3 +1,5 @@
+"""The signs that a scan is unlike the training scans."""
+
 from dataclasses import replace
 
 import pytest

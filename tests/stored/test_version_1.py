@@ -1,13 +1,18 @@
 """Files that version 1 wrote, from a synthetic study. They must go on opening as they are."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from pydantic_core import to_json
 
 import feddose
 from feddose.analyses.train.card import require_matching
+from feddose.cohort.splits import Split
+from feddose.core.migrations_learning import address_as_hashed, agreement_as_hashed
+from feddose.federation.state import Address
 from feddose.learning.trained import read_model
 from feddose.study.load import parse_settings
 
@@ -38,6 +43,21 @@ def test_results_suit_the_card_of_a_model_with_their_settings():
     matching(results.settings)
     with pytest.raises(feddose.InputError, match=r"model\.alignment = True, not None"):
         matching(parse_settings({}, (), source="a test"))
+
+
+def test_a_checkpoint_s_fingerprint_takes_in_no_later_field_at_its_default():
+    """A new setting must be listed in the migrations, or no stored fold resumes."""
+    stored = json.loads((STORED / "feddose" / "model.json").read_text())["agreement"]
+    unhashed = {"settings": {"reporting": {"case_name", "control_name"}}}
+    today = read_model(STORED / "feddose").agreement.model_dump(mode="json", exclude=unhashed)
+    assert json.dumps(agreement_as_hashed(today)) == json.dumps(stored)
+
+
+def test_a_checkpoint_is_named_as_it_was():
+    (stored,) = (STORED / "consortium" / "unfinished" / "feddose-checkpoints").glob("?" * 32)
+    address = Address(run="simulation", method="feddose", split=Split(seed=0, folds=2))
+    fit = address_as_hashed(address.model_dump(mode="json", exclude={"round"}))
+    assert hashlib.sha256(to_json(fit)).hexdigest()[:32] == stored.name
 
 
 def test_an_unfinished_evaluation_says_that_it_cannot_go_on(tmp_path):

@@ -1,3 +1,5 @@
+"""The network's gates, maps and losses."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Metrics from the sites' tallies, against those from the scores themselves."""
+
 from dataclasses import replace
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""L-BFGS, and the blend of validated scores."""
+
 import numpy as np
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis

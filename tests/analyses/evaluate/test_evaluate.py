@@ -1,3 +1,5 @@
+"""``evaluate`` on one machine: its files, its workers, and resuming it."""
+
 import shutil
 import sys
 

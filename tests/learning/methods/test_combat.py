@@ -1,3 +1,5 @@
+"""Federated ComBat, as the control ``combat`` uses it."""
+
 from dataclasses import replace
 
 import numpy as np

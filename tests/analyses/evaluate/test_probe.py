@@ -1,3 +1,5 @@
+"""The scanner probe, against scikit-learn's ridge regression on the features themselves."""
+
 import numpy as np
 import pytest
 from sklearn.linear_model import RidgeCV
