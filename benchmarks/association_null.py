@@ -15,7 +15,7 @@ from feddose.analyses.associate.task import Associate
 from feddose.analyses.task import Scope
 from feddose.core.progress import silent
 from feddose.federation.simulation import simulate_consortium
-from feddose.stats.fit import LEVEL
+from feddose.stats.rows import LEVEL
 
 STUDIES, RESAMPLES, SIZES = 200, 199, [40, 40, 40]
 NETWORKS = "".join(name * 4 for name in "ABCDEF")
@@ -89,15 +89,15 @@ def associated(people, edges, formula, seed):
 
 def false_findings(design):
     """For each family of tests and each term, the studies that have any finding."""
-    found = {"pairs": Counter(), "holm": Counter(), "q": Counter()}
+    counters = {"pairs": Counter(), "holm": Counter(), "q": Counter()}
     for seed in range(STUDIES):
         people, edges, rng = study(seed)
         run = associated(people, edges, design(people, edges, rng), seed)
         for each in run.terms:
-            counts = run.pairs_found(each.term), each.edges_by_holm, each.edges_by_q
-            for own, count in zip(found.values(), counts, strict=True):
-                own[each.term] += bool(count)
-    return {"studies": STUDIES, **found}
+            counts = run.finding_counts(each.term)[0], each.edges_by_holm, each.edges_by_q
+            for counter, count in zip(counters.values(), counts, strict=True):
+                counter[each.term] += bool(count)
+    return {"studies": STUDIES, **counters}
 
 
 def pooled_finds(people, response, tests):

@@ -8,17 +8,21 @@ from collections import Counter
 import numpy as np
 from common import save
 
-from feddose.analyses.explain.contrast import group_contrast
-from feddose.analyses.explain.groups import SiteGroups, shareable
-from feddose.analyses.explain.permutation import FIRST_BAND, SITE, highest, permutation_tests
-from feddose.analyses.explain.result import LEVEL
-from feddose.analyses.explain.run import pair_space
-from feddose.analyses.explain.sites import AskConsistency
+from feddose.analyses.explain.design import MEASURE, ComparedPairs
+from feddose.analyses.explain.effects import Comparison
+from feddose.analyses.explain.sites import (
+    AskConsistency,
+    ask_consistency,
+    least_marked,
+    pooled_fields,
+)
 from feddose.cohort.holding import synthetic_cohort
+from feddose.cohort.networks import named_networks
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
-from feddose.learning.setup import measure_setup
-from feddose.stats.robust import corrected
+from feddose.federation.state import Memory
+from feddose.stats.families import Connectome
+from feddose.stats.rows import LEVEL
 from feddose.study.simulate import Scenario
 
 COHORTS, PERMUTATIONS = 100, 199
@@ -37,30 +41,34 @@ DESIGNS = {
 }
 
 
-def site_z(site, space):
-    """Of the site's own effects, as ``explain`` would give them."""
-    group = SiteGroups(site, space.setup.outcome).everyone()
-    if group is None or not shareable(group.support, site.minimum_group):
-        return []
-    z = group_contrast(group, space.measures(site.people)).z
-    return z[np.isfinite(z)]
-
-
 def least_p_values(scenario: Scenario) -> dict[str, float]:
-    """NaN for a family in which nothing could be tested."""
+    """Each family's least corrected p-value, or NaN where nothing could be tested."""
     cohort = synthetic_cohort(scenario)
+    pairs = ComparedPairs.of(
+        Connectome(cohort.agreement, MEASURE, *named_networks(cohort.agreement))
+    )
     with simulate_consortium(cohort) as simulation:
-        coordinator = simulation.federation.coordinator("feddose", Split(seed=scenario.seed))
-        space, _ = pair_space(cohort.agreement, measure_setup(coordinator), scenario.seed)
-        tests = permutation_tests(coordinator, space, PERMUTATIONS)
-        everyone, bands = tests.sums[SITE], tests.sums[FIRST_BAND : len(tests.people)]
-        gaps = coordinator.sum(AskConsistency(space=space, everyone=everyone, bands=bands)).gaps
-    at_sites = {
-        "site": np.concatenate([site_z(site, space) for site in cohort.sites()]),
-        "site difference": highest(gaps),
+        coordinator = simulation.federation.coordinator("explain", Split(seed=scenario.seed))
+        comparison = Comparison.begin(coordinator, PERMUTATIONS)
+        tests = comparison.test_pairs(pairs)
+        sites = ask_consistency(comparison, tests)
+    asked = AskConsistency(**pooled_fields(comparison, tests), bands=())
+    at_sites = [
+        asked.sides(site.data, Memory(site.store, coordinator.address)).site.p_value
+        for site in simulation.sites.values()
+    ]
+    fits = {
+        "consortium": [tests.everybody],
+        "motion": [tests.motion.adjusted],
+        "age": [band.fit for band in tests.bands.values()],
+        "age difference": [band.gap for band in tests.bands.values() if band.gap],
     }
-    p_values = tests.p_values | {k: corrected(z, tests.maxima[k]) for k, z in at_sites.items()}
-    return {name: float(np.fmin.reduce(p, axis=None)) for name, p in p_values.items()}
+    p_values = {name: [fit.table["p_corrected"] for fit in each] for name, each in fits.items()}
+    p_values["site"] = sites.corrected(np.array(at_sites))
+    p_values["site difference"] = sites.corrected_gap(least_marked(sites.gaps))
+    return {
+        name: float(np.fmin.reduce(p, axis=None, initial=np.nan)) for name, p in p_values.items()
+    }
 
 
 if __name__ == "__main__":

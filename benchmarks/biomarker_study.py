@@ -6,8 +6,9 @@ from pathlib import Path
 from common import DOCS, arguments, save
 
 from feddose import explain
-from feddose.analyses.explain.result import LEVEL, Explanation
+from feddose.analyses.explain.result import Explanation
 from feddose.core.files import write_atomically
+from feddose.stats.rows import LEVEL
 
 FIGURES = ("network_matrix", "strata", "glass_brain")
 PAPER_PAIRS = ({"Somatomotor", "DorsalAttention"}, {"Somatomotor", "Limbic"})

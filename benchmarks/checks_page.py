@@ -2,8 +2,8 @@
 
 from common import fill, load, table
 
-from feddose.analyses.explain.result import LEVEL
 from feddose.report.page import measure_words
+from feddose.stats.rows import LEVEL
 
 FAMILIES = {
     "consortium": "Everybody",

@@ -48,8 +48,9 @@ def one(name, seed):
     noise = found.surrogates
     differing = [each for each in found.tests.significant if each.term == "diagnosis"]
     row |= {
-        "excess": noise.excess.found,
-        "excess without spikes": noise.excess.found and noise.without_spikes.found,
+        "excess": noise.excess.is_significant,
+        "excess without spikes": noise.excess.is_significant
+        and noise.without_spikes.is_significant,
         "any difference": bool(differing),
     }
     if scenario.states > 1:

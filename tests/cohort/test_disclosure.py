@@ -9,6 +9,7 @@ from feddose.cohort.disclosure import (
     as_printed,
     dominated,
     joined_bins,
+    shareable_contributions,
     shareable_parts,
     shareable_summands,
 )
@@ -67,3 +68,15 @@ def test_whoever_has_over_half_of_a_mean_dominates_it(others):
 )
 def test_a_mean_keeps_three_digits_or_its_whole_number(mean, printed):
     assert as_printed(mean) == printed
+
+
+@settings(max_examples=200)
+@given(st.lists(st.lists(st.floats(0.01, 1), min_size=1, max_size=9), min_size=2, max_size=6))
+def test_nobody_dominates_the_sites_that_are_not_given(people):
+    # The last site is in the total, and states nothing.
+    weights, squares = np.array([[sum(site), np.square(site).sum()] for site in people]).T
+    asked, silent = ~dominated(weights, squares, 5)[:-1], np.array([weights[-1], squares[-1]])
+    shown = shareable_contributions(asked, weights[:-1], squares[:-1], silent, 5)
+    hidden = np.append(~shown, True)
+    assert not dominated(weights[hidden].sum(), squares[hidden].sum(), 5) or not shown.any()
+    assert (shown <= asked).all() and (shown.all() or dominated(weights, squares, 5).any())

@@ -7,7 +7,7 @@ import pytest
 
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import Site, simulate_consortium
-from feddose.stats.connectome import Edges
+from feddose.stats.families.edges import Edges
 from feddose.stats.fit import Regression, centre
 from feddose.stats.formula import Formula, rows_of
 
@@ -28,8 +28,8 @@ def fitted():
             if deployed:
                 simulation.sites.update({data.name: Site(replace(data)) for data in cohort.sites()})
             coordinator = simulation.federation.coordinator("model", Split(seed=0))
-            settled = Formula.parse(formula).settled(rows_of(cohort.people))
-            centred = centre(coordinator, settled, responses)
+            parsed = Formula.parse(formula).with_levels(rows_of(cohort.people))
+            centred = centre(coordinator, parsed, responses)
             return Regression(responses, **asked).fit(coordinator, centred)
 
     return fit

@@ -6,8 +6,8 @@ from statsmodels.stats.multitest import multipletests
 
 from feddose.core.errors import InputError
 from feddose.stats.estimability import require_estimable
-from feddose.stats.fit import false_discovery, holm
 from feddose.stats.formula import Formula, rows_of
+from feddose.stats.rows import false_discovery, holm
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_term_that_cannot_be_estimated_is_named(draw, text, message):
     )
     rows = rows_of(draw.cohort(table, draw.edges(40, rng)).people)
     with pytest.raises(InputError, match=message):
-        require_estimable(Formula.parse(text).settled(rows), rows)
+        require_estimable(Formula.parse(text).with_levels(rows), rows)
 
 
 def test_the_corrections_are_statsmodels_over_the_tests_that_were_made():

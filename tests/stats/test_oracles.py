@@ -9,7 +9,7 @@ from pymare.estimators import DerSimonianLaird
 from scipy import stats
 
 from feddose.stats import requests, robust
-from feddose.stats.connectome import NetworkPairs
+from feddose.stats.families.network_pairs import NetworkPairs
 
 FORMULA = "diagnosis*sex + age + age^2 + hand + mean_fd"
 TERMS = ["diagnosis", "sex", "age", "age^2", "hand[L]", "hand[R]", "mean_fd", "diagnosis:sex"]
@@ -55,7 +55,7 @@ def of_terms(fit, column, at):
 
 @pytest.fixture(scope="module")
 def fit(study, draw, fitted):
-    return fitted(draw.cohort(*study[:3]), FORMULA, spread=True)
+    return fitted(draw.cohort(*study[:3]), FORMULA, heterogeneity=True)
 
 
 def test_estimates_and_errors_are_those_of_hc3_on_each_edges_own_people(study, fit):
@@ -103,7 +103,7 @@ def test_a_factor_gets_one_wald_test(study, fit):
 
 def test_heterogeneity_is_pymares(study, draw, fitted):
     table, *_, z = study
-    fit, varying = fitted(draw.cohort(*study[:3]), FORMULA, spread=True), 0
+    fit, varying = fitted(draw.cohort(*study[:3]), FORMULA, heterogeneity=True), 0
     for edge in 0, 20, 65:
         sites = table["site"][np.isfinite(z[:, edge])].unique()
         own = [pooled(table, z[:, edge], (table["site"] == site).to_numpy()) for site in sites]
@@ -128,7 +128,7 @@ def test_heterogeneity_is_pymares(study, draw, fitted):
 
 def test_a_site_states_its_own_fit_and_the_others(study, draw, fitted):
     table, *_, z = study
-    rows = fitted(draw.cohort(*study[:3]), FORMULA, own_rows=True).by_site["site1"]
+    rows = fitted(draw.cohort(*study[:3]), FORMULA, site_estimates=True).by_site["site1"]
     here = (table["site"] == "site1").to_numpy()
     own, others = pooled(table, z[:, 7], here), pooled(table, z[:, 7], ~here)
     found = [rows[name][0, 7] for name in ("estimate", "standard_error", "without_site")]
@@ -165,12 +165,14 @@ def test_a_pairs_strength_is_the_mean_of_the_edges_that_a_person_has(study, draw
 def test_blocks_chunks_and_batches_change_nothing(study, draw, fitted, monkeypatch):
     cohort = draw.cohort(*study[:3])
     pairs = NetworkPairs(measure="logarithm", networks=NETWORKS, dynamic=True)
-    whole = fitted(cohort, FORMULA, pairs, resamples=9, spread=True)
+    whole = fitted(cohort, FORMULA, pairs, resamples=9, heterogeneity=True)
     monkeypatch.setattr(requests, "_NUMBERS_PER_MESSAGE", 1900)
     monkeypatch.setattr(robust, "_NUMBERS_PER_CHUNK", 300)
     monkeypatch.setattr(robust, "_NUMBERS_PER_TILE", 1)
-    for name, values in fitted(cohort, FORMULA, pairs, resamples=9, spread=True).columns.items():
-        np.testing.assert_allclose(values, whole.columns[name], 1e-5, 1e-9, err_msg=name)
+    for name, values in fitted(
+        cohort, FORMULA, pairs, resamples=9, heterogeneity=True
+    ).table.items():
+        np.testing.assert_allclose(values, whole.table[name], 1e-5, 1e-9, err_msg=name)
 
 
 @pytest.mark.parametrize(("factor", "shift"), [(1e9, 0), (1e-9, 0), (1, 2e6)])
@@ -190,5 +192,13 @@ def test_a_term_that_one_person_carries_has_no_estimate_and_spoils_no_other(stud
     without = fitted(draw.cohort(table.drop(3), np.delete(edges, 3, 0)), "age")
     assert np.isfinite(fit.columns["estimate"][1]).all()
     for name in "estimate", "standard_error", "p_value", "p_corrected":
-        assert np.isnan(fit.columns[name][0]).all()
+        assert np.isnan(fit.table[name][0]).all()
     np.testing.assert_allclose(fit.columns["p_value"][1], without.columns["p_value"][0], 1e-3)
+
+
+def test_the_terms_that_are_not_tested_are_still_adjusted_for(study, draw, fitted, fit):
+    some = fitted(draw.cohort(*study[:3]), FORMULA, tested=("hand", "diagnosis"), resamples=9)
+    assert some.tests == ("diagnosis", "hand", "hand[L]", "hand[R]")
+    for name in "estimate", "standard_error", "p_value":
+        expected = fit.columns[name][[*map(fit.tests.index, some.tests)]]
+        np.testing.assert_allclose(some.columns[name], expected)

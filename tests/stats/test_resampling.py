@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 from feddose.stats.least_squares import solve
-from feddose.stats.robust import Sample, corrected, distance, resampled
+from feddose.stats.robust import Sample, distance, resampled
+from feddose.stats.rows import max_corrected
 
 FIRST = [slice(0, 1)]
 
@@ -62,11 +63,11 @@ def test_the_maximum_statistic_keeps_its_level(design):
     for seed in range(200):
         estimates, draws, covariance = drawn(*design(np.random.default_rng(seed)), seed=seed)
         maxima = distance(draws, covariance).max(axis=1)
-        least.append(corrected(distance(estimates, covariance), maxima).min())
+        least.append(max_corrected(distance(estimates, covariance), maxima).min())
     assert (np.array(least) <= 0.05).sum() <= stats.binom.ppf(0.995, 200, 0.05)
     assert 0.4 < np.mean(least) < 0.65
 
 
 def test_a_p_value_counts_ties_and_the_true_data():
-    found = corrected(np.array([-3.0, 9.0, 0.0, np.nan]), np.array([1.0, 3.0, 4.0, 2.0]))
+    found = max_corrected(np.array([-3.0, 9.0, 0.0, np.nan]), np.array([1.0, 3.0, 4.0, 2.0]))
     np.testing.assert_allclose(found, [3 / 5, 1 / 5, 1, np.nan])

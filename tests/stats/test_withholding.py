@@ -7,7 +7,8 @@ import pytest
 import statsmodels.formula.api as smf
 
 from feddose.federation.request import Withheld
-from feddose.stats.requests import AskOwnRows
+from feddose.stats import requests
+from feddose.stats.requests import AskSiteEstimates
 
 PLACE = np.arange(60)
 
@@ -80,7 +81,7 @@ def test_an_edge_is_fitted_on_all_who_have_it_unless_they_are_few(fit):
 
 def test_a_sites_few_women_follow_neither_from_its_row_nor_from_the_others(fit):
     sex = np.where((PLACE < 3) | (PLACE > 45), "F", "M")
-    found = fit("sex + age", asked={"own_rows": True}, sex=sex)[0]
+    found = fit("sex + age", asked={"site_estimates": True}, sex=sex)[0]
     assert not found.withheld and len(found.by_site) == 2
     for values in (values for own in found.by_site.values() for values in own.values()):
         assert np.isnan(values[0]).all() and np.isfinite(values[1]).all()
@@ -92,7 +93,7 @@ def test_a_site_without_the_level_does_not_cover_for_one_with_a_few(draw, fitted
     table = draw.people([30, 30, 30], rng).assign(hand=hand)
     table.loc[30:59, "hand"] = np.resize(["A"] * 6 + ["L"] * 24, 30)
     cohort = replace(draw.cohort(table, draw.edges(90, rng)), minimum_group=5)
-    found = fitted(cohort, "hand + age", deployed=True, own_rows=True)
+    found = fitted(cohort, "hand + age", deployed=True, site_estimates=True)
     assert not found.withheld and len(found.by_site) == 3
     for own in found.by_site.values():
         assert np.isnan(own["estimate"][found.tests.index("hand[X]")]).all()
@@ -100,14 +101,60 @@ def test_a_site_without_the_level_does_not_cover_for_one_with_a_few(draw, fitted
 
 
 def test_a_site_that_keeps_its_own_results_does_not_follow_from_the_others(fit, monkeypatch):
-    answer = AskOwnRows.answer
+    answer = AskSiteEstimates.answer
 
     def of_the_second_site(request, site, memory):
         return answer(request, site, memory) if site.name == second else Withheld()
 
     sex = np.where((PLACE < 3) | (PLACE > 45), "F", "M")
     second = fit("age")[1].site.iloc[-1]
-    monkeypatch.setattr(AskOwnRows, "answer", of_the_second_site)
-    (own,) = fit("sex + age", asked={"own_rows": True}, sex=sex)[0].by_site.values()
+    monkeypatch.setattr(AskSiteEstimates, "answer", of_the_second_site)
+    (own,) = fit("sex + age", asked={"site_estimates": True}, sex=sex)[0].by_site.values()
     for values in own.values():
         assert np.isnan(values[0]).all() and np.isfinite(values[1]).all()
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_site_that_one_person_dominates_does_not_follow_from_the_others(
+    draw, fitted, monkeypatch, is_silent
+):
+    """The first site's doses are alike but for one. It states its estimates, or keeps them."""
+    answer, rng = AskSiteEstimates.answer, np.random.default_rng(0)
+    table = draw.people([30, 30, 40, 50], rng).assign(dose=rng.normal(size=150))
+    table.loc[:29, "dose"] = [3, *rng.normal(0, 0.3, 29)]
+    cohort = draw.cohort(table, draw.edges(150, rng))
+
+    def unless_silent(request, site, memory):
+        return Withheld() if is_silent and site.name == "site0" else answer(request, site, memory)
+
+    def given(minimum, term, column="estimate"):
+        fit = fitted(replace(cohort, minimum_group=minimum), "dose + age", site_estimates=True)
+        assert not fit.withheld
+        at = fit.tests.index(term)
+        return {
+            site for site, stated in fit.by_site.items() if np.isfinite(stated[column][at]).any()
+        }
+
+    monkeypatch.setattr(AskSiteEstimates, "answer", unless_silent)
+    stating = {f"site{at}" for at in range(is_silent, 4)}
+    assert given(5, "dose") == given(5, "dose", "without_site") == {"site2", "site3"}
+    assert given(5, "age") == given(1, "dose") == stating
+
+
+def test_a_site_counts_its_people_once_for_all_the_blocks(fit, monkeypatch):
+    answer, sizes = AskSiteEstimates.answer, []
+
+    def counted(request, site, memory):
+        sizes.append((reply := answer(request, site, memory)).support.size)
+        return reply
+
+    asked = {
+        "asked": {"site_estimates": True},
+        "sex": np.where((PLACE < 3) | (PLACE > 45), "F", "M"),
+    }
+    whole = fit("sex + age", **asked)[0].by_site
+    monkeypatch.setattr(AskSiteEstimates, "answer", counted)
+    monkeypatch.setattr(requests, "_NUMBERS_PER_MESSAGE", 400)
+    for site, stated in fit("sex + age", **asked)[0].by_site.items():
+        np.testing.assert_allclose(stated["estimate"], whole[site]["estimate"], 1e-6)
+    assert len(sizes) == 6 and np.count_nonzero(sizes) == 2

@@ -20,10 +20,11 @@ DEFAULT_MINIMUM = 5
 #: Somebody who has over half of a weighted mean leaves it as precise as under this many people.
 _LEAST_EFFECTIVE = 4
 #: Somebody who has over half of an estimate's variance leaves it fewer degrees of freedom.
-_LEAST_FREEDOM = 2
+_LEAST_DF = 2
 
 
 def enough(people: Any, minimum: int) -> Any:
+    """Whether a figure may rest on so many people."""
     return people >= minimum
 
 
@@ -33,14 +34,16 @@ def few(people: Any, minimum: int) -> Any:
 
 
 def dominated(weights: Any, squares: Any, minimum: int) -> Any:
-    """Whether one person may have over half of a mean, from the sums of the people's weights in
-    it and of their squares."""
+    """Whether one person may have over half of a mean.
+
+    ``weights`` is the sum of the people's weights in it, and ``squares`` that of their squares.
+    """
     return (weights**2 * (1 + 1e-6) < min(minimum, _LEAST_EFFECTIVE) * squares) & (minimum > 1)
 
 
-def dominated_estimate(inverse_freedom: Array, minimum: int) -> Array:
+def dominated_estimate(inverse_df: Array, minimum: int) -> Array:
     """Whether one person may have over half of a slope, from one over its degrees of freedom."""
-    return (inverse_freedom > 1 / _LEAST_FREEDOM) & (minimum > 1)
+    return (inverse_df > 1 / _LEAST_DF) & (minimum > 1)
 
 
 def shareable_parts(sizes: Array, minimum: int, whole: float = 0) -> Array:
@@ -63,11 +66,30 @@ def shareable_summands(supports: Array, total: Array, may_give: Callable[[Array]
     in sites that state nothing too. The pooled estimate less the given ones is nearly that of all
     the other people, so the smallest sites are withheld until ``may_give`` holds for those too.
     """
-    shown = np.array([bool(may_give(own)) for own in supports], dtype=bool)
+    shown = np.array([bool(may_give(support)) for support in supports], dtype=bool)
     for smallest in np.argsort(supports.sum(axis=1), kind="stable"):
         if may_give(total - supports[shown].sum(axis=0)):
             break
         shown[smallest] = False
+    return shown
+
+
+def shareable_contributions(
+    shown: Array, weights: Array, squares: Array, silent: Array, minimum: int
+) -> Array:
+    """Of the sites' estimates that are ``shown`` (S x ...), those that may stand beside the pooled.
+
+    The smallest sites are withheld until nobody has ``dominated`` all that are not given, together.
+    ``weights`` and ``squares`` are as that function takes them, for each site. ``silent`` (2 x ...)
+    has both for the sites that state nothing.
+    """
+    shown, sites = shown.copy(), np.indices(shown.shape)[0]
+    for _ in shown:
+        hidden = silent + (np.array([weights, squares]) * ~shown).sum(axis=1)
+        covering = shown & (weights > 0) & dominated(hidden[0], hidden[1], minimum)
+        if not covering.any():
+            break
+        shown &= ~(covering & (sites == np.where(covering, weights, np.inf).argmin(axis=0)))
     return shown
 
 
@@ -79,7 +101,7 @@ def shareable_counts(counts: Mapping[str, int | None], minimum: int) -> dict[str
 
 
 def unless_few(count: int | None, minimum: int) -> int | None:
-    """A count that no total goes with."""
+    """A count that no total goes with, or ``None`` if it is of a few."""
     return None if few(count or 0, minimum) else count
 
 
@@ -98,22 +120,22 @@ def joined_bins(sizes: Array, minimum: int) -> list[list[int]]:
 
 
 def as_printed(mean: float) -> float:
-    """Three significant digits, or a whole number. With more, two means give away one value."""
+    """A mean to three significant digits, or whole. With more, two means give away one value."""
     return round(float(mean), max(2 - math.floor(math.log10(abs(mean) or 1)), 0))
 
 
 def class_sizes(labels: Array) -> Array:
-    """The zeros and the ones. A missing value is neither."""
+    """The numbers of zeros and of ones. A missing value is neither."""
     return np.array([(labels == label).sum() for label in (0, 1)])
 
 
 def has_small_class(labels: Array, minimum: int) -> bool:
-    """Then no count of either class is given, and no result that would show one."""
+    """Whether a class is few. No count of either is then given, and nothing that would show one."""
     return bool(few(class_sizes(labels), minimum).any())
 
 
 def require_both_classes(people: int, cases: int, minimum: int) -> None:
-    """A model of a few cases, or a few controls, would be mostly their scans."""
+    """Refuse a model of a few cases, or a few controls, which would be mostly their scans."""
     if few(cases, minimum) or few(people - cases, minimum):
         raise TooFewPeopleError(
             f"The study has fewer than {minimum} cases or controls over all its sites, and a "

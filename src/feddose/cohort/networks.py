@@ -11,6 +11,8 @@ from feddose.cohort.setup import Agreement
 from feddose.connectivity.edges import Floats, edges_of
 from feddose.core.errors import InputError
 from feddose.core.message import Array
+from feddose.study.limits import MOST_NETWORKS
+from feddose.study.records import Atlas
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Pairs:
 
     @cached_property
     def ends(self) -> list[tuple[int, int]]:
+        """Each pair's two networks, in the order of ``triu_indices``."""
         return list(combinations_with_replacement(range(max(self.modules) + 1), 2))
 
     def __len__(self) -> int:
@@ -29,6 +32,7 @@ class Pairs:
 
     @cached_property
     def of_edge(self) -> Array:
+        """The pair that each of the E edges lies in."""
         edges, modules = edges_of(len(self.modules)), np.array(self.modules)
         pair: Array = edges_of(max(self.modules) + 1).index[
             modules[edges.rows], modules[edges.columns]
@@ -42,7 +46,7 @@ class Pairs:
         return csr_array(entries, shape=(len(self), count))
 
     def sums(self, values: Array) -> Array:
-        """From (... x edges) to (... x pairs)."""
+        """The sums (... x pairs) of values (... x E) over each pair's edges."""
         # Row by row, which spares a transposed copy of them all.
         summed = [self._members @ row for row in values.reshape(-1, values.shape[-1])]
         return np.reshape(summed, (*values.shape[:-1], len(self)))
@@ -74,20 +78,21 @@ def _communities(connectivity: Floats, seed: int) -> list[str | None]:
         for other in nearest[region, : max(_LEAST_NEIGHBOURS, regions // 10)].tolist()
         if connectivity[region, other] > 0
     )
-    found = sorted(networkx.community.louvain_communities(graph, seed=seed), key=min)
-    large = [community for community in found if len(community) >= _LEAST_COMMUNITY]
-    names = {region: f"Module {at}" for at, own in enumerate(large, 1) for region in own}
+    communities = sorted(networkx.community.louvain_communities(graph, seed=seed), key=min)
+    large = [community for community in communities if len(community) >= _LEAST_COMMUNITY]
+    names = {region: f"Module {at}" for at, members in enumerate(large, 1) for region in members}
     return [names.get(region) for region in range(regions)]
 
 
 def networks_in_words(agreement: Agreement) -> str:
-    """What ``find_networks`` takes."""
+    """Where ``find_networks`` takes the networks from, for a report."""
     if any(region.network for region in agreement.atlas.regions):
         return "the atlas's networks"
     return "Louvain communities of the training people's mean connectivity"
 
 
 def whole_brain(agreement: Agreement) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """All the regions as one network, in the form that ``find_networks`` gives."""
     return (0,) * agreement.regions, ("Whole brain",)
 
 
@@ -115,3 +120,19 @@ def find_networks(
             "Give the region table a network column with fewer, such as Yeo's 7 or 17."
         )
     return tuple(names.index(name) for name in named), tuple(names)
+
+
+def named_networks(agreement: Agreement) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
+    """Each region's network and the networks' names, if the atlas has any."""
+    named = any(region.network for region in agreement.atlas.regions)
+    return find_networks(agreement, np.zeros(0, np.float32), 0) if named else None
+
+
+def require_few_networks(atlas: Atlas, communities: int = 0) -> None:
+    """Refuse more networks than a regression takes: the atlas's, or the ``communities`` found."""
+    networks = communities or len({region.network or UNASSIGNED for region in atlas.regions})
+    if networks > MOST_NETWORKS:
+        raise InputError(
+            f"The regions fall into {networks} networks, past the limit of {MOST_NETWORKS}. "
+            "Give the region table a network column with coarser networks."
+        )

@@ -54,15 +54,16 @@ def _shrunk(people: Array, mean: Array, scatter: Array) -> tuple[Array, Array]:
 
 
 class CombatModel(Message):
-    """What all sites share."""
+    """The part of ComBat that all the sites share."""
 
     #: (P x F).
     slopes: Array
+    #: (F): the residuals' standard deviation.
     deviation: Array
 
     @classmethod
     def of(cls, total: Products, *, intercept: bool = True) -> Self:
-        """With an ``intercept``, the first slope is the grand mean, for a column of ones."""
+        """Fit it to a total. With an ``intercept`` the first slope is the grand mean."""
         solution, people = solve(total), np.maximum(total.people, 1)
         slopes, variance = solution.slopes.estimates, solution.residual_squares / people
         if intercept:
@@ -71,6 +72,7 @@ class CombatModel(Message):
 
     @property
     def varies(self) -> Array:
+        """Whether each response (F) has a deviation, and so can be harmonised."""
         return self.deviation > _LEAST_DEVIATION
 
     def harmoniser(self, chunks: Iterable[tuple[Array, Array]]) -> Harmoniser:

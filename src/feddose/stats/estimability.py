@@ -17,13 +17,13 @@ _OF_SCANS = ("meanfd", "echotime", "flipangle", "fieldstrength")
 
 
 def lost_terms(formula: Formula, estimable: Array) -> list[str]:
-    """Those of which no column is ``estimable``."""
+    """The names of the terms of which no column is ``estimable`` (P)."""
     terms = zip(formula.names, formula.spans, strict=True)
     return [name for name, span in terms if not estimable[span].any()]
 
 
 def require_estimable(formula: Formula, rows: Rows) -> None:
-    """On one machine, from the table alone."""
+    """On one machine: refuse a formula that these people's cells cannot fit, and say why."""
     values = formula.values(rows)
     known = np.isfinite(values)
     for name in np.array(formula.variables)[~known.any(axis=0)].tolist():
@@ -34,20 +34,25 @@ def require_estimable(formula: Formula, rows: Rows) -> None:
             "Nobody has a value in every column of the formula. Use fewer. The people with a "
             f"value are: {', '.join(f'{count:,} in {quote(name)}' for name, count in counts)}."
         )
-    sites, parts = np.array([own[0].site for own in rows])[used], formula.expanded(values[used])
+    sites, parts = (
+        np.array([first.site for first, *_ in rows])[used],
+        formula.expanded(values[used]),
+    )
     design = Design.of(formula, len(parts), parts.sum(axis=0), np.square(parts).sum(axis=0))
     x = design.matrix(values[used])
-    by_site = [products_of([(own, own[:, :1])]) for own in (x[sites == s] for s in set(sites))]
-    total = Products(**{k: sum(getattr(own, k) for own in by_site) for k in Products.model_fields})
+    by_site = [products_of([(part, part[:, :1])]) for part in (x[sites == s] for s in set(sites))]
+    total = Products(
+        **{k: sum(getattr(part, k) for part in by_site) for k in Products.model_fields}
+    )
     solution, whom = solve(total), counted(len(x), "person", "people")
     if not (lost := lost_terms(formula, solution.estimable[:, 0])):
-        if solution.freedom[0] < 1:
+        if solution.df[0] < 1:
             raise InputError(f"The formula fits its {whom} exactly. Use fewer terms.")
         return
-    varied = lost_terms(formula, total.gram.diagonal()[0] > 1e-6)
-    if varied:
+    constant = lost_terms(formula, total.gram.diagonal()[0] > 1e-6)
+    if constant:
         raise inestimable(
-            varied[0],
+            constant[0],
             f"among the {whom} with all the columns, it varies within no site, and each site has "
             "its own intercept",
         )
@@ -57,8 +62,15 @@ def require_estimable(formula: Formula, rows: Rows) -> None:
     )
 
 
+def estimable_formula(formula: Formula, rows: Rows) -> Formula:
+    """The formula with these people's levels, once it has passed ``require_estimable``."""
+    if (formula := formula.with_levels(rows)).terms:
+        require_estimable(formula, rows)
+    return formula
+
+
 def check_table(formula: Formula, study: Study) -> None:
-    """As much of ``require_estimable`` as can be known before any scan is read."""
+    """Check as much of ``require_estimable`` as can be known before any scan is read."""
     by_person = defaultdict(list)
     for entry in study.entries:
         by_person[entry.participant.site, entry.participant.participant_id].append(
@@ -69,4 +81,4 @@ def check_table(formula: Formula, study: Study) -> None:
     named = zip(formula.names, formula.terms, strict=True)
     known = formula.without([name for name, term in named if unknown & dict(term).keys()])
     if known.terms and (rows := list(by_person.values())):
-        require_estimable(known.settled(rows), rows)
+        estimable_formula(known, rows)

@@ -1,87 +1,76 @@
 """The coordinator's side: from a formula to every estimate and test."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import fdtrc, stdtr, stdtrit
+from scipy.special import fdtrc
 
 from feddose.cohort.disclosure import dominated_estimate, enough
 from feddose.cohort.setup import Agreement
-from feddose.core.errors import InputError, TooFewPeopleError
+from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Arrays
 from feddose.core.wording import some
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.request import RequestTypes
-from feddose.stats.formula import Design, Formula
-from feddose.stats.least_squares import Products, Solution, heterogeneity, ratio, solve
+from feddose.stats.formula import Design, Formula, Test
+from feddose.stats.least_squares import Products, Solution, ratio, solve
 from feddose.stats.requests import (
     DIGITS,
     AskErrors,
     AskHeterogeneity,
     AskMeans,
-    AskOwnRows,
     AskProducts,
     AskSignFlips,
+    AskSiteEstimates,
     Errors,
-    OwnRows,
+    SiteEstimates,
     about,
     batches,
     blocks,
 )
-from feddose.stats.responses import Responses, rests_on_few, shareable_by_site
-from feddose.stats.robust import LEAST_FREEDOM, corrected, distance
-
-#: A corrected p-value at or under this is called a finding. Intervals cover one less this.
-LEVEL = 0.05
-MOST_RESAMPLES = 100_000
-
-
-def require_resamples(count: int) -> None:
-    if not 1 <= count <= MOST_RESAMPLES:
-        raise InputError(
-            f"--permutations is {count}. Give 1 to {MOST_RESAMPLES:,}; 1,000 is usual."
-        )
-
-
-def false_discovery(p_values: Array) -> Array:
-    """Benjamini and Hochberg's q-values, over the tests that were made."""
-    # SciPy's takes a second to import.
-    found, order = p_values.copy(), np.argsort(p_values)[: np.isfinite(p_values).sum()][::-1]
-    shares = np.arange(len(order), 0, -1) / max(len(order), 1)
-    found[order] = np.minimum.accumulate(p_values[order] / shares)
-    return found
-
-
-def holm(p_values: Array) -> Array:
-    found, order = p_values.copy(), np.argsort(p_values)[: np.isfinite(p_values).sum()]
-    found[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(0, 1)
-    return found
+from feddose.stats.responses import Responses, rests_on_few
+from feddose.stats.robust import LEAST_DF, distance
+from feddose.stats.rows import (
+    NUMBERS,
+    Row,
+    false_discovery,
+    finite,
+    holm,
+    margin,
+    max_corrected,
+    two_sided,
+)
+from feddose.stats.sites import Heterogeneity, shareable_by_influence, shareable_by_support
 
 
 @dataclass(frozen=True)
 class Centred:
+    """A design, and the people over whom it was centred."""
+
     design: Design
     people: int
     left_out: int
     #: Those that added anybody.
     sites: tuple[str, ...]
-    #: The people behind each column: see ``linear.support``.
+    #: The total of ``Observations.support``.
     support: Array
 
 
 def centre(coordinator: Coordinator, formula: Formula, responses: Responses) -> Centred:
-    try:
-        total = coordinator.sum(
-            about(AskMeans, type(responses))(responses=responses, formula=formula)
-        )
-    except TooFewPeopleError:
+    """The first round of any fit. Its design serves all responses that have the same people."""
+    asked, total = about(AskMeans, type(responses))(responses=responses, formula=formula), None
+    with suppress(TooFewPeopleError):
+        total = coordinator.sum(asked)
+    if total is None or not total.people:
         raise TooFewPeopleError(
             "No site that reaches its minimum_group has anybody with a value in every column of "
             "the formula. Use fewer terms."
-        ) from None
+        )
     design = Design.of(formula, total.people, *(total.sums @ DIGITS))
     return Centred(
         design, int(total.people), int(total.left_out), coordinator.contributors, total.support
@@ -91,7 +80,7 @@ def centre(coordinator: Coordinator, formula: Formula, responses: Responses) -> 
 def summed_products(
     coordinator: Coordinator, design: Design, responses: Responses
 ) -> Iterator[Products]:
-    """Block by block. Each is asked for only when the last one has been dealt with."""
+    """The totals, block by block. Each is asked for only when the last has been dealt with."""
     asking = about(AskProducts, type(responses))
     for block in range(len(blocks(design.formula, responses.size(coordinator.agreement)))):
         yield coordinator.sum(asking(responses=responses, design=design, block=block))
@@ -99,24 +88,51 @@ def summed_products(
 
 @dataclass(frozen=True)
 class Fit:
-    """``columns`` are (tests x F), in the table's own units, with NaN where there is no value, or
-    the rule on small groups withholds it.
-
-    They are ``estimate``, ``standard_error``, ``low``, ``high``, ``effect`` (standardised),
-    ``freedom``, ``statistic`` (t, or F for a joint test), ``p_value``, ``p_corrected`` if
-    resampled, and those of ``heterogeneity``.
-    """
+    """Every test of one formula on one kind of responses."""
 
     tests: tuple[str, ...]
+    #: Some of a ``Row``'s numbers, each (tests x F) and in the table's units. NaN marks one that
+    #: does not exist, or that the rule on small groups withholds.
     columns: Arrays
     #: (F): each response's people, or zero where they are few.
     people: Array
     #: (P): whether any response fixes each column's estimate.
     estimable: Array
-    #: For each site that states its own: ``estimate``, ``standard_error`` and ``without_site``.
+    #: For each site that states them: its ``estimate``, ``standard_error`` and ``without_site``.
     by_site: Mapping[str, Arrays]
     #: The tests that are withheld for every response, each with the reason.
     withheld: Mapping[str, str]
+    #: (tests x B): each resample's largest statistic, with which the column ``score`` is compared.
+    maxima: Array
+
+    @cached_property
+    def table(self) -> Arrays:
+        """The people and all of a ``Row``'s numbers, each (tests x F).
+
+        Each test is corrected over the responses: by the maximum statistic if it was resampled,
+        and else by Holm's method.
+        """
+        columns, p_values = dict(self.columns), self.columns["p_value"]
+        columns["q_value"] = np.array([*map(false_discovery, p_values)])
+        if self.maxima.size:
+            resampled = np.array([*map(max_corrected, columns["score"], self.maxima)])
+            columns["p_corrected"] = np.maximum(resampled, p_values)
+        else:
+            columns["p_corrected"] = np.array([*map(holm, p_values)])
+        lacking = np.broadcast_to(np.nan, p_values.shape)
+        people = np.broadcast_to(self.people, p_values.shape)
+        return {"people": people} | {name: columns.get(name, lacking) for name in NUMBERS}
+
+    def row(self, test: int, response: int, **labels: Any) -> Row:
+        """One test of one response, by their places, under the labels that name the response."""
+        numbers = {name: finite(values[test, response]) for name, values in self.table.items()}
+        return Row.model_validate({"term": self.tests[test], **numbers, **labels})
+
+
+def corrected_together(fits: Mapping[int, Fit]) -> dict[int, Fit]:
+    """Resampled fits of the same tests, as one family: each is corrected over all of them."""
+    maxima = [fit.maxima for fit in fits.values()]
+    return {key: replace(fit, maxima=np.max(maxima, axis=0)) for key, fit in fits.items()}
 
 
 @dataclass(frozen=True)
@@ -124,59 +140,72 @@ class Regression:
     """What is asked of one kind of responses."""
 
     responses: Responses
-    #: For p-values that are corrected over all the responses, test by test.
+    #: For p-values that are corrected by the maximum statistic.
     resamples: int = 0
-    #: Whether the sites' heterogeneity is measured.
-    spread: bool = False
-    #: Whether each site is asked for its own estimates.
-    own_rows: bool = False
+    #: Whether it is measured how much the sites' estimates differ.
+    heterogeneity: bool = False
+    #: Whether each site is asked to state its estimates.
+    site_estimates: bool = False
+    #: The terms to test, or ``None`` for all. With no term there is no ``fit``, and the task asks
+    #: only for the ``summed_products``.
+    tested: tuple[str, ...] | None = None
 
     def requests(self) -> RequestTypes:
-        """Beside the ``AskMeans`` of ``centre``."""
-        kinds: list[Any] = [AskProducts, AskErrors, *[AskSignFlips] * bool(self.resamples)]
-        kinds += [AskHeterogeneity] * self.spread + [AskOwnRows] * self.own_rows
+        """The types that ``fit`` sends. The ``AskMeans`` of ``centre`` comes before them."""
+        kinds: list[Any] = [AskProducts, *[AskErrors] * (self.tested != ())]
+        kinds += [AskSignFlips] * bool(self.resamples)
+        kinds += [AskHeterogeneity] * self.heterogeneity + [AskSiteEstimates] * self.site_estimates
         return [about(kind, type(self.responses)) for kind in kinds]
 
-    def rounds(self, formula: Formula, agreement: Agreement) -> int:
+    def batches(self, formula: Formula, agreement: Agreement) -> list[int]:
         size = self.responses.size(agreement)
-        each = 2 + len(batches(formula, size, self.resamples)) + 2 * self.spread + self.own_rows
-        return each * len(blocks(formula, size))
+        return batches(formula, formula.tests_of(self.tested), size, self.resamples)
+
+    def rounds(self, formula: Formula, agreement: Agreement) -> int:
+        """How many requests ``fit`` sends to a site."""
+        each = 1
+        if formula.tests_of(self.tested):
+            each += 1 + len(self.batches(formula, agreement))
+            each += 2 * self.heterogeneity + self.site_estimates
+        return each * len(blocks(formula, self.responses.size(agreement)))
 
     def fit(self, coordinator: Coordinator, centred: Centred) -> Fit:
+        """Estimate and test, a block of responses at a time, under the rule on small groups."""
         design, minimum = centred.design, coordinator.minimum_group
-        tests, maxima = design.formula.tests, np.zeros((len(design.formula.tests), self.resamples))
-        columns, by_site = defaultdict(list), defaultdict[str, Any](lambda: defaultdict(list))
+        tests = design.formula.tests_of(self.tested)
+        maxima, thin = (
+            np.zeros((len(tests), self.resamples)),
+            rests_on_few(centred.support, minimum),
+        )
+        columns, sites = defaultdict(list), _StatedEstimates(centred.support, minimum)
         estimable, given = np.zeros((2, len(design.units)), dtype=bool)
-        thin = rests_on_few(centred.support, minimum)
-        for block, total in enumerate(summed_products(coordinator, design, self.responses)):
-            part = _Block(self, coordinator, design, block, total, solve(total))
-            errors = part.fitted(AskErrors, by_site=self.spread or self.own_rows)
-            found = part.tests(errors)
+        for at, total in enumerate(summed_products(coordinator, design, self.responses)):
+            block = _Block(self, coordinator, design, tests, at, total, solve(total))
+            errors = block.sum_fitted(AskErrors, by_site=self.heterogeneity or self.site_estimates)
+            numbers = block.wald_tests(errors)
             if self.resamples:
-                found["score"], largest = part.scores()
+                numbers["score"], largest = block.scores()
                 maxima = np.fmax(maxima, largest)
             people = total.people * enough(total.people, minimum)
-            shown = ~(thin[:, None] | dominated_estimate(errors.lumps, minimum)) & (people > 0)
-            for site, own in part.site_estimates(centred.support, shown).items():
-                for name, values in own.items():
-                    by_site[site][name].append(values)
-            tested = np.array([shown[test.columns].all(axis=0) for test in tests])
-            for name, values in (found | part.heterogeneity(errors.sites)).items():
-                columns[name].append(np.where(tested, values, np.nan))
+            shown = ~(thin[:, None] | dominated_estimate(errors.inverse_df, minimum)) & (people > 0)
+            if self.site_estimates:
+                sites.add(block, errors, shown)
+            if self.heterogeneity:
+                numbers |= block.heterogeneity(errors.sites)
+            is_shown = np.array([shown[test.columns].all(axis=0) for test in tests])
+            for name, values in numbers.items():
+                columns[name].append(np.where(is_shown, values, np.nan))
             columns["people"].append(people)
-            estimable |= part.solution.estimable.any(axis=1)
-            given |= (part.solution.estimable & shown).any(axis=1)
-        whole = _joined(columns)
-        if self.resamples:
-            resampled = np.array([*map(corrected, whole.pop("score"), maxima)])
-            whole["p_corrected"] = np.maximum(resampled, whole["p_value"])
+            estimable |= block.solution.estimable.any(axis=1)
+            given |= (block.solution.estimable & shown).any(axis=1)
         withheld = {
             test.name: _why_withheld(any(thin[test.columns]), minimum)
             for test in tests
             if (estimable & ~given)[test.columns].any()
         }
-        people, stated = whole.pop("people"), {site: _joined(own) for site, own in by_site.items()}
-        return Fit(tuple(test.name for test in tests), whole, people, estimable, stated, withheld)
+        joined, names = _joined(columns), tuple(test.name for test in tests)
+        people, by_site = joined.pop("people"), {k: _joined(v) for k, v in sites.columns.items()}
+        return Fit(names, joined, people, estimable, by_site, withheld, maxima)
 
 
 def _why_withheld(is_thin: bool, minimum: int) -> str:
@@ -189,7 +218,7 @@ def _why_withheld(is_thin: bool, minimum: int) -> str:
 
 
 def withheld_warnings(withheld: Mapping[str, str]) -> list[str]:
-    """From ``Fit.withheld``: one for each reason."""
+    """One warning for each reason in ``Fit.withheld``."""
     return [
         f"The estimate of {some((name for name in withheld if withheld[name] == reason), 40)} is "
         f"withheld: {reason}."
@@ -198,93 +227,91 @@ def withheld_warnings(withheld: Mapping[str, str]) -> list[str]:
 
 
 def _joined(parts: dict[str, list[Array]]) -> Arrays:
+    """Each column's blocks, side by side. ``parts`` is emptied, so that nothing is held twice."""
     return {name: np.concatenate(parts.pop(name), axis=-1) for name in list(parts)}
-
-
-def margin(freedom: Array) -> Array:
-    """Half of an interval, in standard errors. The quantile is slow, and freedoms repeat."""
-    mantissas, exponents = np.frexp(freedom)
-    distinct, places = np.unique(np.ldexp(mantissas.round(4), exponents), return_inverse=True)
-    quantiles: Array = stdtrit(distinct, 1 - LEVEL / 2)[places]
-    return quantiles
 
 
 @dataclass(frozen=True)
 class _Block:
-    asked: Regression
+    """The pooled fit of one block of responses, and the further rounds about it."""
+
+    regression: Regression
     coordinator: Coordinator
     design: Design
+    tests: Sequence[Test]
     block: int
     total: Products
     solution: Solution
 
     def request(self, kind: Any, **fields: Any) -> Any:
-        responses = self.asked.responses
+        responses = self.regression.responses
         asking = about(kind, type(responses))
         return asking(responses=responses, design=self.design, block=self.block, **fields)
 
-    @property
+    @cached_property
     def units(self) -> Array:
+        """The estimates' ordinary standard errors (P x F), or one where there is none."""
         units = np.sqrt(np.abs(self.solution.slopes.spread)) * self.solution.deviation
         return np.where(units > 0, units, 1)
 
-    def fitted(self, kind: Any, **fields: Any) -> Any:
-        slopes = self.solution.slopes
-        return self.coordinator.sum(self.request(kind, slopes=slopes, units=self.units, **fields))
+    def sum_fitted(self, kind: Any, **fields: Any) -> Any:
+        """One round of a ``FittedRequest``."""
+        fitted = {"slopes": self.solution.slopes, "units": self.units}
+        asked = self.request(kind, tested=self.regression.tested, **fitted, **fields)
+        return self.coordinator.sum(asked)
 
     def by_test(self, values: Array, power: int = 1) -> Array:
         """From (P x F) to (tests x F), in the table's units to this power. A joint test has NaN."""
-        own, tests = values / self.design.units[:, None] ** power, self.design.formula.tests
-        single = np.array([[test.size == 1] for test in tests])
-        return np.where(single, own[[test.columns.start for test in tests]], np.nan)
+        converted = values / self.design.units[:, None] ** power
+        single = np.array([[test.size == 1] for test in self.tests])
+        return np.where(single, converted[[test.columns.start for test in self.tests]], np.nan)
 
-    def tests(self, errors: Errors) -> Arrays:
-        solution, tests = self.solution, self.design.formula.tests
-        lumps = np.where(solution.deviation > 0, errors.lumps, np.nan)
-        freedoms = ratio(np.ones(1), np.where(lumps < 1 / LEAST_FREEDOM, lumps, np.nan))
-        scaled = np.where(freedoms > 0, solution.estimates / self.units, np.nan)
-        freedom, statistic, p_value = np.empty((3, len(tests), scaled.shape[1]))
-        error = np.empty_like(scaled)
-        for at, test in enumerate(tests):
-            covariance, own = errors.covariances[str(at)], scaled[test.columns]
-            freedom[at] = least = freedoms[test.columns].min(axis=0) + 0 * own.sum(axis=0)
+    def wald_tests(self, errors: Errors) -> Arrays:
+        """Each test's estimate, robust error, interval and uncorrected p-value (tests x F)."""
+        solution = self.solution
+        has_error = (solution.deviation > 0) & (errors.inverse_df < 1 / LEAST_DF)
+        column_df = ratio(np.ones(1), np.where(has_error, errors.inverse_df, np.nan))
+        scaled = np.where(column_df > 0, solution.estimates / self.units, np.nan)
+        df, statistic, p_value = np.empty((3, len(self.tests), scaled.shape[1]))
+        error = np.full_like(scaled, np.nan)
+        for at, test in enumerate(self.tests):
+            covariance, estimates = errors.covariances[str(at)], scaled[test.columns]
+            # Adding zero times an estimate carries its NaN along.
+            df[at] = column_df[test.columns].min(axis=0) + 0 * estimates.sum(axis=0)
             if test.size == 1:
-                error[test.columns] = np.sqrt(covariance[0]) + 0 * own
-                statistic[at] = ratio(own, error[test.columns])[0]
-                p_value[at] = 2 * stdtr(least, -np.abs(statistic[at]))
+                error[test.columns] = np.sqrt(covariance[0]) + 0 * estimates
+                statistic[at] = ratio(estimates, error[test.columns])[0]
+                p_value[at] = two_sided(statistic[at], df[at])
             else:
                 # Hotelling's form of the Wald test (Tipton and Pustejovsky, 2015).
-                left = np.maximum(least - test.size + 1, LEAST_FREEDOM)
-                statistic[at] = distance(own, covariance) ** 2 * left / (least * test.size)
+                left = np.maximum(df[at] - test.size + 1, LEAST_DF)
+                statistic[at] = distance(estimates, covariance) ** 2 * left / (df[at] * test.size)
                 p_value[at] = fdtrc(test.size, left, statistic[at])
-        estimate, standard_error = (
-            self.by_test(solution.estimates),
-            self.by_test(error * self.units),
-        )
-        half = margin(freedom) * standard_error
+        estimate = self.by_test(solution.estimates)
+        standard_error = self.by_test(error * self.units)
+        half = margin(df) * standard_error
         return {
             "estimate": estimate,
             "standard_error": standard_error,
             "low": estimate - half,
             "high": estimate + half,
-            "effect": self.by_test(solution.estimates / solution.deviation, 0),
-            "freedom": freedom,
+            "effect": self.by_test(solution.effects, 0),
+            "freedom": df,
             "statistic": statistic,
             "p_value": p_value,
         }
 
     def scores(self) -> tuple[Array, Array]:
-        """Each test's statistic (tests x F), and its largest in each resample (tests x B)."""
-        formula, scaled = self.design.formula, self.solution.estimates / self.units
-        scaled, largest = np.where(self.solution.deviation > 0, scaled, np.nan), []
-        size = self.asked.responses.size(self.coordinator.agreement)
-        for batch, count in enumerate(batches(formula, size, self.asked.resamples)):
-            draws, observed, maxima = (
-                self.fitted(AskSignFlips, batch=batch, resamples=count),
-                [],
-                [],
-            )
-            for at, test in enumerate(formula.tests):
+        """Each test's score statistic (tests x F), and its largest in each resample (tests x B)."""
+        scaled = np.where(self.solution.deviation > 0, self.solution.estimates / self.units, np.nan)
+        sizes, largest = (
+            self.regression.batches(self.design.formula, self.coordinator.agreement),
+            [],
+        )
+        for batch, count in enumerate(sizes):
+            draws = self.sum_fitted(AskSignFlips, batch=batch, resamples=count)
+            observed, maxima = [], []
+            for at, test in enumerate(self.tests):
                 covariance = draws.covariances[str(at)]
                 observed.append(distance(scaled[test.columns], covariance))
                 drawn = distance(draws.estimates[str(at)], covariance)
@@ -292,46 +319,57 @@ class _Block:
             largest.append(maxima)
         return np.array(observed), np.concatenate(largest, axis=1)
 
-    def site_estimates(self, support: Array, shown: Array) -> dict[str, Arrays]:
-        """Of the sites that state theirs, where the pooled estimate (P x F) is ``shown``.
-
-        A site is a subgroup, so the rule on small groups holds for it and for all the others.
-        """
-        asked = self.request(AskOwnRows, total=self.total)
-        rows: dict[str, OwnRows] = self.coordinator.collect(asked) if self.asked.own_rows else {}
-        minimum, found = self.coordinator.minimum_group, {}
-        supports = np.reshape([own.support for own in rows.values()], (len(rows), *support.shape))
-        shareable = shareable_by_site(supports, support, minimum)
-        for (site, own), columns in zip(rows.items(), shareable, strict=True):
-            given = shown & columns[:, None] & ~dominated_estimate(own.lumps, minimum)
-            known = np.where(given & (own.precisions > 0), 1, np.nan)
-            others = np.where(given * own.others_known, own.others, np.nan)
-            found[site] = {
-                "estimate": self.by_test(own.estimates * known),
-                "standard_error": self.by_test((own.precisions * known) ** -0.5),
-                "without_site": self.by_test(others),
-            }
-        return found
-
     def heterogeneity(self, sites: Array) -> Arrays:
-        if not self.asked.spread:
-            return {}
+        """A row's numbers on how the ``sites`` (P x F) that have an estimate differ in it."""
         estimates = self.solution.slopes.estimates
         units = self.units * ((sites >= 2) & self.solution.estimable)
 
         def sums(between: Array | None) -> Array:
             fields = {"estimates": estimates, "units": units, "batch": int(between is not None)}
-            return np.asarray(
-                self.coordinator.sum(self.request(AskHeterogeneity, between=between, **fields)).sums
-            )
+            asked = self.request(AskHeterogeneity, between=between, **fields)
+            return np.asarray(self.coordinator.sum(asked).sums)
 
-        found = heterogeneity(sites, sums)
+        spread = Heterogeneity.of(sites, sums)
         return {
             "sites": self.by_test(sites, 0),
-            "i_squared": self.by_test(found.i_squared, 0),
-            "cochran_q": self.by_test(found.q, 0),
-            "heterogeneity_p": self.by_test(found.p_value, 0),
-            "tau_squared": self.by_test(found.tau_squared * units**2, 2),
-            "random_estimate": self.by_test(estimates + found.mean * units),
-            "random_standard_error": self.by_test(found.standard_error * units),
+            "i_squared": self.by_test(spread.i_squared, 0),
+            "cochran_q": self.by_test(spread.q, 0),
+            "heterogeneity_p": self.by_test(spread.p_value, 0),
+            "tau_squared": self.by_test(spread.tau_squared * units**2, 2),
+            "random_estimate": self.by_test(estimates + spread.mean * units),
+            "random_standard_error": self.by_test(spread.standard_error * units),
         }
+
+
+class _StatedEstimates:
+    """Gathers the estimates that sites state, block by block.
+
+    A site is a subgroup, so the rule on small groups holds for it and for all the others together.
+    """
+
+    def __init__(self, support: Array, minimum: int) -> None:
+        self._support, self._minimum = support, minimum
+        #: By site: whether each column (P) rests on enough people. It is the same in every block.
+        self._supported: Arrays = {}
+        self.columns: dict[str, dict[str, list[Array]]] = defaultdict(lambda: defaultdict(list))
+
+    def add(self, block: _Block, errors: Errors, pooled_is_shown: Array) -> None:
+        asked, minimum = block.request(AskSiteEstimates, total=block.total), self._minimum
+        replies: dict[str, SiteEstimates] = block.coordinator.collect(asked)
+        if replies and block.block == 0:
+            supports = np.array([reply.support for reply in replies.values()])
+            supported = shareable_by_support(supports, self._support, minimum)
+            self._supported = dict(zip(replies, supported, strict=True))
+        if not (sites := [site for site in replies if site in self._supported]):
+            return
+        influence = np.array([replies[site].influence for site in sites])
+        shown = np.array([self._supported[site][:, None] & pooled_is_shown for site in sites])
+        shown &= ~dominated_estimate(influence[:, -1], minimum)
+        shown = shareable_by_influence(shown, influence, errors.inverse_df, minimum)
+        for site, given in zip(sites, shown, strict=True):
+            reply, columns = replies[site], self.columns[site]
+            known = np.where(given & (reply.precisions > 0), 1, np.nan)
+            others = np.where(given * reply.others_known, reply.others, np.nan)
+            columns["estimate"].append(block.by_test(reply.estimates * known))
+            columns["standard_error"].append(block.by_test((reply.precisions * known) ** -0.5))
+            columns["without_site"].append(block.by_test(others))

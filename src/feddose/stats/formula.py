@@ -31,11 +31,12 @@ _Term = Annotated[tuple[tuple[Word, _Power], ...], Field(min_length=1, max_lengt
 
 
 def rows_of(people: People) -> Rows:
+    """The rows of the participants table that belong to each person's scans."""
     return [(each.participant, *each.later_runs) for each in people.members]
 
 
 def _is_diagnosis(rows: Rows, name: str) -> bool:
-    """The study's cases and controls, under that name or the table's own heading."""
+    """Whether a name, standard or the table's heading, means the study's cases and controls."""
     if all(first.label is None for first, *_ in rows):
         return False
     return column_key(name) == "diagnosis" or Column.of(rows, name).meaning.name == "diagnosis"
@@ -54,10 +55,10 @@ class Test:
 
 
 class Formula(Message):
-    """A column with ``levels`` is a factor, and any other a number."""
+    """Sums of products of columns. A column with ``levels`` is a factor, and any other a number."""
 
     terms: Annotated[tuple[_Term, ...], Field(max_length=MOST_COLUMNS)]
-    #: The first is the reference. None are listed for a factor that is yet to be ``settled``.
+    #: The first is the reference. A factor has none until ``with_levels`` finds them.
     levels: dict[Word, Annotated[tuple[Word, ...], Field(max_length=MOST_GROUPS)]] = {}  # noqa: RUF012
 
     @model_validator(mode="after")
@@ -89,7 +90,7 @@ class Formula(Message):
 
     @classmethod
     def adding(cls, columns: Sequence[str], levels: Mapping[str, Sequence[str]] = {}) -> "Formula":
-        """Each of ``columns`` as a term of its own. There may be none."""
+        """The formula that has each of ``columns`` as a term. There may be none."""
         terms = [((name, 1),) for name in dict.fromkeys(columns)]
         return cls._with_standard_levels(terms, {}, levels)
 
@@ -101,39 +102,44 @@ class Formula(Message):
         levels: Mapping[str, Sequence[str]],
     ) -> "Formula":
         names = {column_key(name): name for term in terms for name, _ in term}
-        listed = {names.get(column_key(name), name): own for name, own in levels.items()}
-        standard = {names[key]: own for key, own in STANDARD_LEVELS.items() if key in names}
-        for name in (name for name, own in standard.items() if tuple(listed.get(name, own)) != own):
+        listed = {names.get(column_key(name), name): given for name, given in levels.items()}
+        standard = {names[key]: given for key, given in STANDARD_LEVELS.items() if key in names}
+        for name in (
+            name for name, given in standard.items() if tuple(listed.get(name, given)) != given
+        ):
             raise InputError(f"The levels of {name} are always {some(standard[name])}. List none.")
         return cls.of(terms, {**factors, **listed, **standard})
 
-    def settled(self, rows: Rows) -> "Formula":
-        """With the levels of each factor, as these people have them."""
+    def with_levels(self, rows: Rows) -> "Formula":
+        """The formula with each factor's levels, as these people have them."""
         levels = dict(self.levels)
         for name in (name for name in self.variables if not levels.get(name)):
             column = Column.of(rows, name)
-            meaning, found = column.meaning, column.levels()
+            meaning, present = column.meaning, column.levels()
             if _is_diagnosis(rows, name) or meaning.name == "sex":
                 levels[name] = STANDARD_LEVELS[meaning.name]
             elif name in levels or meaning.kind == "factor":
                 if name not in levels and not meaning.declared_factor:
-                    _refuse_mistyped_numbers(name, found)
-                if len(found) < 2:
-                    raise inestimable(name, f"it has only {some(found) or 'missing values'}")
-                if len(found) > MOST_GROUPS:
+                    _refuse_mistyped_numbers(name, present)
+                if len(present) < 2:
+                    raise inestimable(name, f"it has only {some(present) or 'missing values'}")
+                if len(present) > MOST_GROUPS:
                     raise InputError(
-                        f"The column {quote(name)} has {len(found):,} different values, such as "
-                        f"{some(found, 3)}, and a factor has at most {MOST_GROUPS} levels."
+                        f"The column {quote(name)} has {len(present):,} different values, such as "
+                        f"{some(present, 3)}, and a factor has at most {MOST_GROUPS} levels."
                     )
-                levels[name] = tuple(found)
-            elif (coded := tuple(map(code, found))) in (("0", "1"), ("1", "2")):
+                levels[name] = tuple(present)
+            elif (coded := tuple(map(code, present))) in (("0", "1"), ("1", "2")):
                 levels[name] = coded
         return self.of(self.terms, levels)
 
-    def without(self, tests: Sequence[str]) -> "Formula":
-        terms = [term for term in self.terms if _name(term) not in tests]
+    def without(self, names: Sequence[str]) -> "Formula":
+        """The formula less the terms of these names."""
+        terms = [term for term in self.terms if _name(term) not in names]
         named = {name for term in terms for name, _ in term}
-        return self.of(terms, {name: own for name, own in self.levels.items() if name in named})
+        return self.of(
+            terms, {name: levels for name, levels in self.levels.items() if name in named}
+        )
 
     def __str__(self) -> str:
         return " + ".join(self.names)
@@ -163,58 +169,62 @@ class Formula(Message):
         ]
 
     def _columns_of(self, term: Term) -> Iterator[tuple[tuple[int, int], ...]]:
-        """Each as its parts' places and powers."""
-        own = [
+        """A term's columns, each as its parts' places and powers."""
+        choices = [
             [(at, power) for at, (of, _) in enumerate(self.parts) if of == name]
             for name, power in term
         ]
-        return product(*own)
+        return product(*choices)
 
     @property
     def columns(self) -> list[tuple[tuple[int, int], ...]]:
+        """The design's P columns, each as its parts' places and powers."""
         return [column for term in self.terms for column in self._columns_of(term)]
 
     @property
     def spans(self) -> list[slice]:
-        """Each term's columns."""
+        """The places of each term's columns in the design."""
         return [slice(*ends) for ends in pairwise([0, *accumulate(map(self._width, self.terms))])]
 
     @property
     def tests(self) -> list[Test]:
-        """Term by term: its joint test, if it has several columns, and then each column."""
-        parts, columns, found = self.parts, self.columns, list[Test]()
+        """Each term's joint test, if it has several columns, and then the test of each column."""
+        parts, columns, tests = self.parts, self.columns, list[Test]()
         labels = [n if len(self.levels.get(n, ())) < 3 else f"{n}[{level}]" for n, level in parts]
         for term, span in zip(self.terms, self.spans, strict=True):
-            found += [Test(_name(term), span)] * (span.stop - span.start > 1)
+            tests += [Test(_name(term), span)] * (span.stop - span.start > 1)
             for at in range(span.start, span.stop):
                 name = _name(tuple((labels[part], power) for part, power in columns[at]))
-                found.append(Test(name, slice(at, at + 1)))
-        return found
+                tests.append(Test(name, slice(at, at + 1)))
+        return tests
+
+    def tests_of(self, terms: Sequence[str] | None) -> list[Test]:
+        """The tests of the terms that have these names. ``None`` stands for all."""
+        if terms is None:
+            return self.tests
+        spans = [span for name, span in zip(self.names, self.spans, strict=True) if name in terms]
+        return [t for t in self.tests if any(s.start <= t.columns.start < s.stop for s in spans)]
 
     @property
-    def lower_terms(self) -> list[Term]:
-        """Every term that divides one of the formula's, and is not among them."""
-        have, found = {frozenset(term) for term in self.terms}, {}
+    def lower_names(self) -> list[str]:
+        """The names of the terms that divide one of the formula's, and are not among them."""
+        have, lacking = {frozenset(term) for term in self.terms}, {}
         for term in self.terms:
             for powers in product(*(range(power + 1) for _, power in term)):
                 lower = tuple(
                     (n, power) for (n, _), power in zip(term, powers, strict=True) if power
                 )
                 if lower and frozenset(lower) not in have:
-                    found[frozenset(lower)] = lower
-        return list(found.values())
-
-    @property
-    def lower_names(self) -> list[str]:
-        return [*map(_name, self.lower_terms)]
+                    lacking[frozenset(lower)] = lower
+        return [*map(_name, lacking.values())]
 
     def values(self, rows: Rows) -> Array:
-        """(people x variables): numbers, and places among the levels. NaN for a missing value."""
+        """People's values (people x variables): numbers, places among levels, or NaN if missing."""
         values = np.empty((len(rows), len(self.variables)))
-        for own, name in zip(values.T, self.variables, strict=True):
+        for column, name in zip(values.T, self.variables, strict=True):
             levels = self.levels.get(name)
             if levels == STANDARD_LEVELS["diagnosis"] and _is_diagnosis(rows, name):
-                own[:] = [first.label for first, *_ in rows]
+                column[:] = [first.label for first, *_ in rows]
             elif rows and column_key(name) == "diagnosis":
                 raise InputError(
                     "The formula has the diagnosis. Say in the study file which codes mean a case "
@@ -223,37 +233,37 @@ class Formula(Message):
                 )
             elif levels:
                 places = Column.of(rows, name).places(levels)
-                own[:] = np.where(places < 0, np.nan, places)
+                column[:] = np.where(places < 0, np.nan, places)
             else:
-                own[:] = Column.of(rows, name).numbers()
+                column[:] = Column.of(rows, name).numbers()
         return values
 
     def expanded(self, values: Array) -> Array:
-        """(people x parts), a level being one or zero."""
-        found = np.empty((len(values), len(self.parts)))
-        for own, (name, level) in zip(found.T, self.parts, strict=True):
+        """The parts (people x parts) of these ``values``, a level being one or zero."""
+        parts = np.empty((len(values), len(self.parts)))
+        for part, (name, level) in zip(parts.T, self.parts, strict=True):
             given = values[:, self.variables.index(name)]
-            own[:] = given if level is None else given == self.levels[name].index(level)
-            own[np.isnan(given)] = np.nan
-        return found
+            part[:] = given if level is None else given == self.levels[name].index(level)
+            part[np.isnan(given)] = np.nan
+        return parts
 
     def multiplied(self, parts: Array, terms: Sequence[Term]) -> Array:
-        """(people x the columns of ``terms``)."""
+        """The columns of ``terms`` (people x columns), as products of these parts."""
         columns = [column for term in terms for column in self._columns_of(term)]
-        found = np.ones((len(parts), len(columns)))
-        for own, column in zip(found.T, columns, strict=True):
+        matrix = np.ones((len(parts), len(columns)))
+        for values, column in zip(matrix.T, columns, strict=True):
             for at, power in column:
-                own *= parts[:, at] ** power
-        return found
+                values *= parts[:, at] ** power
+        return matrix
 
 
 def _name(term: Term) -> str:
     return ":".join(name if power == 1 else f"{name}^{power}" for name, power in term)
 
 
-def _refuse_mistyped_numbers(name: str, found: Sequence[str]) -> None:
-    words = [level for level in found if number(level) is None]
-    if words and len(found) - len(words) > max(len(words), 2):
+def _refuse_mistyped_numbers(name: str, levels: Sequence[str]) -> None:
+    words = [level for level in levels if number(level) is None]
+    if words and len(levels) - len(words) > max(len(words), 2):
         raise InputError(
             f"The column {quote(name)} holds numbers, and also {some(words)}. Correct those, or "
             "list them under [gaps]. If it is a factor, put C() around its name in the formula."
@@ -267,8 +277,10 @@ def inestimable(name: str, reason: str) -> InputError:
 
 
 class Design(Message):
-    """A formula, with each part centred on the mean over all sites, so that a term's estimate is
-    the people's average. Numbers are also scaled, which ``units`` undoes."""
+    """A formula, with each part centred on its mean over all the sites.
+
+    A term's estimate is so the people's average. Numbers are also scaled, which ``units`` undoes.
+    """
 
     formula: Formula
     centres: tuple[float, ...]
@@ -282,7 +294,7 @@ class Design(Message):
 
     @classmethod
     def of(cls, formula: Formula, people: float, sums: Array, squares: Array) -> "Design":
-        """From the sums of the parts, and of their squares."""
+        """The design for ``people`` whose parts have these sums, and sums of squares."""
         centres = sums / people
         variances = (squares - people * centres**2) / max(people - 1, 1)
         numbers = np.array([level is None for _, level in formula.parts], dtype=bool)

@@ -1,37 +1,11 @@
 """A site's products, and the least squares that any total of them gives. Arrays in, arrays out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
 
 from feddose.core.message import Array, Message
-
-
-class Heterogeneity(NamedTuple):
-    q: Array
-    p_value: Array
-    #: From 0 to 1.
-    i_squared: Array
-    tau_squared: Array
-    #: Of the random-effects model.
-    mean: Array
-    standard_error: Array
-
-
-def heterogeneity(sites: Array, sums: Callable[[Array | None], Array]) -> Heterogeneity:
-    """``sums`` gives the total of ``weighted_powers``. All is NaN where that has no weight."""
-    w, wb, ww, wbb = sums(None)
-    q = np.maximum(wbb - ratio(wb**2, w), 0)
-    excess = np.maximum(q - (sites - 1), 0)
-    between = ratio(excess, w - ratio(ww, w))
-    w, wb = sums(np.nan_to_num(between))
-    i_squared = excess / np.maximum(q, 1e-12)
-    error = np.sqrt(ratio(np.ones(1), w))
-    return Heterogeneity(q, chdtrc(sites - 1, q), i_squared, between, ratio(wb, w), error)
-
 
 #: In people, for columns of unit scale. It is far above what fixed point rounds a total by.
 _LEAST_PIVOT = 1e-5
@@ -39,13 +13,13 @@ _ROUNDING = 1e-11
 
 
 def ratio(top: Array, bottom: Array) -> Array:
-    """NaN where there is nothing to divide by."""
+    """The quotient, with NaN where there is nothing positive to divide by."""
     quotient: Array = top / np.where(bottom > 1e-12, bottom, np.nan)
     return quotient
 
 
 def inverses(matrices: Array, least: float = 0.0) -> Array:
-    """Of symmetric matrices (N x N x ...), all at once by the sweep operator.
+    """The inverses of symmetric matrices (N x N x ...), all at once by the sweep operator.
 
     A column of which the earlier ones leave ``least`` or less gets zeros: a generalised inverse.
     """
@@ -62,7 +36,10 @@ def inverses(matrices: Array, least: float = 0.0) -> Array:
 
 
 class Products(Message):
-    """Over the people who have each response. They add over sites."""
+    """The sums that least squares needs, over the people who have each response.
+
+    They add over sites, and each site's means are taken out, which gives it an intercept.
+    """
 
     people: Array
     #: How many intercepts were taken out.
@@ -75,82 +52,98 @@ class Products(Message):
     cross: Array
     squares: Array
 
+    @classmethod
+    def joined(cls, blocks: Iterable["Products"]) -> "Products":
+        """The totals of several blocks of responses, as one."""
+        parts = [dict(block) for block in blocks]
+        return cls(**{name: np.concatenate([p[name] for p in parts], axis=-1) for name in parts[0]})
 
-class Adder:
-    """Takes one site's people a few at a time."""
-
-    def __init__(self) -> None:
-        self._design = self._lacking = self._cross = self._squares = np.zeros(1)
-
-    def add(self, x: Array, y: Array) -> None:
-        """(people x P) and (people x F), the second with NaN for a missing value."""
-        z, y = np.column_stack([np.ones(len(x)), x]), np.array(y, dtype=np.float64)
-        self._design = self._design + (z.T @ z)[..., None]
-        if (some := np.isnan(y.sum(axis=1))).any():
-            missing = np.isnan(y[some])
-            y[some] = np.where(missing, 0, y[some])
-            outer = z[some, :, None] * z[some, None]
-            self._lacking = self._lacking + np.tensordot(outer, missing, (0, 0))
-        self._cross = self._cross + z.T @ y
-        self._squares = self._squares + np.einsum("nf,nf->f", y, y)
-
-    def products(self) -> Products:
-        design, y = self._design - self._lacking, self._cross[0]
-        people, x = design[0, 0], design[0, 1:]
-        means = x / np.maximum(people, 1)
-        return Products(
-            people=people,
-            sites=np.minimum(people, 1),
-            x=x,
-            y=y,
-            gram=design[1:, 1:] - means[:, None] * x,
-            cross=self._cross[1:] - means * y,
-            squares=self._squares - y**2 / np.maximum(people, 1),
-        )
+    def less(self, part: "Products") -> "Products":
+        """A total without one site's part."""
+        return Products(**{name: total - getattr(part, name) for name, total in self})
 
 
 def products_of(chunks: Iterable[tuple[Array, Array]]) -> Products:
-    """Of one site, from one or more chunks of (X, Y)."""
-    adder = Adder()
-    for x, y in chunks:
-        adder.add(x, y)
-    return adder.products()
+    """One site's products, from chunks of X (people x P) and Y (people x F, NaN where missing)."""
+    design = lacking = cross = squares = np.zeros(1)
+    for x, responses in chunks:
+        z, y = np.column_stack([np.ones(len(x)), x]), np.array(responses, dtype=np.float64)
+        design = design + (z.T @ z)[..., None]
+        if (incomplete := np.isnan(y.sum(axis=1))).any():
+            missing = np.isnan(y[incomplete])
+            y[incomplete] = np.where(missing, 0, y[incomplete])
+            outer = z[incomplete, :, None] * z[incomplete, None]
+            lacking = lacking + np.tensordot(outer, missing, (0, 0))
+        cross = cross + z.T @ y
+        squares = squares + np.einsum("nf,nf->f", y, y)
+    design = design - lacking
+    people, x, y = design[0, 0], design[0, 1:], cross[0]
+    means = x / np.maximum(people, 1)
+    return Products(
+        people=people,
+        sites=np.minimum(people, 1),
+        x=x,
+        y=y,
+        gram=design[1:, 1:] - means[:, None] * x,
+        cross=cross[1:] - means * y,
+        squares=squares - y**2 / np.maximum(people, 1),
+    )
 
 
 class Slopes(Message):
+    """A fit, as a site needs it for its residuals."""
+
     #: (P x F). Where a column is not estimable they are one of the many best fits.
     estimates: Array
-    #: Of X'X.
+    #: The inverse of X'X (P x P x F).
     inverse: Array
 
     @property
     def spread(self) -> Array:
-        """(P x F): each estimate's variance, if the errors had a variance of one."""
+        """Each estimate's variance (P x F), if the errors had a variance of one."""
         diagonal: Array = np.einsum("ppf->pf", self.inverse)
         return diagonal
 
 
 @dataclass(frozen=True)
 class Solution:
+    """The least-squares fit of F responses."""
+
     slopes: Slopes
     #: (P x F): whether the data fix an estimate.
     estimable: Array
     residual_squares: Array
-    freedom: Array
+    #: The residuals' degrees of freedom.
+    df: Array
 
     @property
     def estimates(self) -> Array:
-        """NaN where not estimable."""
+        """The slopes (P x F), with NaN where the data do not fix one."""
         return np.where(self.estimable, self.slopes.estimates, np.nan)
 
     @property
     def deviation(self) -> Array:
         """The residuals' standard deviation. NaN for a response that leaves none."""
-        variance = ratio(self.residual_squares, self.freedom)
+        variance = ratio(self.residual_squares, self.df)
         return np.sqrt(np.where(variance > 0, variance, np.nan))
+
+    @property
+    def effects(self) -> Array:
+        """The estimates (P x F) in residual standard deviations. For two groups it is Cohen's d."""
+        return np.asarray(self.estimates / self.deviation)
+
+    @property
+    def correlations(self) -> Array:
+        """Each column's partial correlation with each response (P x F), given the other columns.
+
+        It is NaN for a column that the earlier ones determine.
+        """
+        t = ratio(self.slopes.estimates, np.sqrt(np.abs(self.slopes.spread)) * self.deviation)
+        return np.asarray(t / np.sqrt(t**2 + np.abs(self.df)))
 
 
 def solve(products: Products) -> Solution:
+    """Fit every response by least squares. Collinear columns and missing values are allowed."""
     gram, squares = products.gram, products.squares
     if (gram == gram[..., :1]).all():
         gram = gram[..., :1]

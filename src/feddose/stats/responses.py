@@ -1,4 +1,9 @@
-"""What a model is fitted to, and which of a site's people are in each of its sums."""
+"""What a model is fitted to, and which of a site's people are in each of its sums.
+
+A model is fitted to ``Observations``: rows of the design, in clusters whose errors go together.
+Only this file knows that a row is a person and a cluster their relatives. ``requests`` and ``fit``
+see a ``Sample``, so responses with other rows, such as visits, need only their own ``observe``.
+"""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -8,74 +13,122 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from feddose.cohort.columns import column_of
-from feddose.cohort.disclosure import few, shareable_summands
+from feddose.cohort.disclosure import few
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import families_of, has_relatives
 from feddose.core.errors import InputError
-from feddose.core.message import Array, Message
+from feddose.core.message import Array, Message, require
 from feddose.core.wording import quote, some
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.stats.formula import MOST_PARTS, STANDARD_LEVELS, Design, Formula, rows_of
 from feddose.stats.robust import Sample
 
-#: A term's cells come first, and then its numbers.
+#: In a column's support, its cells come first, and then its numbers.
 _CELLS = 2**MOST_PARTS
-COUNTS = _CELLS + MOST_PARTS
-
-
-def _unusual(values: Array) -> int:
-    """How many differ from the commonest value."""
-    return len(values) - int(np.unique(values, return_counts=True)[1].max())
-
-
-def support(formula: Formula, values: Array) -> Array:
-    """(P x ``COUNTS``), from one site's ``Formula.values``. They add over sites.
-
-    The counts are of the people in each cell that a column compares, and of those who differ in
-    each of its numbers. A site whose people share one cell compares nobody, and counts nobody.
-    """
-    found, parts = np.zeros((len(formula.columns), COUNTS)), formula.parts
-    for counts, column in zip(found, formula.columns, strict=True):
-        named = [parts[at] for at, _ in column]
-        levels = {name: formula.levels[name].index(own) for name, own in named if own is not None}
-        cells = values[:, [*map(formula.variables.index, levels)]]
-        numbers = [values[:, formula.variables.index(name)] for name, own in named if own is None]
-        if numbers or (cells != cells[0]).any():
-            for at, cell in enumerate(product(*((0, level) for level in levels.values()))):
-                counts[at] = (cells == cell).all(axis=1).sum()
-            counts[_CELLS : _CELLS + len(numbers)] = [*map(_unusual, numbers)]
-    return found
-
-
-def rests_on_few(counts: Array, minimum: int) -> Array:
-    """(P), from a total of ``support``."""
-    return np.asarray(few(counts, minimum).any(axis=1))
-
-
-def shareable_by_site(supports: Array, total: Array, minimum: int) -> Array:
-    """(S x P): where each site's own estimate may be given, from the sites' ``support``."""
-    by_column = [
-        shareable_summands(supports[:, at], whole, lambda counts: not few(counts, minimum).any())
-        for at, whole in enumerate(total)
-    ]
-    return np.array(by_column).T
-
-
-#: The work on a family grows with the cube of its size.
-LARGEST_FAMILY = 50
+SUPPORT_WIDTH = _CELLS + MOST_PARTS
+#: The work on a cluster grows with the cube of its size.
+MOST_RELATIVES = 50
 
 
 class Table(Protocol):
-    """(people x responses), with NaN for a missing value. An array is one."""
+    """Values (rows x F), with NaN for a missing one, which may be read as they are indexed."""
 
     def __getitem__(self, rows_and_span: tuple[Array, slice], /) -> Array: ...
 
 
+@dataclass(frozen=True)
+class Observations:
+    """One site's rows of a model."""
+
+    #: Each row's person.
+    people: People
+    formula: Formula
+    #: (rows x the formula's variables), as ``Formula.values`` gives them.
+    values: Array
+    #: Which rows are in the sums: those that are eligible, and have every value.
+    used: Array
+
+    @property
+    def support(self) -> Array:
+        """The counts of people (P x ``SUPPORT_WIDTH``) behind each column. They add over sites.
+
+        They count the people in each cell that a column compares, and those who differ in each of
+        its numbers. A site whose people share one cell compares nobody, and counts nobody.
+        """
+        formula, values, parts = self.formula, self.values[self.used], self.formula.parts
+        support = np.zeros((len(formula.columns), SUPPORT_WIDTH))
+        for counts, column in zip(support, formula.columns, strict=True):
+            named = [parts[at] for at, _ in column]
+            levels = {name: formula.levels[name].index(level) for name, level in named if level}
+            cells = values[:, [*map(formula.variables.index, levels)]]
+            numbers = [values[:, formula.variables.index(n)] for n, level in named if not level]
+            if numbers or (cells != cells[0]).any():
+                for at, cell in enumerate(product(*((0, level) for level in levels.values()))):
+                    counts[at] = (cells == cell).all(axis=1).sum()
+                counts[_CELLS : _CELLS + len(numbers)] = [*map(_unusual, numbers)]
+        return support
+
+    def clusters(self, *, joins_copies: bool) -> list[list[int]]:
+        """The places of each cluster's rows, among those that are used.
+
+        With ``joins_copies``, near-identical scans are one even where the study names no relatives.
+        """
+        people = self.people.take(self.used)
+        if not (joins_copies or has_relatives(self.people)):
+            return [[at] for at in range(len(people))]
+        relatives = families_of(people)
+        if len(largest := max(relatives, key=len)) > MOST_RELATIVES:
+            raise InputError(
+                f"The family of {quote(people.members[largest[0]].family)} has {len(largest):,} "
+                f"people, past the limit of {MOST_RELATIVES}. If its id stands for no family, list "
+                "it as family = [...] under [gaps]."
+            )
+        return relatives
+
+    def warnings(self) -> list[str]:
+        """What the site's officer should know of the people who are left out."""
+        people, warnings = self.people, []
+        for name, levels in self.formula.levels.items():
+            if tuple(levels) not in STANDARD_LEVELS.values():
+                column = column_of(people, name)
+                form, listed = column.meaning.form, set(map(column.meaning.form, levels))
+                if others := [level for level in column.levels() if form(level) not in listed]:
+                    warnings.append(
+                        f"The plan lists the levels {some(levels, 20)} of {quote(name)}. This "
+                        f"site also has {some(others)}, and those people count as lacking it."
+                    )
+        if lacking := np.isnan(self.values).any(axis=1).sum():
+            warnings.append(
+                f"The formula leaves out {lacking:,} of this site's {len(people):,} people, who "
+                "lack one of its columns."
+            )
+        return warnings
+
+
+def _unusual(values: Array) -> int:
+    """How many values differ from the commonest."""
+    return len(values) - int(np.unique(values, return_counts=True)[1].max())
+
+
+def varies_within_sites(support: Array) -> Array:
+    """Whether each column (P) of one variable compares anybody, from a total of ``support``."""
+    # The first count is of the reference, which for a number is everybody.
+    return np.asarray(support[:, 1:].any(axis=1))
+
+
+def rests_on_few(support: Array, minimum: int) -> Array:
+    """Whether each column (P) compares too few people, from a total of ``Observations.support``."""
+    return np.asarray(few(support, minimum).any(axis=1))
+
+
 class Responses(Message):
-    """Some numbers of each person. A subclass's name becomes part of its requests' names."""
+    """F numbers of each person, and the people whom they are fitted on.
+
+    They travel in each request. A subclass's name becomes part of its requests' names.
+    """
 
     #: For the page to sign, such as "each connection".
     about: ClassVar[str]
@@ -83,85 +136,55 @@ class Responses(Message):
     bound: ClassVar[float] = 16.0
 
     @abstractmethod
-    def size(self, agreement: Agreement) -> int: ...
+    def size(self, agreement: Agreement) -> int:
+        """F, the number of responses."""
 
     @abstractmethod
     def table(self, site: SiteData, memory: Memory) -> Table:
-        """Of all the site's people. It may ``keep`` state, if it keeps what it recalls too."""
+        """The values of all the site's rows. If it keeps state, it keeps what it recalls too."""
 
     def check(self, allowed: Allowed) -> None:
-        """Raise ``UnfitError`` unless an honest run would ask for these."""
+        """Raise ``UnfitError`` unless an honest run would ask for these responses."""
 
-    def eligible(self, site: SiteData) -> Array:
-        """Whom the model is of."""
-        return np.ones(len(site.people), dtype=bool)
-
-
-def small_families(people: People) -> list[list[int]]:
-    families = families_of(people)
-    if len(largest := max(families, key=len)) > LARGEST_FAMILY:
-        raise InputError(
-            f"The family of {quote(people.members[largest[0]].family)} has {len(largest):,} "
-            f"people, past the limit of {LARGEST_FAMILY}. If its id stands for no family, list it "
-            "as family = [...] under [gaps]."
-        )
-    return families
-
-
-@dataclass(frozen=True)
-class Included:
-    """Whom a site puts into a formula's sums: all who are eligible, and have its columns."""
-
-    site: SiteData
-    formula: Formula
-    #: ``Formula.values`` of all the site's people.
-    values: Array
-    people: Array
-
-    @classmethod
-    def of(cls, site: SiteData, formula: Formula, responses: Responses) -> "Included":
-        values = formula.values(rows_of(site.people))
-        return cls(
-            site, formula, values, np.isfinite(values).all(axis=1) & responses.eligible(site)
-        )
+    def check_formula(self, formula: Formula, allowed: Allowed) -> None:
+        """Raise ``UnfitError`` unless an honest run would fit this formula to them."""
+        require(formula in allowed.approved, "formula")
 
     @property
-    def support(self) -> Array:
-        return support(self.formula, self.values[self.people])
+    def is_subgroup(self) -> bool:
+        """Whether they are of a part of a study's people, which some sites may lack.
 
-    def warnings(self) -> list[str]:
-        """For the site's own officer."""
-        people, formula, found = self.site.people, self.formula, []
-        for name, levels in formula.levels.items():
-            if tuple(levels) not in STANDARD_LEVELS.values():
-                column = column_of(people, name)
-                forms = set(map(column.meaning.form, levels))
-                if others := [
-                    own for own in column.levels() if column.meaning.form(own) not in forms
-                ]:
-                    found.append(
-                        f"The plan lists the levels {some(levels, 20)} of {quote(name)}. This "
-                        f"site also has {some(others)}, and those people count as lacking it."
-                    )
-        if lacking := np.isnan(self.values).any(axis=1).sum():
-            found.append(
-                f"The formula leaves out {lacking:,} of this site's {len(people):,} people, who "
-                "lack one of its columns."
-            )
-        return found
+        Such a site adds zeros, so that a sealed sum is over the same sites as the whole study's.
+        """
+        return False
+
+    def eligible(self, site: SiteData) -> Array:
+        """Which of the site's people the model is of."""
+        return np.ones(len(site.people), dtype=bool)
+
+    def observe(self, site: SiteData, formula: Formula) -> Observations:
+        """The site's rows: one for each person, with their cells of the participants table."""
+        values = formula.values(rows_of(site.people))
+        used = np.isfinite(values).all(axis=1) & self.eligible(site)
+        return Observations(site.people, formula, values, used)
 
     def sample(
-        self, design: Design, responses: Responses, span: slice, memory: Memory, *, copies: bool
-    ) -> Sample:
-        """With ``copies``, near-identical scans are a family even where the study names none."""
-        site, rows = self.site, np.flatnonzero(self.people)
-        table = responses.table(site, memory)
-
-        def read(chosen: Array) -> Array:
-            return table[rows[chosen], span]
-
-        related = copies or has_relatives(site.people)
-        families = (
-            small_families(site.people.take(rows)) if related else [[at] for at in range(len(rows))]
+        self,
+        site: SiteData,
+        memory: Memory,
+        design: Design,
+        span: slice = slice(None),
+        *,
+        joins_copies: bool = False,
+    ) -> Sample | None:
+        """The numbers that the site fits, for a span of the responses. ``None`` without anybody."""
+        observations = self.observe(site, design.formula)
+        if not len(rows := np.flatnonzero(observations.used)):
+            return None
+        table = self.table(site, memory)
+        return Sample(
+            design.matrix(observations.values[rows]),
+            lambda chosen: table[rows[chosen], span],
+            len(range(self.size(site.agreement))[span]),
+            observations.clusters(joins_copies=joins_copies),
         )
-        return Sample(design.matrix(self.values[rows]), read, span.stop - span.start, families)

@@ -28,19 +28,23 @@ class _Word:
 
 
 def _distinct(terms: list[Term]) -> list[Term]:
-    found: dict[frozenset[tuple[str, int]], Term] = {}
+    first: dict[frozenset[tuple[str, int]], Term] = {}
     for term in terms:
-        found.setdefault(frozenset(term), term)
-    if len(found) > MOST_COLUMNS:
+        first.setdefault(frozenset(term), term)
+    if len(first) > MOST_COLUMNS:
         raise InputError(f"The formula has more than the limit of {MOST_COLUMNS} terms.")
-    return list(found.values())
+    return list(first.values())
 
 
 class _Parser:
+    """A recursive descent: a sum of crossings (*) of products (:) of atoms."""
+
     def __init__(self, text: str) -> None:
         self.text, self.factors = text, list[str]()
-        found = _WORD.findall(text.removeprefix("~"))
-        self.words = [_Word(bare or quoted or sign, not sign) for bare, quoted, sign in found][::-1]
+        tokens = _WORD.findall(text.removeprefix("~"))
+        self.words = [_Word(bare or quoted or sign, not sign) for bare, quoted, sign in tokens][
+            ::-1
+        ]
         self.spellings: dict[str, str] = {}
 
     def refuse(self, fault: str, advice: str = _GRAMMAR) -> NoReturn:
@@ -54,9 +58,10 @@ class _Parser:
         self.refuse(f"has {quote(text)} where it cannot stand")
 
     def takes(self, *signs: str) -> bool:
-        if found := bool(self.words) and self.words[-1] in [_Word(each, False) for each in signs]:
+        """Whether one of these signs comes next, in which case it is consumed."""
+        if is_next := bool(self.words) and self.words[-1] in [_Word(each, False) for each in signs]:
             self.words.pop()
-        return found
+        return is_next
 
     def close(self) -> None:
         if not self.takes(")"):
@@ -84,10 +89,10 @@ class _Parser:
         return terms
 
     def times(self, terms: list[Term], others: list[Term]) -> list[Term]:
-        found = [tuple(dict.fromkeys(one + other)) for one in terms for other in others]
-        if any(len(dict(term)) < len(term) for term in found):
+        products = [tuple(dict.fromkeys(one + other)) for one in terms for other in others]
+        if any(len(dict(term)) < len(term) for term in products):
             self.refuse("multiplies a column by its own power", "Write the power that you mean.")
-        return _distinct(found)
+        return _distinct(products)
 
     def name(self) -> str:
         if not (self.words and self.words[-1].is_name):
@@ -101,6 +106,7 @@ class _Parser:
         return name
 
     def column(self, name: str) -> str:
+        """A column's name, in the spelling that the formula first used."""
         return self.spellings.setdefault(name.casefold(), name)
 
     def power(self, name: str) -> list[Term]:

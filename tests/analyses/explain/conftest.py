@@ -1,20 +1,22 @@
 """Synthetic cohorts whose features are drawn directly, so that hundreds cost little."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from feddose.analyses.explain.permutation import highest, permutation_tests
-from feddose.analyses.explain.run import pair_space
-from feddose.analyses.explain.sites import AskConsistency
+from feddose.analyses.explain.design import MEASURE, ComparedPairs
+from feddose.analyses.explain.effects import Comparison
+from feddose.analyses.explain.sites import ask_consistency, least_marked
 from feddose.cohort.holding import Cohort, atlas_of
+from feddose.cohort.networks import named_networks
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.connectivity.edges import edges_of
 from feddose.connectivity.summary import Summary
 from feddose.federation.simulation import simulate_consortium
-from feddose.learning.setup import measure_setup
-from feddose.stats.robust import corrected
+from feddose.stats.families import Connectome
 from feddose.study.records import Participant, UsableScan
 from feddose.study.spec.settings import Settings
 
@@ -36,39 +38,51 @@ def _drawn(sites, seed=0, *, facts=None, shift=None, noise=None, absent=None, co
             present = ~np.isin(np.arange(len(NETWORKS)), absent(person) if absent else [])
             features = Summary((channels * EDGES.among(present)).astype(np.float32), 0.0, present)
             for copy in range(copies):
-                twin = Participant(f"{family}-{copy}", person.site, label, **known)
+                twin = Participant(f"{family}-{copy}", person.site, label, family=family, **known)
                 scans.append(UsableScan(twin, 2.0, family, features))
+    if person.outcome is not None:
+        settings["outcome"] = {"column": "score"}
     agreement = Agreement(settings=Settings.model_validate(settings), atlas=atlas_of(NETWORKS))
     return Cohort(agreement, People.from_scans(scans))
 
 
-def _space(cohort):
-    with simulate_consortium(cohort) as simulation:
-        setup = measure_setup(simulation.federation.coordinator("feddose", Split(seed=0)))
-    return pair_space(cohort.agreement, setup, 0)[0]
+def _compared(federation, permutations=99, seed=0, *, edges=False):
+    """All the tests of ``explain``, which need no model, and the corrected p-values by family."""
+    comparison = Comparison.begin(federation.coordinator("explain", Split(seed=seed)), permutations)
+    connectome = Connectome(federation.agreement, MEASURE, *named_networks(federation.agreement))
+    tests = comparison.test_pairs(ComparedPairs.of(connectome))
+    sites, bands = ask_consistency(comparison, tests), tests.bands.values()
+    fits = {
+        "consortium": [tests.everybody],
+        "motion": [tests.motion.adjusted] if tests.motion else [],
+        "age difference": [band.gap for band in bands if band.gap],
+    }
+    p_values = {k: np.array([fit.table["p_corrected"][0] for fit in v]) for k, v in fits.items()}
+    p_values["site difference"] = sites.corrected_gap(least_marked(sites.gaps))[None]
+    return SimpleNamespace(
+        comparison=comparison,
+        tests=tests,
+        sites=comparison.coordinator.contributors,
+        consistency=sites,
+        table={name: values[0] for name, values in tests.everybody.table.items()},
+        p_values=p_values,
+        edges=comparison.test_edges(tests) if edges else None,
+    )
 
 
-def _tested(cohort, permutations=99, seed=0):
+def _tested(cohort, *arguments, **keywords):
     with simulate_consortium(cohort) as simulation:
-        coordinator = simulation.federation.coordinator("feddose", Split(seed=seed))
-        space, _ = pair_space(cohort.agreement, measure_setup(coordinator), seed)
-        tests = permutation_tests(coordinator, space, permutations)
-        everyone, bands = tests.sums[0], tests.sums[2 : len(tests.people)]
-        gaps = coordinator.sum(AskConsistency(space=space, everyone=everyone, bands=bands)).gaps
-    tests.p_values["site difference"] = corrected(highest(gaps), tests.maxima["site difference"])[
-        None
-    ]
-    return tests
+        return _compared(simulation.federation, *arguments, **keywords)
+
+
+@pytest.fixture
+def compared():
+    return _compared
 
 
 @pytest.fixture
 def drawn():
     return _drawn
-
-
-@pytest.fixture
-def space_of():
-    return _space
 
 
 @pytest.fixture

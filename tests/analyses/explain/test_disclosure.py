@@ -7,46 +7,113 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from feddose.analyses.explain.effects import AskEffects
-from feddose.analyses.explain.measures import MOST_NETWORKS, PairSpace
-from feddose.analyses.explain.permutation import FIRST_BAND, SITE, AskPermuted
-from feddose.analyses.explain.sites import AskSiteFindings
+from feddose.analyses.explain.design import EDGES, GAP, ComparedPairs, Subgroup, formula_of
+from feddose.analyses.explain.options import ExplainOptions
+from feddose.analyses.explain.sites import AskConsistency, AskSiteFindings, pooled_fields
+from feddose.analyses.explain.task import Explain
+from feddose.analyses.task import Scope
+from feddose.cohort.splits import Split
 from feddose.core.errors import TooFewPeopleError
-from feddose.core.message import arrays_in
+from feddose.core.message import UnfitError, arrays_in
 from feddose.federation.request import Withheld
-from feddose.federation.simulation import Site
+from feddose.federation.simulation import Site, simulate_consortium
+from feddose.federation.state import Address, Memory, MemoryStore
+from feddose.stats.formula import Formula
+from feddose.stats.requests import AskMeans, AskProducts, about
+from feddose.study.limits import MOST_NETWORKS
+
+AT = Address(run="", method="explain", split=Split(seed=0))
 
 
 def some_ages(site, label, rng):
     return {"age": rng.uniform(7, 24) if rng.random() < 0.95 else None}
 
 
-def test_a_small_class_is_in_the_total_but_its_site_states_no_effect_of_its_own(
-    drawn, space_of, tested
-):
+def asking(kind, run, **fields):
+    """It has no model, so a site that does not withhold its findings fails."""
+    return kind.model_construct(**pooled_fields(run.comparison, run.tests), **fields)
+
+
+def test_a_small_class_is_in_the_total_but_its_site_states_no_effect_of_its_own(drawn, tested):
     cohort = drawn([(4, 30), (10, 10)])
-    assert tested(cohort).people[SITE] == 54
-    asked = AskSiteFindings.model_construct(space=space_of(cohort))
-    assert Site(cohort.sites()[0]).handle(asked) == Withheld()
+    assert ((run := tested(cohort)).table["people"] == 54).all()
+    assert Site(cohort.sites()[0]).handle(asking(AskSiteFindings, run)) == Withheld()
     with pytest.raises(TooFewPeopleError, match="withheld"):
         tested(drawn([(4, 30)]))
 
 
-@pytest.mark.parametrize("young", [(3, 3), (0, 3), (4, 0)])
-def test_an_age_band_needs_its_people_over_all_the_sites(drawn, tested, young):
+@pytest.mark.parametrize(
+    "first",
+    [[50, *range(19)], [*range(8)], [0] * 8 + [1] * 4 + [2] * 8],
+    ids=["one dominates", "four on each side", "stated"],
+)
+def test_a_site_states_no_effect_of_a_number_that_rests_on_a_few(drawn, tested, first):
+    values = iter([*first, *range(0, 120, 2)])
+    cohort = drawn([(len(first), 0), (60, 0)], facts=lambda *_: {"outcome": float(next(values))})
+    site, asked = Site(cohort.sites()[0]), asking(AskSiteFindings, tested(cohort))
+    if first[-1] == 2:
+        with pytest.raises(AttributeError, match="model"):
+            site.handle(asked)
+    else:
+        assert site.handle(asked) == Withheld()
+
+
+def test_a_site_gives_no_effect_of_a_pair_or_an_edge_that_a_few_of_its_cases_have(drawn, tested):
+    def absent(person):
+        return [0, 1, 2] * (person.site == "s0" and person.participant_id < "0-008")
+
+    cohort = drawn([(10, 10)] * 2, absent=absent)
+    asked = asking(AskSiteFindings, tested(cohort))
+    for site, lacks in zip(cohort.sites(), (True, False), strict=True):
+        memory = Memory(MemoryStore(), AT)
+        assert np.isnan(asked.edge_effects(site, memory)).sum() == 21 * lacks
+        assert np.isnan(asked.sides(site, memory).effects[:6]).tolist() == [lacks] * 3 + [False] * 3
+
+
+def test_an_edge_that_a_few_people_have_gets_no_effect(drawn, tested):
+    having = "0-000", "0-001", "0-010", "0-011"
+    cohort = drawn([(10, 10)], absent=lambda person: [0] * (person.participant_id not in having))
+    for minimum in 1, 5:
+        effects = tested(replace(cohort, minimum_group=minimum), edges=True).edges.effects
+        assert (np.isnan(effects[:, :8]) == (minimum == 5)).all() and np.isfinite(
+            effects[:, 8:]
+        ).all()
+
+
+def test_the_motion_of_a_few_people_is_not_described(drawn, tested):
+    motion = iter([0.1, 0.3, *[None] * 8, 0.2, 0.6, *[None] * 8])
+    cohort = drawn([(10, 10)], facts=lambda *_: {"mean_fd": next(motion)})
+    for minimum in 1, 5:
+        found = tested(replace(cohort, minimum_group=minimum)).tests.motion
+        assert (found.effect is None) == np.isnan(found.correlations).all() == (minimum == 5)
+
+
+def young_at(young):
     """Each number is of the cases, and of the controls, under 12 at one site."""
     seen = Counter()
 
     def facts(site, label, rng):
         seen[site, label] += 1
-        return {
-            "age": rng.uniform(7, 11) if seen[site, label] <= young[site] else rng.uniform(20, 30)
-        }
+        is_young = seen[site, label] <= young[site]
+        return {"age": rng.uniform(7, 11) if is_young else rng.uniform(20, 30)}
 
-    found = tested(drawn([(12, 12), (12, 12)], facts=facts))
+    return facts
+
+
+@pytest.mark.parametrize("young", [(3, 3), (0, 3), (4, 0)])
+def test_an_age_band_needs_its_people_over_all_the_sites(drawn, tested, young):
+    run = tested(drawn([(12, 12), (12, 12)], facts=young_at(young)), edges=True)
     is_given = young == (3, 3)
-    assert found.withheld_bands == (() if is_given else ("under 12",))
-    assert (found.people[FIRST_BAND] == 12) == found.sums[FIRST_BAND].any() == is_given
+    assert run.tests.withheld_bands == (() if is_given else ("under 12",))
+    assert (0 in run.tests.bands) == (0 in run.edges.bands) == is_given
+    assert run.tests.bands[0].people == 12 if is_given else not run.consistency.bands[0].any()
+
+
+def test_an_age_band_of_all_but_a_few_who_are_compared_is_withheld(drawn, tested):
+    """The site of controls is in the fit, and hides nobody."""
+    cohort = drawn([(12, 12), (0, 20)], facts=young_at((11, 0)))
+    assert tested(cohort).tests.withheld_bands == ("under 12",)
+    assert tested(replace(cohort, minimum_group=1)).tests.bands[0].people == 22
 
 
 def test_an_effect_is_never_that_of_one_person(drawn, tested):
@@ -62,31 +129,65 @@ def test_an_effect_is_never_that_of_one_person(drawn, tested):
     for cohort in adjusted(1), drawn([(10, 10)], facts=lambda *_: {"outcome": next(values)}):
         with pytest.raises(TooFewPeopleError, match="one person would dominate"):
             tested(cohort)
-        assert tested(replace(cohort, minimum_group=1)).people[SITE] == len(cohort.people)
-    assert tested(adjusted(5)).people[SITE] == 30
+        assert (
+            tested(replace(cohort, minimum_group=1)).table["people"] == len(cohort.people)
+        ).all()
+    assert (tested(adjusted(5)).table["people"] == 30).all()
 
 
-def test_the_secret_changes_the_permutations_and_nothing_else(drawn, space_of):
-    cohort = drawn([(10, 10)])
-    request = AskPermuted(space=space_of(cohort), batch=0, permutations=20)
-    first, again, other = (
-        Site(replace(cohort.sites()[0], secret=secret)).handle(request).sums[SITE]
-        for secret in "aab"
-    )
-    np.testing.assert_array_equal(first, again)
-    np.testing.assert_allclose(first[:5], other[:5], rtol=1e-6)
-    assert not np.isclose(first[5::2], other[5::2]).all(axis=1).any()
+def test_the_secret_changes_the_resamples_and_nothing_else(drawn, compared):
+    def fit(secret):
+        with simulate_consortium(drawn([(10, 10)])) as simulation:
+            simulation.sites["s0"] = Site(replace(simulation.sites["s0"].data, secret=secret))
+            return compared(simulation.federation, 20).tests.everybody
+
+    first, again, other = map(fit, "aab")
+    np.testing.assert_array_equal(first.maxima, again.maxima)
+    np.testing.assert_array_equal(first.columns["p_value"], other.columns["p_value"])
+    assert not np.isclose(first.maxima, other.maxima).any()
 
 
-def test_replies_do_not_grow_with_the_people(drawn, space_of):
-    cohort = drawn([(6, 6), (90, 90)], facts=some_ages)
-    space = space_of(cohort)
-    for request in AskEffects(space=space), AskPermuted(space=space, batch=0, permutations=5):
+def test_replies_do_not_grow_with_the_people(drawn, tested):
+    run = tested(cohort := drawn([(6, 6), (90, 90)], facts=some_ages))
+    products = AskProducts(responses=EDGES, design=run.comparison.centred.design, block=0)
+    for request in products, asking(AskConsistency, run, bands=(None,) * 3):
         small, large = (arrays_in(Site(data).handle(request)) for data in cohort.sites())
         assert [array.shape for _, array in small] == [array.shape for _, array in large]
 
 
-def test_regions_cannot_be_passed_off_as_networks(drawn, space_of):
-    setup = space_of(drawn([(6, 6)])).setup
+def test_a_site_that_lacks_an_age_band_adds_zeros_and_so_is_not_told_apart(drawn, tested):
+    run = tested(cohort := drawn([(12, 12), (12, 12)], facts=young_at((6, 0))))
+    young = {"responses": EDGES.among(Subgroup(band=0)), "design": run.comparison.centred.design}
+    replies = [Site(data).handle(AskProducts(**young, block=0)) for data in cohort.sites()]
+    assert [any(array.any() for _, array in each) for each in replies] == [True, False]
+    assert type(replies[0]) is type(replies[1])
+
+
+def test_regions_cannot_be_passed_off_as_networks():
     with pytest.raises(ValidationError):
-        PairSpace(setup=setup, networks=(*range(8), MOST_NETWORKS))
+        ComparedPairs(measure="logarithm", networks=(*range(8), MOST_NETWORKS), dynamic=True)
+
+
+def test_a_site_fits_only_the_outcome_and_its_covariates_in_the_plans_subgroups(drawn):
+    agreement = drawn([(6, 6)]).agreement
+    mandate = Explain(ExplainOptions(), Scope("Synthetic", agreement, ("s0",))).mandate()
+
+    def admit(formula=None, **subgroup):
+        formula, edges = (
+            formula or formula_of(agreement, ["age"]),
+            EDGES.among(Subgroup(**subgroup)),
+        )
+        mandate.admit(about(AskMeans, type(edges))(responses=edges, formula=formula, at=AT))
+
+    admit(formula_of(agreement, [GAP, "sex", "tr"]), band=2)
+    admit(fold=Split(seed=0, folds=5, fold=4))
+    for refused in (
+        {"formula": Formula.parse("diagnosis + iq")},
+        {"formula": Formula.parse("diagnosis + diagnosis:age")},
+        {"formula": formula_of(agreement, [GAP])},
+        {"band": 3},
+        {"band": 0, "with_motion": True},
+        {"fold": Split(seed=0, folds=12)},
+    ):
+        with pytest.raises(UnfitError):
+            admit(**refused)

@@ -7,19 +7,21 @@ import pandas as pd
 import pytest
 
 import feddose
-from feddose.analyses.explain import permutation
-from feddose.analyses.explain.permutation import SITE, AskPermuted, permutation_tests
+from feddose.analyses.explain.options import ExplainOptions
 from feddose.analyses.explain.report import write_explanation
-from feddose.analyses.explain.result import LEVEL
-from feddose.analyses.explain.run import require_explainable, run_explanation
+from feddose.analyses.explain.task import Explain
+from feddose.analyses.task import Scope
 from feddose.cohort.holding import atlas_of, synthetic_cohort
-from feddose.cohort.splits import Split
+from feddose.cohort.setup import Agreement
 from feddose.core.errors import InputError
+from feddose.core.progress import silent
 from feddose.core.wire import decode, encode
 from feddose.federation.coordinator import Fault
 from feddose.federation.request import Withheld
 from feddose.federation.simulation import LocalChannel, simulate_consortium
 from feddose.learning.methods.feddose import FedDOSE
+from feddose.stats import requests
+from feddose.stats.rows import LEVEL
 from feddose.study.simulate import Scenario
 from feddose.study.spec.settings import Settings
 
@@ -51,7 +53,8 @@ def explained(cohort, step=None, jobs=1):
         federation = simulation.federation
         if step:
             federation.channel = Through(simulation.sites, federation.channel.executor, step)
-        return run_explanation(federation, study="Synthetic", permutations=199, seed=0)
+        scope = Scope("Synthetic", cohort.agreement, tuple(simulation.sites))
+        return Explain(ExplainOptions(permutations=199), scope).run(federation, silent)
 
 
 @pytest.fixture(scope="module")
@@ -212,24 +215,50 @@ def test_a_bare_study_of_one_small_site_is_explained(drawn, tmp_path):
     assert "checks could not run" in page and "between sites" not in page
 
 
-def test_a_site_that_drops_out_midway_is_in_no_test(drawn, space_of, tested, monkeypatch):
+def test_a_site_that_drops_out_midway_is_in_no_test(drawn, compared, tested, monkeypatch):
     def failing(site, request):
-        late = site.data.name == "s2" and isinstance(request, AskPermuted) and request.batch
+        late = site.data.name == "s2" and getattr(request, "batch", 0)
         return Fault("went silent") if late else site.handle(request)
 
-    monkeypatch.setattr(permutation, "_LARGEST_BATCH", 30)
-    cohort = drawn([(10, 10)] * 3)
-    with simulate_consortium(cohort) as simulation:
+    monkeypatch.setattr(requests, "_LARGEST_BATCH", 30)
+    with simulate_consortium(drawn([(10, 10)] * 3)) as simulation:
         channel = Through(simulation.sites, simulation.federation.channel.executor, failing)
         federation = replace(simulation.federation, channel=channel, quorum=2)
-        found = federation.among_same_sites(
-            lambda: permutation_tests(
-                federation.coordinator("feddose", Split(seed=0)), space_of(cohort), 99
-            )
-        )
+        found = federation.among_same_sites(lambda: compared(federation))
     expected = tested(drawn([(10, 10)] * 2))
-    np.testing.assert_allclose(found.contrast(SITE).z[:18], expected.contrast(SITE).z[:18], 1e-3)
-    assert list(found.sites) == ["s0", "s1"]
+    np.testing.assert_allclose(found.table["statistic"], expected.table["statistic"], 1e-3)
+    assert found.sites == ("s0", "s1")
+
+
+def test_a_site_that_one_person_dominates_does_not_follow_from_the_others(drawn):
+    values = iter([12.0, *np.linspace(0, 1, 19), *np.resize(range(10), 90).tolist()])
+    sites, facts = [(20, 0), (20, 0), (30, 0), (40, 0)], lambda *_: {"outcome": next(values)}
+    found = explained(drawn(sites, facts=facts, training=QUICK.training))
+    for rows in found.strata, found.strata_edges, found.couplings:
+        assert {row.stratum for row in rows} & set(found.compared) == {"s2", "s3"}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "formula"), [(None, "diagnosis + age + sex"), ("age", "age + sex")]
+)
+def test_estimates_and_errors_are_those_of_associate(tmp_path, outcome, formula):
+    size = {"sites": 3, "people_per_site": 24, "regions": 12, "volumes": 80}
+    study = feddose.simulate(tmp_path / "study", **size, confounding=1.0)
+    usual = {"permutations": 99, "overrides": ["training.rounds=1", "training.head_rounds=2"]}
+    feddose.explain(study, tmp_path / "explain", outcome=outcome, jobs=1, **usual)
+    feddose.associate(study, tmp_path / "associate", formula=formula, measure="logarithm", **usual)
+    for ours, theirs, keys in (
+        ("pair_measures", "network_pairs", ["network_a", "network_b", "measure"]),
+        ("edges", "edges", ["region_a", "region_b"]),
+    ):
+        table = pd.read_table(tmp_path / "explain" / f"{ours}.tsv").set_index(keys)
+        expected = pd.read_table(tmp_path / "associate" / f"{theirs}.tsv").set_index(keys)
+        expected = expected[expected["term"] == formula.split()[0]]
+        assert len(table) == len(expected)
+        for name, tolerance in {"estimate": 1e-7, "standard_error": 0, "effect": 1e-4}.items():
+            np.testing.assert_allclose(
+                table[name], expected.loc[table.index, name], 1e-4, tolerance
+            )
 
 
 def test_sites_of_one_class_each_are_refused(drawn):
@@ -242,5 +271,8 @@ def test_sites_of_one_class_each_are_refused(drawn):
     [(41, 100, "limit of 40"), (2, 0, "--permutations"), (2, 10**6, "--permutations")],
 )
 def test_limits_are_stated(networks, permutations, message):
+    agreement = Agreement(settings=QUICK, atlas=atlas_of(map(str, range(networks))))
     with pytest.raises(InputError, match=message):
-        require_explainable(atlas_of(map(str, range(networks))), permutations)
+        Explain(
+            ExplainOptions(permutations=permutations), Scope("Synthetic", agreement, ())
+        ).check()

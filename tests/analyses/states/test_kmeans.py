@@ -113,7 +113,7 @@ def test_three_planted_states_and_a_longer_stay_in_cases_are_found(switching, tm
     differing = {(r.state - 1, r.measure, r.term): r.estimate for r in found.tests.significant}
     assert 30 < differing[states[0], "dwell_seconds", "diagnosis"] < 150
     assert all(each.repeatability > 0.9 and each.between_sites < 0.1 for each in found.states)
-    assert found.surrogates.excess.found and found.surrogates.without_spikes.found
+    assert found.surrogates.excess.is_significant and found.surrogates.without_spikes.is_significant
     assert not found.warnings
 
 
@@ -121,8 +121,8 @@ def test_three_planted_states_and_a_longer_stay_in_cases_are_found(switching, tm
 def test_stationary_noise_is_not_called_dynamics_of_the_brain(switching, tmp_path, spikes):
     scenario = Scenario(sites=3, people_per_site=24, regions=12, states=1, spikes=spikes)
     found, _ = switching.find_states(switching.switching_cohort(scenario, tmp_path)[0], states=2)
-    assert found.surrogates.excess.found == bool(spikes)
-    assert not found.surrogates.without_spikes.found
+    assert found.surrogates.excess.is_significant == bool(spikes)
+    assert not found.surrogates.without_spikes.is_significant
     write_states(tmp_path, found)
     top = (tmp_path / "report.html").read_text().split("</section>")[0]
     if spikes:

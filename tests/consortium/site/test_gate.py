@@ -74,7 +74,7 @@ def changed(message, place, value):
         ("Close", "at.split.seed", 1, "split"),
         ("AskCoreEnergy", "tucker.temporal", np.zeros((9, 9)), "form"),
         ("AskResamples", "merged", lambda merged: merged + 10**6, "form"),
-        ("AskSiteMaxima", "everyone", lambda sums: sums[None], "form"),
+        ("AskConsistency", "variance", lambda sums: sums[None], "form"),
         ("AskConsistency", "bands", lambda sums: sums[:1], "form"),
         ("AskSpread", "setup.mean", lambda mean: mean[:, None], "form"),
         ("AskSpread", "setup.sites", ("elsewhere",), "form"),
@@ -88,7 +88,7 @@ def changed(message, place, value):
         ("ScoreHeldOut", "model.weights.edge_filter", np.zeros((1000, 1)), "form"),
         ("AskNewtonTerms", "coefficients", np.zeros(100_000), "form"),
         ("AskPrivateWeights", "named", {"logit": (10**6, 10**6)}, "size"),
-        ("AskPermuted", "permutations", 21, "form"),
+        ("AskComparedPairsSignFlips", "resamples", 21, "form"),
         ("ScoreVariants", "findings", lambda findings: findings[:, None], "form"),
         ("ScoreHeldOut", "model.weights.network.padding", np.zeros(3_000_000), "size"),
     ],
@@ -99,7 +99,7 @@ def test_a_request_outside_the_approved_study_is_refused(recorded, kind, place, 
 
 
 @pytest.mark.parametrize(
-    "kind", ["AskTotals", "Describe", "AskGradients", "TrainEpoch", "AskPermuted"]
+    "kind", ["AskTotals", "Describe", "AskGradients", "TrainEpoch", "AskConsistency"]
 )
 def test_the_unchanged_request_is_answered(recorded, kind):
     direct, first = recorded
@@ -115,14 +115,14 @@ def test_every_request_that_holds_a_frame_checks_it(recorded):
         for place, _ in arrays_in(request)
         if place[-1] == "unseen_edges"
     }
-    assert len(places) > 15
+    assert len(places) > 12
     for kind, place in places.items():
         assert ask(direct.gates["site01"], changed(first[kind], place, ("elsewhere",))) == "form"
 
 
 def test_a_request_of_one_task_is_refused_in_another(recorded):
     direct, first = recorded
-    request = changed(first["AskPermuted"], "at", first["AskTotals"].at)
+    request = changed(first["AskConsistency"], "at", first["AskTotals"].at)
     assert ask(direct.gates["site01"], request) == "type"
 
 

@@ -6,9 +6,6 @@ from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
 from feddose import InputError
-from feddose.analyses.explain.correlation import outcome_effects
-from feddose.analyses.explain.groups import SiteGroups
-from feddose.cohort.outcome import Scale
 from feddose.cohort.splits import Split
 from feddose.learning.catalogue import find_method
 from feddose.learning.head.confounds import adjustment
@@ -56,17 +53,6 @@ def test_adjusted_scores_are_uncorrelated_with_each_confound_that_scans_show():
     weights, _ = adjustment(columns.T @ columns, 1, 3)
     assert weights @ scores.T @ confounds[:, :2] == pytest.approx(0, abs=1e-8)
     assert weights[0, 3] == 0
-
-
-def test_explain_s_effects_are_adjusted_too(planted):
-    def effect(overrides):
-        (site,) = planted(0, [200], motion=2, regions=12, overrides=overrides).sites()
-        group = SiteGroups(site, Scale()).everyone()
-        noise = np.random.default_rng(0).normal(0, 0.02, 200)
-        return outcome_effects([group], [(site.people.covariates[:, 2] + noise)[:, None]])
-
-    assert effect(QUICK) > 0.8
-    assert abs(effect(ADJUSTED)) < 0.3
 
 
 def test_a_method_without_a_convex_head_refuses(planted):

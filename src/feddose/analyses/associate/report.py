@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtri
 
-from feddose.analyses.associate.result import Association, PairResult
+from feddose.analyses.associate.result import Association
 from feddose.core.files import MISSING, format_table, write_atomically, write_json, writing
 from feddose.report.connectome_charts import glass_brain, matrices
 from feddose.report.drawing import (
@@ -22,25 +22,43 @@ from feddose.report.drawing import (
     short,
 )
 from feddose.report.page import REPORT, measure_words, render
-from feddose.stats.fit import LEVEL
+from feddose.stats.families import Family
+from feddose.stats.families.edges import Edges
+from feddose.stats.rows import LEVEL, Row
 
+SHOWN_EDGES = 60
+_MOST_PANELS = 12
+_AXIS = "Standardised effect"
+#: The terms that get figures of their own.
+_MOST_DRAWN = 8
 _ROWS_AT_ONCE = 20_000
 
 
-def pair_table(rows: Iterable[PairResult]) -> tuple[list[str], list[list[object]]]:
-    return records(PairResult.model_fields, rows)
+def row_table(labels: Iterable[str], rows: Iterable[Row]) -> tuple[list[str], list[list[object]]]:
+    """A family's header and cells: its labels, and then the columns that all families share."""
+    return records([*labels, *Row.model_fields], rows)
+
+
+def _places(run: Association, family: Family, rows: Iterable[Row]) -> Iterator[tuple[int, int]]:
+    """Each row's term and response, as places in a site's arrays."""
+    labels, terms = family.labels(run.connectome), [each.term for each in run.terms]
+    places = {texts: at for at, texts in enumerate(zip(*labels.values(), strict=True))}
+    for row in rows:
+        yield terms.index(row.term), places[tuple(row.labels[label] for label in labels)]
 
 
 def site_table(
-    run: Association, rows: Sequence[PairResult]
+    run: Association, family: Family, rows: Sequence[Row]
 ) -> tuple[list[str], Iterator[list[object]]]:
-    names = "estimate", "standard_error", "without_site"
-    places = [(row, run.place(row)) for row in rows if row.estimate is not None]
-    return ["network_a", "network_b", "measure", "term", "site", *names], (
-        [row.network_a, row.network_b, row.measure, row.term, site]
-        + [short(own[name].item(place)) for name in names]
-        for row, place in places
-        for site, own in run.by_site.items()
+    """Each site's estimate for each of these rows, and the estimate without that site."""
+    names = [*family.labels(run.connectome), "term"]
+    numbers = "estimate", "standard_error", "without_site"
+    return [*names, "site", *numbers], (
+        [*(getattr(row, name) for name in names), site]
+        + [short(stated[name].item(place)) for name in numbers]
+        for row, place in zip(rows, _places(run, family, rows), strict=True)
+        if row.estimate is not None
+        for site, stated in run.site_estimates[family.name].items()
     )
 
 
@@ -49,33 +67,31 @@ def _cell(text: str) -> str:
 
 
 def write_edges(path: Path, run: Association) -> None:
-    """A few rows at a time, as there may be millions. ``path`` is in a folder that is yet to be
-    put in place."""
-    ids = [_cell(region.id) for region in run.atlas.regions]
-    networks = [_cell(run.network_names[at]) for at in run.networks]
-    ends = zip(*(end.tolist() for end in np.triu_indices(len(ids), 1)), strict=True)
-    edges = [f"{ids[a]}\t{ids[b]}\t{networks[a]}\t{networks[b]}" for a, b in ends]
-    header = ["region_a", "region_b", "network_a", "network_b", "term", *run.edges]
+    """Write ``edges.tsv`` a few rows at a time, as there may be millions.
+
+    ``path`` is in a folder that is yet to be put in place.
+    """
+    labels = Edges.of(run.connectome).labels(run.connectome)
+    cells = {text: _cell(text) for texts in labels.values() for text in set(texts)}
+    edges = ["\t".join(map(cells.__getitem__, edge)) for edge in zip(*labels.values(), strict=True)]
+    header = [*labels, "term", *run.edges]
     style = "\t%.7g" * len(run.edges) + "\n"
     with writing(path), path.open("w", encoding="utf-8", newline="") as file:
         file.write(format_table(header, []))
         for at, term in enumerate(_cell(each.term) for each in run.terms):
             for first in range(0, len(edges), _ROWS_AT_ONCE):
                 part = slice(first, first + _ROWS_AT_ONCE)
-                rows = zip(*(own[at, part].tolist() for own in run.edges.values()), strict=True)
+                rows = zip(
+                    *(column[at, part].tolist() for column in run.edges.values()), strict=True
+                )
                 file.writelines(
                     f"{edge}\t{term}{(style % row).replace('nan', MISSING)}"
                     for edge, row in zip(edges[part], rows, strict=True)
                 )
 
 
-SHOWN_EDGES = 60
-_MOST_PANELS = 12
-_AXIS = "Standardised effect"
-
-
 def matrix_chart(run: Association, panels: Sequence[tuple[str, str]]) -> Chart | None:
-    """``panels`` are terms, each with a measure."""
+    """A matrix of the network pairs' effects for each of ``panels``: a term, and a measure."""
     titles = {
         (term, measure): label(term) + f"\n{measure_words(measure)}" * (measure != run.measures[0])
         for term, measure in panels[:_MOST_PANELS]
@@ -83,15 +99,17 @@ def matrix_chart(run: Association, panels: Sequence[tuple[str, str]]) -> Chart |
     rows = [r for r in run.network_pairs if (r.term, r.measure) in titles and r.effect is not None]
     cells: dict[str, list[tuple[str, str, float, bool]]] = {}
     for key, title in titles.items():
-        own = (row for row in rows if (row.term, row.measure) == key)
-        if found := [(r.network_a, r.network_b, r.effect or 0, r.is_significant) for r in own]:
-            cells[title if title not in cells else f"{title} ({len(cells) + 1})"] = found
-    return Chart.of(matrices(cells, run.network_names, _AXIS), *pair_table(rows)) if cells else None
+        panel = (row for row in rows if (row.term, row.measure) == key)
+        if values := [(r.network_a, r.network_b, r.effect or 0, r.is_significant) for r in panel]:
+            cells[title if title not in cells else f"{title} ({len(cells) + 1})"] = values
+    if not cells:
+        return None
+    return Chart.of(matrices(cells, run.network_names, _AXIS), *row_table(rows[0].labels, rows))
 
 
 def glass_brain_chart(run: Association, term: int) -> Chart | None:
     """The clearest of the edges that pass the false discovery rate, where both ends are placed."""
-    regions, edges = run.atlas.regions, {name: own[term] for name, own in run.edges.items()}
+    regions, edges = run.atlas.regions, {name: column[term] for name, column in run.edges.items()}
     placed = np.array([bool(each.position) for each in regions])
     first, second = np.triu_indices(len(regions), 1)
     shown = (
@@ -109,14 +127,14 @@ def glass_brain_chart(run: Association, term: int) -> Chart | None:
     return Chart.of(figure, ["region_a", "region_b", *names], rows)
 
 
-def forest_chart(run: Association, row: PairResult) -> Chart | None:
+def forest_chart(run: Association, family: Family, row: Row) -> Chart | None:
     """Each site's own estimate and, beside it, the estimate of all the others."""
-    if not run.by_site or row.estimate is None:
+    if not (by_site := run.site_estimates.get(family.name)) or row.estimate is None:
         return None
-    place, z = run.place(row), ndtri(1 - LEVEL / 2)
-    sites = sorted(run.by_site, key=lambda site: -(run.sites[site] or 0))
-    own, error, others = (
-        np.array([run.by_site[site][name][place] for site in sites])
+    (place,), z = _places(run, family, [row]), ndtri(1 - LEVEL / 2)
+    sites = sorted(by_site, key=lambda site: -(run.sites[site] or 0))
+    alone, error, others = (
+        np.array([by_site[site][name][place] for site in sites])
         for name in ("estimate", "standard_error", "without_site")
     )
     names = [label(site) + (f" ({run.sites[site]:,})" if run.sites[site] else "") for site in sites]
@@ -126,7 +144,7 @@ def forest_chart(run: Association, row: PairResult) -> Chart | None:
     titles = ["The site's own estimate", "The estimate without the site"]
     figure, (forest, without) = row_panels([*names, *totals], titles)
     lines = np.arange(len(sites) + len(totals))
-    forest.errorbar(own, lines[: len(sites)], xerr=z * error, fmt="s", ms=3.5, lw=1, color=BLUE)
+    forest.errorbar(alone, lines[: len(sites)], xerr=z * error, fmt="s", ms=3.5, lw=1, color=BLUE)
     centres, halves = np.array(list(totals.values())).T
     forest.errorbar(centres, lines[len(sites) :], xerr=halves, fmt="D", ms=4.5, color=VERMILION)
     without.plot(others, lines[: len(sites)], "o", ms=4, color=BLUE)
@@ -134,33 +152,32 @@ def forest_chart(run: Association, row: PairResult) -> Chart | None:
     for panel in forest, without:
         panel.axvline(0, color=GREY, lw=0.8)
         panel.axvline(row.estimate, color=VERMILION, lw=0.8, ls="--")
-    return Chart.of(figure, *site_table(run, [row]))
+    return Chart.of(figure, *site_table(run, family, [row]))
 
 
-#: The terms that get figures of their own.
-_MOST_DRAWN = 8
+def _charts(run: Association) -> dict[str, Chart | None]:
+    terms, strength = [each.term for each in run.terms], run.measures[0]
+    dynamic = dict.fromkeys((r.term, r.measure) for r in run.significant if r.measure != strength)
+    charts = {
+        "network_matrix": matrix_chart(run, [(term, strength) for term in terms]),
+        "dynamic_matrix": matrix_chart(run, list(dynamic)),
+    }
+    for at, term in enumerate(terms[:_MOST_DRAWN]):
+        if run.edges:
+            charts[f"glass_brain_{at + 1}"] = glass_brain_chart(run, at)
+        for family in run.families:
+            if (rows := run.rows(family.name, term)) and (at == 0 or rows[0].is_significant):
+                charts[f"{family.file_prefix}forest_{at + 1}"] = forest_chart(run, family, rows[0])
+    return charts
 
 
 def write_association(folder: Path, run: Association) -> None:
     """Write the tables, ``report.html``, ``figures/`` and, last, ``association.json``."""
-    by_term = {
-        each.term: [r for r in run.network_pairs if r.term == each.term] for each in run.terms
-    }
-    strength, found = run.measures[0], dict.fromkeys((r.term, r.measure) for r in run.significant)
     with house_style():
-        charts = {
-            "network_matrix": matrix_chart(run, [(term, strength) for term in by_term]),
-            "dynamic_matrix": matrix_chart(run, [key for key in found if key[1] != strength]),
-        }
-        for at, rows in enumerate(list(by_term.values())[:_MOST_DRAWN]):
-            if run.edges:
-                charts[f"glass_brain_{at + 1}"] = glass_brain_chart(run, at)
-            if rows and (at == 0 or rows[0].is_significant):
-                charts[f"forest_{at + 1}"] = forest_chart(run, rows[0])
+        charts = _charts(run)
     page = render(
         Path(__file__).with_name("association.html.j2"),
         run=run,
-        by_term=by_term,
         charts=charts,
         level=LEVEL,
         shown_edges=SHOWN_EDGES,
@@ -168,10 +185,12 @@ def write_association(folder: Path, run: Association) -> None:
     save_charts(folder, charts)
     if run.edges:
         write_edges(folder / "edges.tsv", run)
-    write_atomically(folder / "network_pairs.tsv", format_table(*pair_table(run.network_pairs)))
-    if run.by_site:
-        write_atomically(
-            folder / "site_effects.tsv", format_table(*site_table(run, run.network_pairs))
-        )
+    for family in run.families:
+        rows = run.rows(family.name)
+        table = format_table(*row_table(family.labels(run.connectome), rows))
+        write_atomically(folder / f"{family.name}.tsv", table)
+        if run.site_estimates.get(family.name):
+            table = format_table(*site_table(run, family, rows))
+            write_atomically(folder / f"{family.file_prefix}site_effects.tsv", table)
     write_atomically(folder / REPORT, page)
     write_json(folder / "association.json", run, indent=None)

@@ -1,11 +1,10 @@
 """The schema of ``association.json``, and its rows and warnings from the fits."""
 
-from collections.abc import Collection, Iterator, Sequence
-from itertools import product
-from typing import Any, Literal, Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from feddose.cohort.disclosure import (
     as_printed,
@@ -14,61 +13,30 @@ from feddose.cohort.disclosure import (
     shareable_parts,
     unless_few,
 )
-from feddose.core.message import Array, Arrays, Message, Result, added
+from feddose.cohort.setup import Agreement
+from feddose.core.message import Array, Arrays, Message, Result
 from feddose.core.wording import quote, some
-from feddose.stats.connectome import Measure, NetworkPairs
-from feddose.stats.fit import LEVEL, Centred, Fit, false_discovery, holm, withheld_warnings
+from feddose.stats.families import Connectome, Family, Measure, listed_families
+from feddose.stats.fit import Centred, Fit, withheld_warnings
 from feddose.stats.formula import Formula
+from feddose.stats.rows import LEVEL, Row, clearest_first
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 
 
-class PairResult(Message):
-    """One term, for one measure of one network pair. A joint test has no estimate."""
-
-    network_a: str
-    network_b: str
-    measure: str
-    term: str
-    people: int
-    estimate: float | None
-    standard_error: float | None
-    low: float | None
-    high: float | None
-    effect: float | None
-    statistic: float | None
-    freedom: float | None
-    p_value: float | None
-    p_corrected: float | None
-    q_value: float | None
-    sites: float | None = None
-    i_squared: float | None = None
-    tau_squared: float | None = None
-    cochran_q: float | None = None
-    heterogeneity_p: float | None = None
-    random_estimate: float | None = None
-    random_standard_error: float | None = None
-
-    @property
-    def is_significant(self) -> bool:
-        return self.p_corrected is not None and self.p_corrected <= LEVEL
-
-
-#: The columns of numbers that edges and pairs share.
-NUMBERS = tuple(PairResult.model_fields)[5:]
-
-
 class TermSummary(Message):
+    """One term, over all the edges."""
+
     term: str
     #: The edges that were tested, and those that pass the false discovery rate and Holm's rule.
     edges: int
     edges_by_q: int
     edges_by_holm: int
-    #: The median over the edges.
+    #: The medians of the edges' degrees of freedom, and of their I squared.
     freedom: float | None
     i_squared: float | None
     #: Why the term has no estimate, if the rule on small groups withholds it.
-    withheld: str = added("")
+    withheld: str = ""
 
 
 class StatedDesign(Message):
@@ -85,6 +53,11 @@ _MOST_SENT = 80_000_000
 
 
 class Association(Result):
+    """Each family's rows are a field under the family's name, as ``network_pairs`` is."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, tuple[Row, ...]]
+
     format_version: Literal[1] = 1
     study: str
     seed: int
@@ -101,36 +74,57 @@ class Association(Result):
     #: Those who lack a column of the formula. In a file it is ``None`` where they are few.
     left_out: int | None
     #: The scans that the study leaves out, by kind, where they are on one machine.
-    excluded: dict[str, int | None] = added({})
+    excluded: dict[str, int | None] = Field(default_factory=dict)
     #: Each site that added anybody. Its number of people is known only on one machine.
     sites: dict[str, int | None]
     #: Whether any people were relatives, which too is known only on one machine.
     relatives: bool | None = None
     terms: tuple[TermSummary, ...]
     #: Term by term, and within each the clearest first.
-    network_pairs: tuple[PairResult, ...]
-    #: Too long for JSON. ``edges.tsv`` holds these (terms x edges), in ``triu_indices(N, 1)``'s
-    #: order, and ``site_effects.tsv`` each site's (terms x measures * pairs).
+    network_pairs: tuple[Row, ...]
+    #: Too long for JSON: ``edges.tsv`` holds them. Each column is (terms x edges), in the order of
+    #: ``triu_indices(N, 1)``.
     edges: Arrays = Field(default_factory=dict, exclude=True)
-    by_site: dict[str, Arrays] = Field(default_factory=dict, exclude=True)
+    #: By family and then by site, each (terms x responses). They too are in tables alone.
+    site_estimates: dict[str, dict[str, Arrays]] = Field(default_factory=dict, exclude=True)
     versions: dict[str, str]
     command: str
 
     @property
-    def significant(self) -> list[PairResult]:
+    def connectome(self) -> Connectome:
+        agreement = Agreement(settings=self.settings, atlas=self.atlas)
+        return Connectome(agreement, self.measure, self.networks, self.network_names)
+
+    @property
+    def families(self) -> list[Family]:
+        """Those whose rows it holds."""
+        return [kind.of(self.connectome) for kind in listed_families() if hasattr(self, kind.name)]
+
+    def rows(self, family: str, term: str | None = None) -> list[Row]:
+        """A family's rows, of one term or of all."""
+        return [row for row in getattr(self, family) if term in (None, row.term)]
+
+    def tested(self, family: Family) -> int:
+        """How many responses a family has. Several measures of one count once."""
+        labels = dict(family.labels(self.connectome))
+        labels.pop("measure", None)
+        return len(set(zip(*labels.values(), strict=True))) or 1
+
+    def finding_counts(self, term: str) -> list[int]:
+        """For each of the ``families``, how many of those ``tested`` go with a term."""
+        rows = (self.rows(family.name, term) for family in self.families)
+        findings = ([r.labels | {"measure": ""} for r in each if r.is_significant] for each in rows)
+        return [len({tuple(labels.values()) for labels in each}) for each in findings]
+
+    @property
+    def significant(self) -> list[Row]:
+        """The significant rows of the network pairs."""
         return [row for row in self.network_pairs if row.is_significant]
 
-    def pairs_found(self, term: str) -> int:
-        """How many pairs are significant by any measure."""
-        return len({(r.network_a, r.network_b) for r in self.significant if r.term == term})
-
-    def place(self, row: PairResult) -> tuple[int, int]:
-        """Of a row, in a site's arrays."""
-        count = len(self.network_names)
-        a, b = (self.network_names.index(name) for name in (row.network_a, row.network_b))
-        pair = a * count - a * (a + 1) // 2 + b
-        term = [each.term for each in self.terms].index(row.term)
-        return term, self.measures.index(row.measure) * count * (count + 1) // 2 + pair
+    @property
+    def by_site(self) -> dict[str, Arrays]:
+        """Each site's estimates for the network pairs."""
+        return self.site_estimates.get("network_pairs", {})
 
     def shareable(self, minimum_group: int) -> Self:
         counts = {
@@ -148,21 +142,7 @@ class Association(Result):
 
 
 #: With fewer degrees of freedom, and under a fifth of the people, a few of them carry a term.
-_FEW = 20
-
-
-def _columns(fit: Fit) -> Arrays:
-    p_values = fit.columns["p_value"]
-    found = fit.columns | {"q_value": np.array([*map(false_discovery, p_values)])}
-    if "p_corrected" not in found:
-        found["p_corrected"] = np.array([*map(holm, p_values)])
-    lacking = np.broadcast_to(np.nan, p_values.shape)
-    people = np.broadcast_to(fit.people, p_values.shape)
-    return {"people": people} | {name: found.get(name, lacking) for name in NUMBERS}
-
-
-def _finite(value: Any) -> float | None:
-    return float(value) if np.isfinite(value) else None
+_FEW_DF = 20
 
 
 def _median(values: Array) -> float | None:
@@ -170,24 +150,22 @@ def _median(values: Array) -> float | None:
     return float(np.median(known)) if len(known) else None
 
 
-def pair_results(
-    fit: Fit, pairs: NetworkPairs, names: Sequence[str], measures: Sequence[str]
-) -> Iterator[PairResult]:
-    columns, places = _columns(fit), list(product(measures, pairs.pairs.ends))
-    for at, term in enumerate(fit.tests):
-        own = {name: values[at] for name, values in columns.items()}
-        for place in np.lexsort((own["p_value"], own["p_corrected"])).tolist():
-            measure, (a, b) = places[place]
-            if own["people"][place]:
-                numbers: dict[str, Any] = {k: _finite(values[place]) for k, values in own.items()}
-                yield PairResult(
-                    network_a=names[a], network_b=names[b], measure=measure, term=term, **numbers
-                )
+def family_rows(fit: Fit, labels: Mapping[str, Sequence[str]]) -> tuple[Row, ...]:
+    """The rows of the responses that enough people have: term by term, the clearest first."""
+    named = {
+        response: {label: texts[response] for label, texts in labels.items()}
+        for response in np.flatnonzero(fit.people).tolist()
+    }
+    return tuple(
+        row
+        for test in range(len(fit.tests))
+        for row in clearest_first(fit.row(test, at, **names) for at, names in named.items())
+    )
 
 
-def edge_results(fit: Fit) -> tuple[Arrays, tuple[TermSummary, ...]]:
-    columns = _columns(fit)
-    return columns, tuple(
+def term_summaries(edges: Fit) -> tuple[TermSummary, ...]:
+    columns = edges.table
+    return tuple(
         TermSummary(
             term=term,
             edges=np.isfinite(columns["p_value"][at]).sum(),
@@ -195,22 +173,25 @@ def edge_results(fit: Fit) -> tuple[Arrays, tuple[TermSummary, ...]]:
             edges_by_holm=(columns["p_corrected"][at] <= LEVEL).sum(),
             freedom=_median(columns["freedom"][at]),
             i_squared=_median(columns["i_squared"][at]),
-            withheld=fit.withheld.get(term, ""),
+            withheld=edges.withheld.get(term, ""),
         )
-        for at, term in enumerate(fit.tests)
+        for at, term in enumerate(edges.tests)
     )
 
 
 def stated_design(centred: Centred, withheld: Collection[str], minimum: int) -> StatedDesign:
-    """A number whose estimate is ``withheld`` has no mean, which one person would dominate."""
+    """The design as it is written, under the rule on small groups.
+
+    A number whose estimate is ``withheld`` has no mean, which one person would dominate.
+    """
     design, parts = centred.design, centred.design.formula.parts
     shown = np.array([name not in withheld for name, _ in parts])
     for factor in design.formula.levels:
-        own = [at for at, (name, _) in enumerate(parts) if name == factor]
-        sizes = (centred.people * np.array(design.centres)[own]).round()
+        places = [at for at, (name, _) in enumerate(parts) if name == factor]
+        sizes = (centred.people * np.array(design.centres)[places]).round()
         levels = shareable_parts(np.append(sizes, centred.people - sizes.sum()), minimum)
         # The other levels' shares would give the reference's.
-        shown[own] = levels[:-1] & levels[-1] | (sizes == 0)
+        shown[places] = levels[:-1] & levels[-1] | (sizes == 0)
 
     def stated(values: Sequence[float]) -> list[float | None]:
         return [as_printed(v) if given else None for v, given in zip(values, shown, strict=True)]
@@ -220,6 +201,7 @@ def stated_design(centred: Centred, withheld: Collection[str], minimum: int) -> 
 
 
 def model_warnings(centred: Centred, terms: Sequence[TermSummary]) -> Iterator[str]:
+    """About the terms that are withheld, untested or carried by a few, and about the formula."""
     formula = centred.design.formula
     yield from withheld_warnings({each.term: each.withheld for each in terms if each.withheld})
     if untested := [each.term for each in terms if not (each.edges or each.withheld)]:
@@ -228,7 +210,7 @@ def model_warnings(centred: Centred, terms: Sequence[TermSummary]) -> Iterator[s
             "the others to give it a standard error."
         )
     for each in terms:
-        if each.freedom and each.freedom < min(_FEW, centred.people / 5):
+        if each.freedom and each.freedom < min(_FEW_DF, centred.people / 5):
             yield (
                 f"A few people carry the term {quote(each.term)}: it has {each.freedom:.1f} "
                 f"degrees of freedom among {centred.people:,} people. Its tests allow for that, so "

@@ -8,7 +8,6 @@ from matplotlib.patches import PathPatch, Wedge
 from matplotlib.path import Path
 
 from feddose.analyses.explain.result import (
-    LEVEL,
     EdgeEffects,
     Explanation,
     Finding,
@@ -39,9 +38,15 @@ from feddose.report.drawing import (
     row_panels,
 )
 from feddose.report.page import measure_words
-from feddose.stats.connectome import MEASURES
+from feddose.stats.families.network_pairs import MEASURES
+from feddose.stats.rows import LEVEL
 
 _STRATA_COLUMNS = 8
+SHOWN_EDGES = 40
+#: Between two networks on the circle, as a share of it.
+_GAP = 0.008
+#: With more networks, their names would collide, so they point outwards.
+_MOST_LEVEL_LABELS = 10
 
 
 def _classes(explanation: Explanation) -> tuple[str, ...]:
@@ -67,13 +72,14 @@ def _limit(rows: Sequence[PairEffect]) -> float:
 
 
 def matrix_chart(explanation: Explanation) -> Chart | None:
+    """Every pair's effect, as a matrix of the networks for each measure."""
     findings = explanation.findings
     cells = {
         measure_words(measure): [
-            (r.network_a, r.network_b, r.effect, r.p_value <= LEVEL) for r in own
+            (r.network_a, r.network_b, r.effect, r.p_value <= LEVEL) for r in rows
         ]
         for measure in MEASURES
-        if (own := [row for row in findings if row.measure == measure])
+        if (rows := [row for row in findings if row.measure == measure])
     }
     if not cells:
         return None
@@ -127,6 +133,7 @@ def strata_chart(explanation: Explanation) -> Chart | None:
 
 
 def coupling_chart(explanation: Explanation) -> Chart | None:
+    """Everybody's coupling map, with the regions by network."""
     if not explanation.couplings:
         return None
     networks, names = np.array(explanation.networks), explanation.network_names
@@ -174,6 +181,7 @@ def attention_chart(explanation: Explanation) -> Chart | None:
 
 
 def checks_chart(explanation: Explanation) -> Chart | None:
+    """Each check's real value, beside its random counterparts."""
     checks = explanation.checks
     if not checks:
         return None
@@ -194,18 +202,11 @@ def checks_chart(explanation: Explanation) -> Chart | None:
     return Chart.of(figure, ["check", "kind", "value"], rows)
 
 
-SHOWN_EDGES = 40
-#: Between two networks on the circle, as a share of it.
-_MISSING = 0.008
-#: With more networks, their names would collide, so they point outwards.
-_MOST_LEVEL_LABELS = 10
-
-
 def _angles(networks: Array) -> Array:
     """Each region's place on the circle, in radians."""
     ranks = np.argsort(np.argsort(networks, kind="stable"))
-    used = 1 - _MISSING * (networks.max() + 1)
-    angles: Array = 2 * np.pi * (used * (ranks + 0.5) / len(ranks) + _MISSING * networks)
+    used = 1 - _GAP * (networks.max() + 1)
+    angles: Array = 2 * np.pi * (used * (ranks + 0.5) / len(ranks) + _GAP * networks)
     return angles
 
 
@@ -217,6 +218,7 @@ def _drawn(table: EdgeEffects) -> Array:
 
 
 def circle_chart(explanation: Explanation) -> Chart | None:
+    """The strongest edges, as chords of a circle that has the regions by network."""
     table = explanation.edges
     if table is None or not len(chosen := _drawn(table)[:SHOWN_EDGES]):
         return None
@@ -226,13 +228,13 @@ def circle_chart(explanation: Explanation) -> Chart | None:
     points = np.column_stack([np.cos(angles), np.sin(angles)])
     panel = figure.add_subplot(xlim=(-2, 2), ylim=(-reach, reach), aspect="equal")
     panel.set_axis_off()
-    half_step = 180 / len(angles) * (1 - _MISSING * len(explanation.network_names))
+    half_step = 180 / len(angles) * (1 - _GAP * len(explanation.network_names))
     for at, name in enumerate(explanation.network_names):
-        own = angles[networks == at]
-        first, last = np.degrees(own.min()) - half_step, np.degrees(own.max()) + half_step
+        arc = angles[networks == at]
+        first, last = np.degrees(arc.min()) - half_step, np.degrees(arc.max()) + half_step
         panel.add_patch(Wedge((0, 0), 1.05, first, last, width=0.045, color="#555555", lw=0))
-        x, y = 1.12 * np.cos(own.mean()), 1.13 * np.sin(own.mean())
-        turn = np.degrees(own.mean()) + 180 * (x <= 0) if radial else 0
+        x, y = 1.12 * np.cos(arc.mean()), 1.13 * np.sin(arc.mean())
+        turn = np.degrees(arc.mean()) + 180 * (x <= 0) if radial else 0
         side = "left" if x > 0 else "right"
         panel.text(
             x, y, label(name, 20), ha=side, va="center", rotation=turn, rotation_mode="anchor"
@@ -257,7 +259,7 @@ def circle_chart(explanation: Explanation) -> Chart | None:
 
 
 def glass_brain_chart(explanation: Explanation) -> Chart | None:
-    """Among the regions that have coordinates."""
+    """The strongest edges in a glass brain, among the regions that have coordinates."""
     table, regions = explanation.edges, explanation.atlas.regions
     placed, edges = np.array([bool(each.position) for each in regions]), edges_of(len(regions))
     if table is None:

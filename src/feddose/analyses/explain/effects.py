@@ -1,101 +1,245 @@
-"""Effects as observed: by edge, without each fold, and beside head motion."""
+"""The outcome's pooled effects: in everybody, beside head motion, by age band and by fold."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
-from feddose.analyses.explain.contrast import contrast_of, rows_for
-from feddose.analyses.explain.correlation import correlations, outcome_effects, weighted
-from feddose.analyses.explain.groups import FOLDS, Group
-from feddose.analyses.explain.measures import PairRequest, edge_measure_names, edge_measures
-from feddose.cohort.holding import SiteData
+from feddose.analyses.explain.design import (
+    EDGES,
+    GAP,
+    MOTION,
+    ComparedEdges,
+    ComparedPairs,
+    Subgroup,
+    edge_measures,
+    fold_splits,
+    formula_of,
+    outcome_name,
+)
+from feddose.cohort.disclosure import enough, shareable_parts
 from feddose.cohort.setup import COVARIATES, Agreement
-from feddose.core.message import Array, Message
-from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.request import Quantities, Withheld
-from feddose.federation.state import Memory
+from feddose.core.errors import TooFewPeopleError
+from feddose.core.message import Array
+from feddose.core.wording import listed, quote
+from feddose.federation.coordinator import Coordinator
+from feddose.stats.families.network_pairs import DRIFT
+from feddose.stats.fit import Centred, Fit, Regression, centre, corrected_together, summed_products
+from feddose.stats.least_squares import Products, ratio, solve
+from feddose.stats.responses import Responses, varies_within_sites
+from feddose.stats.rows import finite
 
-#: A reply's groups are the site, the site without each fold, and then the age bands.
-WITHOUT_FOLDS, BANDS = slice(1, 1 + FOLDS), slice(1 + FOLDS, None)
 #: The share of pairs, and of edges, that count as the strongest.
 TOP_PAIRS, TOP_EDGES = 0.25, 0.1
+_PEOPLE_PER_COVARIATE = 5
 
 
-def edge_size(agreement: Agreement) -> int:
-    return len(edge_measure_names(agreement)) * agreement.feature_shape[1]
-
-
-class Effects(Message):
-    """Standardised, each as the terms of its ``weighted`` mean over sites."""
-
-    edges: Array
-    pairs: Array
-    #: Each measure's correlation with head motion, apart from the outcome.
-    motion: Array
-    #: The outcome's effect on head motion.
-    motion_effect: Array
-    #: For each edge's strength, the ``signs`` of the sites' effects.
-    edge_signs: Array
-    #: The ``Contrast`` of each edge's strength, with no resample.
-    strength: Array
-    #: For each of ``COVARIATES``, the sites that adjust for it.
-    adjusted: Array
-
-
-def _motion(group: Group, measures: Array) -> tuple[Array, float]:
-    motion = group.covariate("mean_fd")
-    if motion is None:
-        return np.zeros(measures.shape[1], dtype=np.float32), 0
-    group, recorded = group.unadjusted_for(motion), group.people.covariate("mean_fd")[:, None]
-    effect = float(outcome_effects([group], [recorded])[0, 0])
-    return correlations(group, motion, [measures], group.target), effect
-
-
-class AskEffects(PairRequest[Effects]):
-    reply_type = Effects
-    tells = (
-        "the differences between cases and controls in every connection, also by fold and age band"
-    )
-    tells_of_a_number = tells.replace("differences between cases and controls", "outcome's effects")
-
-    def quantities(self, agreement: Agreement) -> Quantities:
-        groups = 1 + FOLDS + len(agreement.settings.reporting.band_names())
-        pairs = self.space.size(agreement)
-        return {
-            "edges": Quantity((2, groups, edge_size(agreement))),
-            "pairs": Quantity((2, groups, pairs)),
-            "motion": Quantity((2, pairs)),
-            "motion_effect": Quantity((2, 1)),
-            "edge_signs": counts(2, agreement.feature_shape[1]),
-            "adjusted": counts(len(COVARIATES)),
-            "strength": Quantity((rows_for(0), agreement.feature_shape[1])),
-        }
-
-    def answer(self, site: SiteData, memory: Memory) -> Effects | Withheld:
-        found, setup, size = self.groups(site), self.space.setup, site.agreement.feature_shape[1]
-        if (everyone := found.everyone()) is None:
-            return Withheld()
-
-        def strengths(rows: Array) -> Array:
-            return np.concatenate(list(edge_measures(site.people.take(rows), setup, 1)))
-
-        groups = [everyone, *found.without_folds(self.at.split.seed), *found.age_bands()]
-        measures = self.space.recalled(site.people, memory)
-        motion, motion_effect = _motion(everyone, measures)
-        weights = np.array([group.weight if group else 0.0 for group in groups])
-        edges = outcome_effects(groups, edge_measures(site.people, setup))
-        return Effects(
-            edges=weighted(edges, weights),
-            pairs=weighted(outcome_effects(groups, [measures]), weights),
-            motion=weighted(motion, everyone.weight),
-            motion_effect=weighted(np.array([motion_effect]), everyone.weight),
-            edge_signs=signs(edges[0, :size]),
-            strength=contrast_of(everyone, strengths, size).sums,
-            adjusted=np.isin(COVARIATES, list(everyone.covariates)),
+def nobody_to_compare(agreement: Agreement) -> TooFewPeopleError:
+    if column := agreement.settings.outcome.column:
+        return TooFewPeopleError(
+            f"No site has enough people who differ in {quote(column)}, apart from the covariates. "
+            "People are compared only within a site, which needs [privacy] minimum_group in all."
         )
+    apart = listed(["age", "sex", "scanner", *agreement.settings.analysis.adjust_for])
+    return TooFewPeopleError(
+        f"No site has enough of both cases and controls to compare them, apart from {apart}. "
+        "Classes are compared only within a site, which needs [privacy] minimum_group in all. See "
+        "the counts with feddose check."
+    )
+
+
+class Motion(NamedTuple):
+    """How head motion goes with the pairs and with the outcome."""
+
+    #: The pairs' tests, with motion as a further covariate.
+    adjusted: Fit
+    #: (F): each response's partial correlation with motion, given the outcome and the covariates.
+    correlations: Array
+    #: The outcome's effect on motion, in residual standard deviations.
+    effect: float | None
+
+
+class Band(NamedTuple):
+    """The pairs' tests in one age band."""
+
+    people: int
+    fit: Fit
+    #: Against the same sites' other bands, if any site has another.
+    gap: Fit | None
+    total: Products
+
+
+@dataclass(frozen=True)
+class PairTests:
+    """All the pooled tests of the pairs. F runs over the measures, and within each the pairs."""
+
+    pairs: ComparedPairs
+    everybody: Fit
+    total: Products
+    motion: Motion | None
+    #: By their places. A band is absent if it has nobody to compare, or is withheld.
+    bands: Mapping[int, Band]
+    withheld_bands: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class EdgeTests:
+    """The edges' effects, in the order of ``triu_indices(N, 1)``. NaN marks one that is lacking."""
+
+    #: Of each edge's strength: in everybody, and in each of ``PairTests.bands``.
+    strength: Fit
+    bands: Mapping[int, Fit]
+    #: (measures x edges), and the same among each fold's training people.
+    effects: Array
+    folds: Array
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The regression on the outcome and its covariates, to be fitted in any subgroup."""
+
+    coordinator: Coordinator
+    #: Over everybody. Its scale of the outcome serves every subgroup.
+    centred: Centred
+    permutations: int
+    #: Whether head motion varies within any site, and is not itself the outcome.
+    has_motion: bool
+
+    @classmethod
+    def begin(cls, coordinator: Coordinator, permutations: int) -> "Comparison":
+        """Choose the covariates that vary within some site, as far as the people allow."""
+        agreement = coordinator.agreement
+        try:
+            widest = centre(coordinator, formula_of(agreement, COVARIATES), EDGES)
+        except TooFewPeopleError:
+            raise nobody_to_compare(agreement) from None
+        varied = [*compress(widest.design.formula.variables, varies_within_sites(widest.support))]
+        if outcome_name(agreement) not in varied:
+            raise nobody_to_compare(agreement)
+        covariates = [name for name in varied[1:] if name != MOTION]
+        formula = formula_of(agreement, covariates[: widest.people // _PEOPLE_PER_COVARIATE])
+        centred = centre(coordinator, formula, EDGES)
+        return cls(coordinator, centred, permutations, MOTION in varied[1:])
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """Those of ``COVARIATES`` that it adjusts for, beside the study's confounds."""
+        confounds = self.coordinator.agreement.settings.analysis.adjust_for
+        return tuple(n for n in self.centred.design.formula.variables[1:] if n not in confounds)
+
+    def _centre(self, subgroup: Subgroup, *more: str) -> Centred | None:
+        """The subgroup's design, with ``more`` columns. It is ``None`` without anybody."""
+        formula = formula_of(self.coordinator.agreement, [*self.covariates, *more])
+        with suppress(TooFewPeopleError):
+            centred = centre(self.coordinator, formula, EDGES.among(subgroup))
+            return centred if more else replace(centred, design=self.centred.design)
+        return None
+
+    def _test(self, responses: Responses, centred: Centred) -> Fit:
+        """Test the design's first column. The pairs are resampled, and the edges are not."""
+        resamples = self.permutations if isinstance(responses, ComparedPairs) else 0
+        tested = (centred.design.formula.names[0],)
+        return Regression(responses, resamples, tested=tested).fit(self.coordinator, centred)
+
+    def _total(self, responses: Responses, centred: Centred) -> Products:
+        return Products.joined(summed_products(self.coordinator, centred.design, responses))
+
+    def _effects(self, responses: Responses) -> Array:
+        """The outcome's standardised effects (F), untested. NaN where too few people have one."""
+        totals = summed_products(self.coordinator, self.centred.design, responses)
+        minimum = self.coordinator.minimum_group
+        return np.concatenate(
+            [np.where(enough(t.people, minimum), solve(t).effects[0], np.nan) for t in totals]
+        )
+
+    def test_pairs(self, pairs: ComparedPairs) -> PairTests:
+        """Nothing is tested further unless the effects in everybody may be written."""
+        everybody = self._test(pairs, self.centred)
+        if not everybody.estimable[0]:
+            raise nobody_to_compare(self.coordinator.agreement)
+        if everybody.withheld:
+            raise TooFewPeopleError(
+                "The effects are withheld: they would compare fewer than "
+                f"{self.coordinator.minimum_group} people with the rest, or one person would "
+                "dominate them. Look for an outlying value with feddose check, add people, or "
+                "lower [privacy] minimum_group."
+            )
+        total, motion = self._total(pairs, self.centred), self._motion(pairs)
+        return PairTests(pairs, everybody, total, motion, *self._bands(pairs))
+
+    def _motion(self, pairs: ComparedPairs) -> Motion | None:
+        if not (self.has_motion and (centred := self._centre(Subgroup(), MOTION))):
+            return None
+        total = self._total(pairs.among(Subgroup(with_motion=True)), centred)
+        solution, at = solve(total), centred.design.formula.variables.index(MOTION)
+        shown = np.where(enough(total.people, self.coordinator.minimum_group), 1, np.nan)
+        # A row of the inverse of X'X gives the regression of that column on the others.
+        fullest = total.people.argmax()
+        inverse = np.broadcast_to(solution.slopes.inverse, total.gram.shape)[at, :, fullest]
+        effect = -inverse[0] * np.sqrt(ratio(np.abs(solution.df[fullest] + 1), inverse[at]))
+        correlations = shown * solution.correlations[at]
+        return Motion(self._test(pairs, centred), correlations, finite(shown[fullest] * effect))
+
+    def _bands(self, pairs: ComparedPairs) -> tuple[dict[int, Band], tuple[str, ...]]:
+        """The bands that may be written, and the names of those that are withheld."""
+        agreement = self.coordinator.agreement
+        names = agreement.settings.reporting.band_names()
+        people, fits = np.zeros(len(names), int), {}
+        for at in range(len(names)):
+            if centred := self._centre(band := Subgroup(band=at)):
+                people[at], fit = centred.people, self._test(pairs.among(band), centred)
+                if fit.estimable[0] and not fit.withheld:
+                    fits[at] = fit
+        # A site of one class is in the fit, and in no difference between the classes.
+        whole = (
+            self.centred.people if agreement.outcome.is_number else self.centred.support[0].sum()
+        )
+        shareable = shareable_parts(people, self.coordinator.minimum_group, whole)
+        fits, gaps = {at: fit for at, fit in fits.items() if shareable[at]}, {}
+        for at in fits:
+            if centred := self._centre(band := Subgroup(band=at), GAP):
+                gaps[at] = self._test(pairs.among(band), centred)
+        fits, gaps = corrected_together(fits), corrected_together(gaps)
+        totals = {at: self._total(pairs.among(Subgroup(band=at)), self.centred) for at in fits}
+        bands = {at: Band(int(people[at]), fits[at], gaps.get(at), totals[at]) for at in fits}
+        return bands, tuple(name for at, name in enumerate(names) if people[at] and at not in fits)
+
+    @property
+    def _folds(self) -> list[Subgroup]:
+        return [Subgroup(fold=split) for split in fold_splits(self.coordinator.address.split.seed)]
+
+    def pair_folds(self, pairs: ComparedPairs) -> Array:
+        """The pairs' effects (folds x measures x pairs) among each fold's training people."""
+        effects = [self._effects(pairs.among(fold)) for fold in self._folds]
+        return np.reshape(effects, (len(effects), -1, len(pairs.pairs)))
+
+    def _edge_effects(self, edges: ComparedEdges, channels: range) -> list[Array]:
+        # The first cosine falls with time, and a positive drift should be a rise.
+        return [
+            self._effects(edges.model_copy(update={"channel": at})) * (-1 if at == DRIFT else 1)
+            for at in channels
+        ]
+
+    def test_edges(self, tests: PairTests) -> EdgeTests:
+        """Only the strength is tested, and only the bands that may be written."""
+        channels, bands = range(len(edge_measures(self.coordinator.agreement))), {}
+        strength = self._test(EDGES, self.centred)
+        for at in tests.bands:
+            if centred := self._centre(band := Subgroup(band=at)):
+                bands[at] = self._test(EDGES.among(band), centred)
+        effects = [strength.columns["effect"][0], *self._edge_effects(EDGES, channels[1:])]
+        folds = [self._edge_effects(EDGES.among(fold), channels) for fold in self._folds]
+        return EdgeTests(strength, bands, np.array(effects), np.array(folds, np.float32))
 
 
 def strongest(effects: Array, share: float) -> Array:
-    """Of (... x measures x items), where an effect is as large as the top ``share`` of items', an
-    item being as strong as its strongest measure."""
+    """Which effects (... x measures x items) are as large as those of the top ``share`` of items.
+
+    An item is as strong as its strongest measure.
+    """
     sizes = np.nan_to_num(np.abs(effects))
     ranked = -np.sort(-sizes.max(axis=-2), axis=-1)
     count = np.ceil(share * (ranked > 0).sum(axis=-1, keepdims=True)).astype(int)
@@ -105,28 +249,22 @@ def strongest(effects: Array, share: float) -> Array:
 
 
 def recurrences(effect: Array, replicates: Array, share: float) -> Array:
-    """How many replicates keep an effect's sign and among the strongest, and how many there are."""
+    """How many replicates keep an effect's sign and among the strongest, and how many there are.
+
+    ``effect`` is (measures x items), and the result is two such arrays.
+    """
     replicates = np.nan_to_num(replicates)
     replicates = replicates[replicates.any(axis=(1, 2))]
-    kept = strongest(replicates, share) & (np.sign(replicates) == np.sign(effect))
-    return np.stack([kept.sum(axis=0), np.full(effect.shape, len(replicates))])
+    recurs = strongest(replicates, share) & (np.sign(replicates) == np.sign(effect))
+    return np.stack([recurs.sum(axis=0), np.full(effect.shape, len(replicates))])
 
 
 def share_of(part: Array, whole: Array) -> Array:
-    """NaN where the whole is not two or more."""
+    """The part over the whole, with NaN where the whole is not two or more."""
     shares: Array = part / np.where(whole > 1, whole, np.nan)
     return shares
 
 
 def stability(effect: Array, replicates: Array, share: float) -> Array:
+    """The share of the replicates in which each effect recurs, as ``recurrences`` counts."""
     return share_of(*recurrences(effect, replicates, share))
-
-
-def signs(effect: Array) -> Array:
-    """Where a site's effect is positive, and where negative."""
-    return np.stack([effect > 0, effect < 0])
-
-
-def agreement_of(effect: Array, sign_counts: Array) -> Array:
-    """The share of sites whose effect has the consortium's sign, from the total of ``signs``."""
-    return share_of((signs(effect) * sign_counts).sum(axis=0), sign_counts.sum(axis=0))

@@ -1,40 +1,59 @@
-"""From the totals, and what sites stated of themselves, to the rows of the tables."""
+"""From the regression's rows, and what sites stated of themselves, to the rows of the tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
-from feddose.analyses.explain.contrast import Contrast
-from feddose.analyses.explain.correlation import pooled
 from feddose.analyses.explain.effects import (
-    BANDS,
     TOP_EDGES,
     TOP_PAIRS,
-    WITHOUT_FOLDS,
-    Effects,
-    agreement_of,
+    EdgeTests,
+    PairTests,
     share_of,
     stability,
 )
-from feddose.analyses.explain.measures import edge_measure_names
-from feddose.analyses.explain.permutation import (
-    FIRST_BAND,
-    MOTION_ADJUSTED,
-    SITE,
-    PairTests,
-    highest,
+from feddose.analyses.explain.result import EdgeEffects, Finding, StratumEdge, StratumEffect
+from feddose.analyses.explain.sites import (
+    Consistency,
+    SiteFindings,
+    agreement_of,
+    least_marked,
+    strongest_edges,
 )
-from feddose.analyses.explain.result import LEVEL, EdgeEffects, Finding, StratumEdge, StratumEffect
-from feddose.analyses.explain.sites import Consistency, SiteFindings, strongest_edges
-from feddose.cohort.networks import Pairs
-from feddose.cohort.setup import Agreement
 from feddose.connectivity.edges import edges_of
-from feddose.core.message import Array
-from feddose.stats.connectome import measure_names
-from feddose.stats.fit import false_discovery
-from feddose.stats.robust import corrected
+from feddose.core.message import Array, Arrays
+from feddose.stats.families import Connectome
+from feddose.stats.fit import Fit
+from feddose.stats.rows import LEVEL, Row, clearest_first, finite
+
+
+def standardised_interval(numbers: Mapping[str, Any]) -> Arrays:
+    """The 95% interval of an ``effect``, from the fields of a ``Row`` or from arrays of them.
+
+    It is wider than the estimate's, since the standard deviation is estimated too.
+    """
+    effect, estimate, error = (numbers[name] for name in ("effect", "estimate", "standard_error"))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        variance = np.divide(effect * error, estimate) ** 2 + effect**2 / (2 * numbers["people"])
+        half = np.divide(numbers["high"] - estimate, error) * np.sqrt(variance)
+    return {"low": effect - half, "high": effect + half}
+
+
+def with_diagonal(values: Array, regions: int) -> Array:
+    """From the edges between regions (... x edges) to all the E of ``edges_of``, with NaN."""
+    edges = edges_of(regions)
+    whole = np.full((*values.shape[:-1], len(edges)), np.nan)
+    whole[..., edges.between] = values
+    return whole
+
+
+def _column(fit: Fit | None, name: str) -> Array | float:
+    """The first test's numbers (F), or NaN without a fit."""
+    return np.nan if fit is None else fit.table[name][0]
 
 
 def _scope(row: Mapping[str, Any], holds_without_any_site: bool) -> str:
@@ -48,121 +67,120 @@ def _scope(row: Mapping[str, Any], holds_without_any_site: bool) -> str:
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the sites said of the outcome. F runs over the measures, and within each the pairs."""
+    """All that the sites said of the outcome."""
 
-    agreement: Agreement
-    pairs: Pairs
-    names: Sequence[str]
+    connectome: Connectome
     tests: PairTests
-    effects: Effects
+    #: (folds x measures x pairs): the effects among each fold's training people.
+    pair_folds: Array
+    edge_tests: EdgeTests
     consistency: Consistency
     stated: Mapping[str, SiteFindings]
 
-    def pair_effects(self, groups: slice) -> Array:
-        """(groups x measures x pairs), over all sites."""
-        mean = pooled(self.effects.pairs[:, groups])
-        return mean.reshape(len(mean), -1, len(self.pairs))
+    @cached_property
+    def _labels(self) -> dict[str, list[str]]:
+        return self.tests.pairs.labels(self.connectome)
 
-    def edge_effects(self, groups: slice) -> Array:
-        """(groups x measures x E), over all sites."""
-        mean = pooled(self.effects.edges[:, groups])
-        return mean.reshape(len(mean), len(edge_measure_names(self.agreement)), -1)
+    def _fields(self, at: int, row: Row) -> dict[str, Any]:
+        """A ``PairEffect``'s, from a row of the response at this place."""
+        assert row.p_value is not None and row.effect is not None
+        return {
+            **{label: texts[at] for label, texts in self._labels.items()},
+            **row.model_dump(include={"effect", "estimate", "standard_error"}),
+            **{name: finite(end) for name, end in standardised_interval(dict(row)).items()},
+            "p_value": row.p_corrected,
+            "z": np.copysign(ndtri(max(row.p_value, 1e-300) / 2), row.effect),
+        }
 
-    def motion_effect(self) -> float | None:
-        effect = pooled(self.effects.motion_effect).item()
-        return effect if np.isfinite(effect) else None
-
-    def _named(self, at: int) -> dict[str, Any]:
-        measure, pair = divmod(at, len(self.pairs))
-        first, second = (self.names[end] for end in self.pairs.ends[pair])
-        name = measure_names(self.agreement)[measure]
-        return {"network_a": first, "network_b": second, "measure": name}
-
-    def _rows(self, contrast: Contrast, **columns: Array) -> Iterator[tuple[int, dict[str, Any]]]:
-        """For each measure of each pair that could be tested, strongest first."""
-        columns |= {"effect": contrast.effect, "z": contrast.z, **contrast.interval}
-        for at in np.argsort(-np.abs(columns["z"]), kind="stable").tolist():
-            if np.isfinite(columns["z"][at]):
-                row = {k: float(v[at]) if np.isfinite(v[at]) else None for k, v in columns.items()}
-                yield at, row | self._named(at)
+    def _rows(self, fit: Fit, **more: Array | float) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each tested response's place and fields, with ``more`` columns (F), clearest first."""
+        columns = {name: np.broadcast_to(values, fit.people.shape) for name, values in more.items()}
+        tested = np.flatnonzero(np.isfinite(fit.table["p_corrected"][0])).tolist()
+        for row in clearest_first(fit.row(0, at, place=at) for at in tested):
+            further = {name: finite(values[row.place]) for name, values in columns.items()}
+            yield row.place, self._fields(row.place, row) | further
 
     def findings(self, pattern: Array) -> list[Finding]:
-        tests, sites, everyone = self.tests, self.consistency, self.tests.contrast(SITE)
-        motion, folds = pooled(self.effects.motion), self.pair_effects(WITHOUT_FOLDS)
-        known = np.where(np.isnan(motion), np.nan, 1)
+        """``pattern`` is the model's, for each of the pairs' responses."""
+        sites, motion, folds = self.consistency, self.tests.motion, self.pair_folds
+        effect, adjusted = self.tests.everybody.table["effect"][0], motion and motion.adjusted
+        age_gaps = [
+            band.gap.table["p_corrected"][0] for band in self.tests.bands.values() if band.gap
+        ]
         rows = self._rows(
-            everyone,
-            stability=stability(everyone.effect.reshape(folds.shape[1:]), folds, TOP_PAIRS).ravel(),
-            p_value=tests.p_values["consortium"][0],
-            agreement=agreement_of(everyone.effect, sites.signs),
-            site_difference_p=corrected(highest(sites.gaps), tests.maxima["site difference"]),
-            age_difference_p=np.fmin.reduce(tests.p_values["age difference"]),
+            self.tests.everybody,
+            stability=stability(effect.reshape(folds.shape[1:]), folds, TOP_PAIRS).ravel(),
+            agreement=agreement_of(effect, sites.signs),
+            site_difference_p=sites.corrected_gap(least_marked(sites.gaps)),
+            age_difference_p=np.fmin.reduce(age_gaps) if age_gaps else np.nan,
             pattern=pattern,
-            motion_correlation=motion,
-            motion_adjusted_effect=known * tests.contrast(MOTION_ADJUSTED).effect,
-            motion_adjusted_p=known * tests.p_values["motion"][0],
+            motion_correlation=motion.correlations if motion else np.nan,
+            motion_adjusted_effect=_column(adjusted or None, "effect"),
+            motion_adjusted_p=_column(adjusted or None, "p_corrected"),
         )
         return [Finding(**row, scope=_scope(row, not sites.needed[at])) for at, row in rows]
 
-    def _p_value(self, z: float | None, family: str) -> float | None:
-        return None if z is None else float(corrected(np.array(z), self.tests.maxima[family]))
+    def _site_strata(self) -> Iterator[StratumEffect]:
+        sites = self.consistency
+        for site, stated in self.stated.items():
+            for each in sorted(stated.rows, key=lambda each: each.row.p_value or 0):
+                row = each.row.model_copy(update={"p_corrected": sites.corrected(each.row.p_value)})
+                gap = each.difference_p
+                yield StratumEffect(
+                    **self._fields(each.at, row),
+                    stability=each.stability,
+                    difference_p=None if gap is None else sites.corrected_gap(gap),
+                    kind="site",
+                    stratum=site,
+                    people=stated.people,
+                )
 
     def strata(self) -> list[StratumEffect]:
-        tests = self.tests
-        found = [
-            StratumEffect(
-                **self._named(row.at),
-                **row.model_dump(include={"effect", "z", "stability", "low", "high"}),
-                p_value=self._p_value(row.z, "site"),
-                difference_p=self._p_value(row.difference_z, "site difference"),
-                kind="site",
-                stratum=site,
-                people=own.people,
-            )
-            for site, own in self.stated.items()
-            for row in own.rows
-        ]
-        for at, band in enumerate(self.agreement.settings.reporting.band_names()):
-            rows = self._rows(
-                tests.contrast(FIRST_BAND + at),
-                stability=share_of(*self.consistency.bands[at]),
-                p_value=tests.p_values["age"][at],
-                difference_p=tests.p_values["age difference"][at],
-            )
-            people = int(tests.people[FIRST_BAND + at])
-            found += [StratumEffect(**r, kind="age", stratum=band, people=people) for _, r in rows]
-        return found
+        """The rows of each site that stated them, and then of each age band."""
+        strata = list(self._site_strata())
+        names = self.connectome.agreement.settings.reporting.band_names()
+        for at, band in self.tests.bands.items():
+            stable, gaps = share_of(*self.consistency.bands[at]), _column(band.gap, "p_corrected")
+            strata += [
+                StratumEffect(**row, kind="age", stratum=names[at], people=band.people)
+                for _, row in self._rows(band.fit, stability=stable, difference_p=gaps)
+            ]
+        return strata
 
     def edges(self, pattern: Array) -> EdgeEffects:
-        effects, folds = self.edge_effects(slice(1))[0], self.edge_effects(WITHOUT_FOLDS)
-        strength = Contrast(self.effects.strength)
-        effects[0], p_values = strength.effect, strength.p_value
-        return EdgeEffects(
-            p_values=p_values,
-            q_values=false_discovery(p_values),
-            **strength.interval,
-            effects=effects,
-            stability=stability(effects[:1], folds[:, :1], TOP_EDGES)[0],
-            agreement=agreement_of(effects[0], self.effects.edge_signs),
-            pattern=pattern[: effects.shape[1]],
-        )
+        """``pattern`` is the model's, for each edge's strength."""
+        effects, folds = self.edge_tests.effects, self.edge_tests.folds
+        strength = {name: values[0] for name, values in self.edge_tests.strength.table.items()}
+        columns = {
+            "effects": effects,
+            "estimates": strength["estimate"],
+            "standard_errors": strength["standard_error"],
+            "p_values": strength["p_value"],
+            "q_values": strength["q_value"],
+            **standardised_interval(strength),
+            "stability": stability(effects[:1], folds[:, :1], TOP_EDGES)[0],
+            "agreement": agreement_of(effects[0], self.consistency.edge_signs),
+            "pattern": pattern,
+        }
+        regions = self.connectome.agreement.regions
+        return EdgeEffects(**{name: with_diagonal(each, regions) for name, each in columns.items()})
 
     def strata_edges(self) -> list[StratumEdge]:
         """The strongest edges of each site and each age band, by ``strength``."""
-        regions, edges = self.agreement.atlas.regions, edges_of(self.agreement.regions)
-        bands = self.agreement.settings.reporting.band_names()
-        strata = {("site", site): list(own.edges) for site, own in self.stated.items()}
-        for band, effects in zip(bands, self.edge_effects(BANDS), strict=True):
-            if band not in self.tests.withheld_bands:
-                strata["age", band] = strongest_edges(np.nan_to_num(effects[0]))
+        agreement = self.connectome.agreement
+        regions, (first, second) = agreement.atlas.regions, np.triu_indices(agreement.regions, 1)
+        bands = agreement.settings.reporting.band_names()
+        strata = {("site", site): list(stated.edges) for site, stated in self.stated.items()}
+        for at, fit in self.edge_tests.bands.items():
+            strata["age", bands[at]] = strongest_edges(fit.columns["effect"][0])
         return [
             StratumEdge(
                 kind=kind,
                 stratum=name,
-                region_a=regions[edges.rows[at]].id,
-                region_b=regions[edges.columns[at]].id,
+                region_a=regions[first[at]].id,
+                region_b=regions[second[at]].id,
                 effect=effect,
             )
-            for (kind, name), own in strata.items()
-            for at, effect in own
+            for (kind, name), edges in strata.items()
+            for at, effect in edges
         ]

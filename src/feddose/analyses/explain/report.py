@@ -2,21 +2,18 @@
 
 from pathlib import Path
 
-from feddose.analyses.explain import charts as brain_charts
 from feddose.analyses.explain import charts as draw
-from feddose.analyses.explain.checks import RANDOM_DRAWS
+from feddose.analyses.explain.design import FOLDS
 from feddose.analyses.explain.effects import TOP_EDGES, TOP_PAIRS
-from feddose.analyses.explain.groups import FOLDS
-from feddose.analyses.explain.result import (
-    LEVEL,
-    Explanation,
-)
+from feddose.analyses.explain.model import RANDOM_DRAWS
+from feddose.analyses.explain.result import Explanation
 from feddose.analyses.explain.tables import local_rows, proper_parts, tables
 from feddose.core.files import write_atomically, write_json
 from feddose.report.drawing import house_style, save_charts
 from feddose.report.page import REPORT, render
 from feddose.report.shown import site_columns
-from feddose.stats.connectome import MEASURES
+from feddose.stats.families.network_pairs import MEASURES
+from feddose.stats.rows import LEVEL
 
 
 def write_explanation(folder: Path, explanation: Explanation) -> None:
@@ -25,8 +22,8 @@ def write_explanation(folder: Path, explanation: Explanation) -> None:
         charts = {
             "network_matrix": draw.matrix_chart(explanation),
             "strata": draw.strata_chart(explanation),
-            "circle": brain_charts.circle_chart(explanation),
-            "glass_brain": brain_charts.glass_brain_chart(explanation),
+            "circle": draw.circle_chart(explanation),
+            "glass_brain": draw.glass_brain_chart(explanation),
             "coupling": draw.coupling_chart(explanation),
             "attention": draw.attention_chart(explanation),
             "checks": draw.checks_chart(explanation),
@@ -45,7 +42,7 @@ def write_explanation(folder: Path, explanation: Explanation) -> None:
         top_pairs=TOP_PAIRS,
         top_edges=TOP_EDGES,
         draws=RANDOM_DRAWS,
-        shown_edges=brain_charts.SHOWN_EDGES,
+        shown_edges=draw.SHOWN_EDGES,
     )
     save_charts(folder, charts)
     for name, text in tables(explanation).items():

@@ -6,11 +6,11 @@ from typing import Literal, Self
 from pydantic import Field
 
 from feddose.core.files import read_json
-from feddose.core.message import Array, Message, Result, added
+from feddose.core.message import Array, Message, Result
 from feddose.core.paths import user_path
 from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.method import Account
-from feddose.stats.fit import LEVEL as LEVEL
+from feddose.stats.rows import LEVEL
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 
@@ -19,20 +19,25 @@ NOMINAL_Z = 1.96
 
 
 class PairEffect(Message):
-    """One measure of one network pair. ``effect`` is in residual standard deviations: cases less
-    controls, or for one standard deviation more of a number."""
+    """One measure of one network pair.
+
+    ``effect`` is in residual standard deviations: cases less controls, or for one standard
+    deviation more of a number.
+    """
 
     network_a: str
     network_b: str
     effect: float
     stability: float | None
+    #: Corrected over the pairs and measures, and over any strata.
     p_value: float
     measure: str
+    #: The normal deviate of the uncorrected p-value, with the effect's sign.
     z: float
 
 
 class Finding(PairEffect):
-    """Over the whole consortium."""
+    """An effect over the whole consortium. The guide explains each column."""
 
     agreement: float | None
     scope: str
@@ -42,23 +47,30 @@ class Finding(PairEffect):
     motion_correlation: float | None
     motion_adjusted_effect: float | None
     motion_adjusted_p: float | None
-    #: The effect's 95% interval. Older files have none.
-    low: float | None = added(None)
-    high: float | None = added(None)
+    #: The effect's 95% interval. Older files lack it, and the next two.
+    low: float | None = None
+    high: float | None = None
+    #: The slope in the measure's units, for one unit of the outcome, as ``associate`` gives it.
+    estimate: float | None = None
+    standard_error: float | None = None
 
 
 class StratumEffect(PairEffect):
-    """At one site or in one age band. ``difference_p`` tests it against the other sites or ages."""
+    """An effect at one site or in one age band. ``difference_p`` tests it against the others."""
 
     kind: str
     stratum: str
     people: int
     difference_p: float | None
-    low: float | None = added(None)
-    high: float | None = added(None)
+    low: float | None = None
+    high: float | None = None
+    estimate: float | None = None
+    standard_error: float | None = None
 
 
 class StratumEdge(Message):
+    """One of the strongest edges of a site or an age band."""
+
     kind: str
     stratum: str
     region_a: str
@@ -67,8 +79,10 @@ class StratumEdge(Message):
 
 
 class EdgeEffects(Message):
-    """Over the edges of ``connectivity.edges``, with NaN for none. All are of ``strength``, but
-    for ``effects``, which has a row for each measure."""
+    """Arrays over the E edges of ``edges_of``, with NaN for none.
+
+    All are of ``strength``, but for ``effects``, which has a row for each measure.
+    """
 
     effects: Array
     stability: Array
@@ -79,9 +93,13 @@ class EdgeEffects(Message):
     q_values: Array
     low: Array
     high: Array
+    estimates: Array
+    standard_errors: Array
 
 
 class Coupling(Message):
+    """The model's maps in everybody, at one site or in one age band."""
+
     kind: str
     stratum: str
     #: Cases' map less controls' (regions x time points). For a number they are the people over
@@ -110,9 +128,9 @@ class Explanation(Result):
     network_names: tuple[str, ...]
     networks: tuple[int, ...]
     sites: dict[str, Description]
-    #: The people of each site that had enough of both classes to compare.
+    #: The people of each site that has both classes, and so a part in the effects.
     compared: dict[str, int]
-    #: Every measure of every pair, strongest first.
+    #: Every measure of every pair, the clearest first.
     findings: tuple[Finding, ...]
     strata: tuple[StratumEffect, ...]
     strata_edges: tuple[StratumEdge, ...]
@@ -122,13 +140,13 @@ class Explanation(Result):
     #: The effect of the diagnosis, or the number, on head motion.
     motion_effect: float | None
     within_site_auc: float | None
-    within_site_r: float | None = added(None)
+    within_site_r: float | None = None
     beats_chance: bool
     checks: dict[str, Check]
-    #: Those that some site's tests were adjusted for, beside ``analysis.adjust_for``.
-    covariates: tuple[str, ...] | None = added(None)
+    #: Those that the tests were adjusted for, beside ``analysis.adjust_for``.
+    covariates: tuple[str, ...] | None = None
     #: Of the model.
-    account: Account | None = added(None)
+    account: Account | None = None
     dropped_sites: dict[str, str]
     versions: dict[str, str]
     command: str
@@ -139,7 +157,7 @@ class Explanation(Result):
 
     @property
     def network_pairs(self) -> list[Finding]:
-        """Each pair once, by its strongest measure, strongest first."""
+        """Each pair once, by its clearest measure, the clearest first."""
         first: dict[tuple[str, str], Finding] = {}
         for finding in self.findings:
             first.setdefault((finding.network_a, finding.network_b), finding)

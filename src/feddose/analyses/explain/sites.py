@@ -1,114 +1,296 @@
-"""Each site against the consortium's totals: as counts that add up, and as the site's own row."""
+"""Each site against the others: as counts that add up, and as the rows that a site may state.
+
+No sum here gives the lead one site's estimate, so a site that keeps those at home is compared too.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import compress
-from typing import Annotated
+from typing import Annotated, Any, Generic
 
 import numpy as np
 from pydantic import Field
+from scipy.special import ndtr, ndtri
 
-from feddose.analyses.explain.contrast import Contrast, group_contrast, rows_for
-from feddose.analyses.explain.correlation import outcome_effects
-from feddose.analyses.explain.coupling import class_maps, coupling_of
-from feddose.analyses.explain.effects import TOP_PAIRS, recurrences, signs, stability
-from feddose.analyses.explain.groups import Group, shareable
-from feddose.analyses.explain.measures import PairRequest, edge_measures
-from feddose.analyses.explain.permutation import LADDER, marks
+from feddose.analyses.explain.design import (
+    EDGES,
+    LEAST_COMPARED,
+    MOTION,
+    ComparedPairs,
+    Group,
+    Subgroup,
+    fold_splits,
+)
+from feddose.analyses.explain.effects import (
+    TOP_PAIRS,
+    Comparison,
+    PairTests,
+    recurrences,
+    share_of,
+    stability,
+)
+from feddose.analyses.explain.model import class_maps, coupling_of
 from feddose.analyses.explain.result import NOMINAL_Z, Coupling
-from feddose.cohort.disclosure import shareable_summands
+from feddose.cohort.columns import varies
+from feddose.cohort.disclosure import dominated_estimate, has_small_class
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
+from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, Message, require
 from feddose.federation.fixed_point import counts
-from feddose.federation.request import Allowed, Quantities, Withheld
+from feddose.federation.request import Allowed, Quantities, Reply, Withheld
 from feddose.federation.state import Memory
+from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.trained import Model
-from feddose.stats.connectome import measure_names
+from feddose.stats.least_squares import Products, ratio, solve
+from feddose.stats.requests import DesignRequest, require_total
+from feddose.stats.responses import SUPPORT_WIDTH, Responses, rests_on_few
+from feddose.stats.robust import sandwich
+from feddose.stats.rows import Row, finite, margin, two_sided
+from feddose.stats.sites import SiteFit, shareable_by_influence, shareable_by_support, site_shares
 
 EDGES_PER_STRATUM = 50
-_DECIMALS = 4
+#: A least p-value over sites is no sum. So each site marks the step of this ladder that its |z|
+#: reaches, and the total shows the highest mark, but not whose it is.
+LADDER = np.linspace(0, 8, 511)
+
+
+def marks(p_values: Array) -> Array:
+    """Each p-value's mark (... x steps), or none for NaN. It is rounded so that p only grows."""
+    steps = np.searchsorted(LADDER, -ndtri(p_values / 2), "right") - 1
+    return np.asarray((steps[..., None] == np.arange(len(LADDER))) & ~np.isnan(p_values)[..., None])
+
+
+def least_marked(totals: Array) -> Array:
+    """The least p-value that any site marked, from a total of ``marks``. NaN where none did."""
+    highest = np.where(totals > 0, LADDER, 0).max(axis=-1)
+    return np.where(totals.any(axis=-1), 2 * ndtr(-highest), np.nan)
+
+
+def signs(effect: Array) -> Array:
+    """Where a site's effects are positive, and where negative (2 x F)."""
+    return np.stack([effect > 0, effect < 0])
+
+
+def agreement_of(effect: Array, sign_counts: Array) -> Array:
+    """The share of sites whose effect has the pooled sign, from the total of ``signs``."""
+    return share_of((signs(effect) * sign_counts).sum(axis=0), sign_counts.sum(axis=0))
 
 
 def strongest_edges(effects: Array) -> list[tuple[int, float]]:
+    """The places and effects of a stratum's strongest edges."""
+    effects = np.nan_to_num(effects)
     order = np.argsort(-np.abs(effects), kind="stable")[:EDGES_PER_STRATUM].tolist()
-    return [(at, round(float(effects[at]), _DECIMALS)) for at in order if effects[at]]
+    return [(at, round(float(effects[at]), 4)) for at in order if effects[at]]
+
+
+@dataclass(frozen=True)
+class _Slope:
+    """The outcome's slope on F responses, in the design's units. NaN where there is none."""
+
+    estimate: Array
+    variance: Array
+    inverse_df: Array
+
+    def less(self, other: "_Slope") -> "_Slope":
+        """The difference from an independent slope, with Welch's degrees of freedom."""
+        variance = self.variance + other.variance
+        terms = sum(each.inverse_df * (each.variance / variance) ** 2 for each in (self, other))
+        return _Slope(self.estimate - other.estimate, variance, np.asarray(terms))
+
+    @property
+    def t(self) -> Array:
+        return np.asarray(self.estimate / np.sqrt(self.variance))
+
+    @property
+    def df(self) -> Array:
+        return ratio(np.ones(1), self.inverse_df)
+
+    @property
+    def p_value(self) -> Array:
+        return two_sided(self.t, self.df)
+
+
+@dataclass(frozen=True)
+class _Sides:
+    """One site's slopes on the pairs, and those of all the other sites together."""
+
+    site: _Slope
+    others: _Slope
+    #: The site's standardised effects, and its people (F).
+    effects: Array
+    people: Array
+    #: (3 x F), as ``shareable_by_influence`` takes it.
+    influence: Array
+
+
+class _SiteRequest(DesignRequest[Reply], Generic[Reply]):
+    """It gives a site the pooled fit of the pairs, from which that can take its own part."""
+
+    responses: ComparedPairs
+    total: Products
+    #: (F): the pooled slope's robust variance, and one over its df. Both are zero for no slope.
+    variance: Array
+    inverse_df: Array
+
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        size = self.responses.size(allowed.agreement)
+        require(self.responses.subgroup == Subgroup(), "people")
+        require(self.variance.shape == self.inverse_df.shape == (size,), "totals")
+        require_total(self.total, len(self.design.units), size)
+
+    def sides(self, site: SiteData, memory: Memory) -> _Sides:
+        sample = self.responses.sample(site, memory, self.design)
+        assert sample is not None
+        alone, pooled = SiteFit.of(sample), solve(self.total).slopes
+        others = solve(self.total.less(sample.products))
+        ((covariance,),), parts = sandwich(sample, pooled, [slice(0, 1)])
+        shares = site_shares(sample.products, pooled)[0]
+        # The others' weights in the pooled slope are nearly those of their own fit, made smaller.
+        remainder = np.where(self.variance > covariance[0], 1 - shares, np.nan)
+        scale = ratio(ratio(others.slopes.spread[0], pooled.spread[0]), remainder)
+        inverse_df = ratio(np.maximum(self.inverse_df - parts[0], 0), remainder**2)
+        scale = np.where(scale > 0, scale, np.nan)
+        rest = _Slope(others.estimates[0], (self.variance - covariance[0]) * scale, inverse_df)
+        has_slope = (alone.precisions[0] > 0) & (self.variance > 0)
+        known = np.where(has_slope & _has_both_classes(site, self.responses, memory), 1, np.nan)
+        variance = known / np.where(has_slope, alone.precisions[0], 1)
+        return _Sides(
+            _Slope(alone.estimates[0] * known, variance, alone.inverse_df[0]),
+            rest,
+            solve(sample.products).effects[0] * known,
+            np.broadcast_to(sample.products.people, known.shape),
+            np.array(np.broadcast_arrays(shares, parts[0], alone.inverse_df[0])),
+        )
+
+    def effects(self, responses: Responses, site: SiteData, memory: Memory) -> Array:
+        """The outcome's standardised effects (F) at this site alone, with NaN for none."""
+        if (sample := responses.sample(site, memory, self.design)) is None:
+            return np.full(responses.size(site.agreement), np.nan)
+        return np.asarray(solve(sample.products).effects[0])
+
+    def edge_effects(self, site: SiteData, memory: Memory) -> Array:
+        """The same of the edges' strength, where enough of each class have an edge."""
+        people, between = site.people, edges_of(site.agreement.regions).between
+        having = [people.take(people.classes == each).edge_counts()[between] for each in (0, 1)]
+        enough = np.min(having, axis=0) >= LEAST_COMPARED
+        return np.where(enough, self.effects(EDGES, site, memory), np.nan)
+
+
+def _has_both_classes(site: SiteData, pairs: ComparedPairs, memory: Memory) -> Array:
+    """Whether enough of each of the site's classes have each response (F)."""
+    known = np.isfinite(pairs.table(site, memory))
+    having = [known[site.people.classes == each].sum(axis=0) for each in (0, 1)]
+    return np.asarray(np.min(having, axis=0) >= LEAST_COMPARED)
+
+
+def pooled_fields(comparison: Comparison, tests: PairTests) -> dict[str, Any]:
+    """The fields that ``AskConsistency`` and ``AskSiteFindings`` share."""
+    design, columns = comparison.centred.design, tests.everybody.columns
+    return {
+        "responses": tests.pairs,
+        "design": design,
+        "total": tests.total,
+        "variance": np.nan_to_num(columns["standard_error"][0] * design.units[0]) ** 2,
+        "inverse_df": np.nan_to_num(1 / columns["freedom"][0]),
+    }
 
 
 class Consistency(Message):
-    """Counts of sites, for each of the F measures of pairs."""
+    """Counts of sites. All but the last are for each of the pairs' F responses."""
 
+    #: The ``signs`` of their effects.
     signs: Array
-    #: Those without which the consortium's effect is no longer nominally significant.
+    #: Those without which the pooled effect is no longer nominally significant.
     needed: Array
-    #: The ``marks`` of their gaps to the other sites.
+    #: The ``marks`` of their differences from the other sites.
     gaps: Array
     #: For each age band, the ``recurrences`` of its effect without one site.
     bands: Array
+    edge_signs: Array
+
+    def corrected(self, p_value: Any) -> Any:
+        """The p-value of one site's effect, corrected over all sites' by Bonferroni's rule."""
+        return np.minimum(p_value * self.signs.sum(), 1)
+
+    def corrected_gap(self, p_value: Any) -> Any:
+        """The same of one site's difference from the others."""
+        return np.minimum(p_value * self.gaps.sum(), 1)
 
 
-class AskConsistency(PairRequest[Consistency]):
+class AskConsistency(_SiteRequest[Consistency]):
+    """Every site that has a part in the pooled effect replies."""
+
     reply_type = Consistency
     tells = "whether the site's differences agree with the others'"
-    #: The consortium's ``Contrast``, and those of each of its age bands.
-    everyone: Array
-    bands: Array
+    #: Each age band's total, or ``None`` where it has no effects that may be written.
+    bands: tuple[Products | None, ...]
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        size = self.space.size(agreement)
+        size = self.responses.size(agreement)
         return {
             "signs": counts(2, size),
             "needed": counts(size),
             "gaps": counts(size, len(LADDER)),
             "bands": counts(len(self.bands), 2, size),
+            "edge_signs": counts(2, EDGES.size(agreement)),
         }
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
-        shape = rows_for(0), self.space.size(allowed.agreement)
-        bands = len(allowed.agreement.settings.reporting.band_names())
-        require((self.everyone.shape, self.bands.shape) == (shape, (bands, *shape)), "totals")
+        agreement = allowed.agreement
+        require(len(self.bands) == len(agreement.settings.reporting.band_names()), "totals")
+        for total in filter(None, self.bands):
+            require_total(total, len(self.design.units), self.responses.size(agreement))
+
+    def _band_recurrences(self, site: SiteData, memory: Memory) -> Array:
+        """A band's share of a fold is too few people to fit, so its replicates leave out a site."""
+        shape = -1, len(self.responses.pairs)
+        recurring = np.zeros((len(self.bands), 2, len(self.variance)))
+        for at, total in enumerate(self.bands):
+            sample = self.responses.among(Subgroup(band=at)).sample(site, memory, self.design)
+            if total and sample:
+                effect = solve(total).effects[0].reshape(shape)
+                without = solve(total.less(sample.products)).effects[0].reshape(1, *shape)
+                recurring[at] = recurrences(effect, without, TOP_PAIRS).reshape(2, -1)
+        return recurring
 
     def answer(self, site: SiteData, memory: Memory) -> Consistency | Withheld:
-        if (group := self.groups(site).everyone()) is None:
+        if Group.everyone(site.people) is None:
             return Withheld()
-        measures, everyone = self.space.recalled(site.people, memory), Contrast(self.everyone)
-        own, rows = group_contrast(group, measures), len(measure_names(site.agreement))
-        bands = np.zeros((len(self.bands), 2, measures.shape[1]))
-        # A band's share of a fold is too few people to leave a site, so sites are left out.
-        for found, band, whole in zip(
-            bands, self.groups(site).age_bands(), map(Contrast, self.bands), strict=True
-        ):
-            if band:
-                without = (whole - group_contrast(band, measures)).effect.reshape(1, rows, -1)
-                found[:] = recurrences(whole.effect.reshape(rows, -1), without, TOP_PAIRS).reshape(
-                    2, -1
-                )
+        sides, edges = self.sides(site, memory), np.zeros(EDGES.size(site.agreement))
+        if Group.everyone(site.people, LEAST_COMPARED):
+            edges = self.edge_effects(site, memory)
+        direction = np.sign(solve(self.total).estimates[0])
         return Consistency(
-            signs=signs(own.effect),
-            needed=np.nan_to_num((everyone - own).z * np.sign(everyone.z)) < NOMINAL_Z,
-            gaps=marks(np.abs(own.against_rest_of(everyone).z), up=False),
-            bands=bands,
+            signs=signs(sides.effects),
+            needed=np.nan_to_num(sides.others.t * direction) < NOMINAL_Z,
+            gaps=marks(sides.site.less(sides.others).p_value),
+            bands=self._band_recurrences(site, memory),
+            edge_signs=signs(edges),
         )
 
 
 class SiteRow(Message):
-    #: Which of the F measures of pairs.
+    """One of the pairs' responses at one site. Its p-values are not yet corrected."""
+
+    #: The response's place.
     at: Count
-    effect: float
-    z: float
-    difference_z: float | None
+    row: Row
+    difference_p: float | None
     stability: float | None
-    low: float
-    high: float
 
 
 class SiteFindings(Message):
-    """What a site states of its own people, in rounded numbers, strongest first."""
+    """What a site states of its people, in rounded numbers."""
 
     people: Count
-    #: See ``Group.support``.
-    support: tuple[float, float, float, float]
+    #: The outcome's ``Observations.support``.
+    support: Annotated[tuple[float, ...], Field(min_length=SUPPORT_WIDTH, max_length=SUPPORT_WIDTH)]
+    #: On the response that most people have, as ``shareable_by_influence`` takes it.
+    influence: tuple[float, float, float]
     knows_motion: bool
     rows: tuple[SiteRow, ...]
     edges: Annotated[tuple[tuple[Count, float], ...], Field(max_length=EDGES_PER_STRATUM)]
@@ -116,10 +298,10 @@ class SiteFindings(Message):
 
 
 def _rounded(value: float) -> float | None:
-    return round(float(value), _DECIMALS) if np.isfinite(value) else None
+    return finite(float(f"{value:.4g}"))
 
 
-class AskSiteFindings(PairRequest[SiteFindings]):
+class AskSiteFindings(_SiteRequest[SiteFindings]):
     """The site's rows, its strongest edges and its coupling map."""
 
     reply_type = SiteFindings
@@ -127,55 +309,80 @@ class AskSiteFindings(PairRequest[SiteFindings]):
     tells_of_a_number = "its own effects of the outcome"
     summed = False
     optional = True
-    everyone: Array
     model: Model
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
-        require(self.everyone.shape == (rows_for(0), self.space.size(allowed.agreement)), "totals")
-        self.model.check(allowed, self.at.method)
+        self.model.check(allowed, FedDOSE.name)
 
-    def _rows(self, site: SiteData, group: Group, measures: Array) -> list[SiteRow]:
-        own, shape = group_contrast(group, measures), (len(measure_names(site.agreement)), -1)
-        without = self.groups(site).without_folds(self.at.split.seed)
-        folds = outcome_effects([group, *without], [measures])[1:]
-        stable = stability(own.effect.reshape(shape), folds.reshape(len(folds), *shape), TOP_PAIRS)
-        columns = {
-            "effect": own.effect,
-            "z": own.z,
-            "difference_z": own.against_rest_of(Contrast(self.everyone)).z,
-            "stability": stable.ravel(),
-            **own.interval,
-        }
-        return [
-            SiteRow(at=at, **{name: _rounded(values[at]) for name, values in columns.items()})
-            for at in np.argsort(-np.abs(columns["z"]), kind="stable").tolist()
-            if np.isfinite(columns["z"][at] + columns["effect"][at])
+    def _rows(self, site: SiteData, memory: Memory, sides: _Sides) -> list[SiteRow]:
+        slope, pairs, shape = sides.site, self.responses, (-1, len(self.responses.pairs))
+        folds = [
+            self.effects(pairs.among(Subgroup(fold=split)), site, memory).reshape(shape)
+            for split in fold_splits(self.at.split.seed)
         ]
+        stable = stability(sides.effects.reshape(shape), np.array(folds), TOP_PAIRS).ravel()
+        estimate, error = np.array([slope.estimate, np.sqrt(slope.variance)]) / self.design.units[0]
+        numbers = {
+            "estimate": estimate,
+            "standard_error": error,
+            "low": estimate - margin(slope.df) * error,
+            "high": estimate + margin(slope.df) * error,
+            "effect": sides.effects,
+            "statistic": slope.t,
+            "p_value": slope.p_value,
+        }
+        gaps, term = slope.less(sides.others).p_value, self.design.formula.names[0]
+        shown = np.isfinite(slope.t) & ~dominated_estimate(slope.inverse_df, site.minimum_group)
+        rows = []
+        for at in np.flatnonzero(shown).tolist():
+            rounded = {name: _rounded(values[at]) for name, values in numbers.items()}
+            row = Row.model_validate({"term": term, "people": sides.people[at], **rounded})
+            gap, recurring = _rounded(gaps[at]), _rounded(stable[at])
+            rows.append(SiteRow(at=at, row=row, difference_p=gap, stability=recurring))
+        return rows
 
     def answer(self, site: SiteData, memory: Memory) -> SiteFindings | Withheld:
-        group = self.groups(site).everyone()
-        if group is None or not shareable(group.support, site.minimum_group):
+        people, minimum = site.people, site.minimum_group
+        group = Group.everyone(people, LEAST_COMPARED)
+        if group is None or has_small_class(people.classes, minimum):
             return Withheld()
-        effects = outcome_effects([group], edge_measures(site.people, self.space.setup, 1))[0]
+        support = self.responses.observe(site, self.design.formula).support[:1]
+        sides = self.sides(site, memory)
+        influence = sides.influence[:, self.total.people.argmax()]
+        if rests_on_few(support, minimum)[0] or dominated_estimate(influence[-1], minimum):
+            return Withheld()
+        if not (rows := self._rows(site, memory, sides)):
+            return Withheld()
         maps = class_maps(site, self.model, [group])
         return SiteFindings(
-            people=len(group.people),
-            support=tuple(group.support.tolist()),
-            knows_motion=group.covariate("mean_fd") is not None,
-            rows=tuple(self._rows(site, group, self.space.recalled(site.people, memory))),
-            edges=tuple(strongest_edges(effects)),
+            people=len(people),
+            support=support[0].tolist(),
+            influence=influence.tolist(),
+            knows_motion=varies(people.covariate(MOTION)),
+            rows=tuple(rows),
+            edges=tuple(strongest_edges(self.edge_effects(site, memory))),
             coupling=coupling_of(site.agreement, self.model, maps, 0, "site", site.name),
         )
 
 
 def shareable_findings(
-    stated: Mapping[str, SiteFindings], total: Array, minimum: int
+    stated: Mapping[str, SiteFindings], comparison: Comparison, tests: PairTests
 ) -> dict[str, SiteFindings]:
-    """The findings that may stand beside everybody's, whose ``Group.support`` is ``total``."""
+    """The findings that give away nobody at the other sites, once taken from the pooled ones."""
+    if not stated:
+        return {}
+    minimum = comparison.coordinator.minimum_group
+    supports = np.array([[findings.support] for findings in stated.values()])
+    shown = shareable_by_support(supports, comparison.centred.support[:1], minimum)[:, 0]
+    influence = np.array([findings.influence for findings in stated.values()])
+    pooled = pooled_fields(comparison, tests)["inverse_df"][tests.total.people.argmax()]
+    return dict(compress(stated.items(), shareable_by_influence(shown, influence, pooled, minimum)))
 
-    def may_give(support: Array) -> bool:
-        return not support[:2].any() or bool(shareable(support, minimum))
 
-    supports = np.reshape([own.support for own in stated.values()], (len(stated), len(total)))
-    return dict(compress(stated.items(), shareable_summands(supports, total, may_give)))
+def ask_consistency(comparison: Comparison, tests: PairTests) -> Consistency:
+    """One round. The coordinator's ``contributors`` are then the sites that were compared."""
+    names = comparison.coordinator.agreement.settings.reporting.band_names()
+    bands = [tests.bands[at].total if at in tests.bands else None for at in range(len(names))]
+    asked = AskConsistency(**pooled_fields(comparison, tests), bands=tuple(bands))
+    return comparison.coordinator.sum(asked)

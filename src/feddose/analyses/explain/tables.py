@@ -1,11 +1,10 @@
-"""The tables of ``explain``."""
+"""The tables of ``explain``, whose rows its figures and its report show too."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from feddose.analyses.explain.result import (
-    LEVEL,
     EdgeEffects,
     Explanation,
     Finding,
@@ -17,10 +16,12 @@ from feddose.connectivity.edges import edges_of
 from feddose.core.files import format_table
 from feddose.core.message import Array
 from feddose.report.drawing import records, short
-from feddose.stats.connectome import MEASURES
+from feddose.stats.families.network_pairs import MEASURES
+from feddose.stats.rows import LEVEL
 
 
 def least_p(row: StratumEffect) -> float:
+    """The lesser of a stratum's p-values: of its effect, and of its difference from the others."""
     return min(row.p_value, row.difference_p or 1)
 
 
@@ -33,15 +34,17 @@ def _clearest_first(rows: Iterable[StratumEffect]) -> list[StratumEffect]:
 
 
 def stratum_rows(explanation: Explanation) -> list[StratumEffect]:
-    """Each pair by one measure in all the strata: its strongest over everybody, unless only
-    another is significant anywhere."""
+    """Each pair by one measure in all the strata.
+
+    That is its clearest over everybody, unless only another is significant anywhere.
+    """
     measures = {_ends(row): row.measure for row in explanation.network_pairs}
-    settled = set(map(_ends, explanation.significant))
+    decided = set(map(_ends, explanation.significant))
     local = (row for row in explanation.strata if least_p(row) <= LEVEL)
     for row in sorted(local, key=lambda r: (measures.get(_ends(r)) != r.measure, least_p(r))):
-        if _ends(row) not in settled:
+        if _ends(row) not in decided:
             measures[_ends(row)] = row.measure
-            settled.add(_ends(row))
+            decided.add(_ends(row))
     return _clearest_first(r for r in explanation.strata if measures.get(_ends(r)) == r.measure)
 
 
@@ -54,12 +57,13 @@ def local_rows(explanation: Explanation) -> list[StratumEffect]:
 
 
 def proper_parts(explanation: Explanation, rows: Iterable[StratumEffect]) -> list[StratumEffect]:
-    """A site or an age band that holds everybody would repeat their effect, with another p."""
+    """The rows of strata that are not everybody. Those would repeat an effect with another p."""
     everybody = sum(explanation.compared.values())
     return [row for row in rows if row.people < everybody]
 
 
 def ranked_edges(table: EdgeEffects) -> Array:
+    """The places of the edges that have an effect, the largest first."""
     order = np.argsort(-np.abs(table.effects[0]), kind="stable")
     ranked: Array = order[np.isfinite(table.effects[0, order])]
     return ranked
@@ -68,6 +72,7 @@ def ranked_edges(table: EdgeEffects) -> Array:
 def edge_rows(
     explanation: Explanation, table: EdgeEffects, chosen: Array
 ) -> tuple[list[str], Iterable[Sequence[object]]]:
+    """The header and the cells of ``edges.tsv``, for the edges at these places."""
     regions, edges = explanation.atlas.regions, edges_of(explanation.regions)
     labels: dict[str, list[str | None]] = {
         "region": [region.id for region in regions],
@@ -75,8 +80,8 @@ def edge_rows(
         "network": [explanation.network_names[at] for at in explanation.networks],
     }
     columns: dict[str, list[object]] = {
-        f"{title}_{end}": [own[at] for at in places[chosen].tolist()]
-        for title, own in labels.items()
+        f"{title}_{end}": [texts[at] for at in places[chosen].tolist()]
+        for title, texts in labels.items()
         for end, places in (("a", edges.rows), ("b", edges.columns))
     }
     numbers = {"effect": table.effects[0], "stability": table.stability}
@@ -88,6 +93,11 @@ def edge_rows(
         columns[name] = [*map(short, values[chosen].tolist())]
     for name, values in {"low": table.low, "high": table.high}.items():
         columns[name] = values[chosen].round(4).tolist()
+    for name, values in {
+        "estimate": table.estimates,
+        "standard_error": table.standard_errors,
+    }.items():
+        columns[name] = [*map(short, values[chosen].tolist())]
     return list(columns), zip(*columns.values(), strict=True)
 
 

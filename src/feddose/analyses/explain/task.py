@@ -1,74 +1,243 @@
 """Which connections differ between cases and controls, and whether the model rests on them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from feddose.analyses.explain.groups import FOLDS, fold_splits
+import numpy as np
+
+from feddose.analyses.explain.design import (
+    EDGES,
+    FOLDS,
+    MEASURE,
+    MOTION,
+    ComparedPairs,
+    fold_splits,
+    formula_of,
+    outcome_name,
+)
+from feddose.analyses.explain.effects import Comparison, nobody_to_compare
+from feddose.analyses.explain.findings import Evidence, with_diagonal
+from feddose.analyses.explain.model import (
+    AskClassMaps,
+    AskHeldOut,
+    ModelView,
+    ScoreVariants,
+    couplings,
+    model_view,
+    variants,
+)
 from feddose.analyses.explain.options import ExplainOptions
-from feddose.analyses.explain.permutation import batch_sizes
 from feddose.analyses.explain.result import Explanation
-from feddose.analyses.explain.run import EXPLAINING, require_explainable, run_explanation
+from feddose.analyses.explain.sites import (
+    AskConsistency,
+    AskSiteFindings,
+    ask_consistency,
+    pooled_fields,
+    shareable_findings,
+)
+from feddose.analyses.regression import RegressionTask
 from feddose.analyses.scoring import needs_of_methods, notices_of_methods, rounds_of_methods
-from feddose.analyses.task import Home, Mandate, Needs, Task
+from feddose.analyses.task import Home, Mandate, Needs, Requests
+from feddose.cohort.setup import COVARIATES
+from feddose.core.compute import generator, versions
 from feddose.core.progress import Progress
-from feddose.core.wording import Line, TextTable
+from feddose.core.wording import Line, TextTable, some
 from feddose.federation.coordinator import Federation
-from feddose.federation.describe import DESCRIBING, Describe
+from feddose.federation.describe import DESCRIBING, Describe, Description, describe_sites
+from feddose.learning.catalogue import train_on_everyone
+from feddose.learning.method import Inputs
 from feddose.learning.methods.feddose import FedDOSE
-from feddose.stats.connectome import measure_names
-from feddose.study.limits import MOST_NETWORKS
+from feddose.learning.trained import convergence_warnings
+from feddose.stats.families import Connectome, Measure
+from feddose.stats.families.network_pairs import WINDOWS
+from feddose.stats.fit import Regression
+from feddose.stats.formula import Formula
+from feddose.study.cells import column_key
 
 _SHOWN_PAIRS = 8
 
 
-class Explain(Task[ExplainOptions, Explanation]):
+class Explain(RegressionTask[ExplainOptions, Explanation]):
     name = "explain"
+    purpose = "find which connections in the brain differ with the diagnosis, or with the outcome"
+    needs_diagnosis = True
+
+    @cached_property
+    def formula(self) -> Formula:
+        """With every covariate. The run keeps those that vary within a site."""
+        return formula_of(self.agreement, COVARIATES)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """It reads only what the model does, which every plan has named already."""
+        return ()
+
+    @property
+    def measure(self) -> Measure:
+        return MEASURE
+
+    @property
+    def permutations(self) -> int:
+        return self.options.permutations
+
+    def regressions(self, connectome: Connectome) -> list[Regression]:
+        """Those of everybody. Each subgroup's are alike."""
+        tested, pairs = (outcome_name(self.agreement),), ComparedPairs.of(connectome)
+        return [
+            Regression(EDGES, tested=tested),
+            Regression(pairs, self.permutations, tested=tested),
+        ]
 
     def check(self) -> None:
-        require_explainable(self.agreement.atlas, self.options.permutations)
+        super().check()
         FedDOSE(self.agreement)
 
     def needs(self) -> Needs:
         return needs_of_methods([FedDOSE.name], self.agreement)
 
+    def approved(self) -> tuple[object, ...]:
+        return self.measure, WINDOWS
+
+    def details(self) -> dict[str, str]:
+        return {}
+
+    def _testing_rounds(self) -> int:
+        """Everybody, head motion, each band and its gap, and each fold take about one fit's."""
+        bands = len(self.settings.reporting.band_names())
+        return super().mandate().rounds * (2 + 2 * bands + FOLDS)
+
     def mandate(self) -> Mandate:
-        fit, permutations = FedDOSE(self.agreement).requests(), self.options.permutations
+        testing, agreement = super().mandate(), self.agreement
         splits = [self.scope.everybody, *fold_splits(self.scope.seed)]
-        batches = batch_sizes(self.agreement, self._features, permutations)
         strata = 2 + len(self.scope.sites) + len(self.settings.reporting.band_names())
-        # Each stratum has a row of text for each feature, and another for each region.
-        of_strata = 100 * strata * (self._features + self.agreement.regions)
-        of_folds = 2 * FOLDS * math.prod(self.agreement.feature_shape)
-        return Mandate(
-            purpose="find which connections in the brain differ with the diagnosis, or with the "
-            "outcome",
-            requests={DESCRIBING: [Describe], FedDOSE.name: [*fit, *EXPLAINING]},
-            allowed=self.scope.allowing(splits, permutations=permutations),
-            rounds=rounds_of_methods([FedDOSE.name], self.agreement, len(splits))
-            + 2 * len(batches),
+        # Each stratum has a row of text for each of the pairs' responses, and for each region.
+        rows = ComparedPairs.of(self.largest_connectome()).size(agreement) + agreement.regions
+        requests: Requests = {
+            DESCRIBING: [Describe],
+            FedDOSE.name: [*FedDOSE(agreement).requests(), AskClassMaps, ScoreVariants],
+            self.step: [*testing.requests[self.step], AskConsistency, AskSiteFindings, AskHeldOut],
+        }
+        fitting = rounds_of_methods([FedDOSE.name], agreement, len(splits))
+        return replace(
+            testing,
+            requests=requests,
+            allowed=replace(testing.allowed, has_split=splits.count),
+            rounds=fitting + self._testing_rounds(),
             methods=(FedDOSE.name,),
             fits=len(splits),
-            result_numbers=of_strata + of_folds,
+            result_numbers=100 * strata * rows + 2 * FOLDS * math.prod(agreement.feature_shape),
             notices=notices_of_methods([FedDOSE.name]),
         )
 
-    @property
-    def _features(self) -> int:
-        """The pairs' measures, or as many as there could be."""
-        named = {region.network for region in self.agreement.atlas.regions}
-        networks = len(named) if any(named) else min(MOST_NETWORKS, self.agreement.regions)
-        return len(measure_names(self.agreement)) * networks * (networks + 1) // 2
-
     def run(self, federation: Federation, progress: Progress) -> Explanation:
-        return run_explanation(
-            federation,
-            study=self.scope.study,
-            permutations=self.options.permutations,
-            seed=self.scope.seed,
-            command=self.scope.command,
-            progress=progress,
+        """Test the pairs and the edges, train, and check the model against the findings."""
+        agreement, seed, is_number = (
+            self.agreement,
+            self.scope.seed,
+            self.agreement.outcome.is_number,
         )
+        sites = describe_sites(federation, seed)
+        if not is_number and all(site.cases in (0, site.people) for site in sites.values()):
+            raise nobody_to_compare(agreement)
+        coordinator = federation.coordinator(self.step, self.scope.everybody)
+        with federation.reporting(progress, "Testing the network pairs", self._testing_rounds()):
+            comparison = Comparison.begin(coordinator, self.permutations)
+            connectome = self.connectome(coordinator, comparison.centred.design, EDGES)
+            tests = comparison.test_pairs(pairs := ComparedPairs.of(connectome))
+            folds, edge_tests = comparison.pair_folds(pairs), comparison.test_edges(tests)
+            consistency, compared = ask_consistency(comparison, tests), coordinator.contributors
+        model, trainer = train_on_everyone(federation, FedDOSE.name, seed, progress)
+        maps = couplings(agreement, model, trainer.sum(AskClassMaps(model=model)))
+        asked = AskSiteFindings(**pooled_fields(comparison, tests), model=model)
+        stated = shareable_findings(coordinator.collect(asked), comparison, tests)
+        maps = [each for each in maps if each.stratum not in tests.withheld_bands]
+        maps[1:1] = [each.coupling for each in stated.values()]
+        evidence = Evidence(connectome, tests, folds, edge_tests, consistency, stated)
+        view = self._view_of_model(comparison, evidence, progress)
+        return Explanation(
+            study=self.scope.study,
+            seed=seed,
+            permutations=self.permutations,
+            settings=self.settings,
+            atlas=agreement.atlas,
+            network_names=connectome.network_names,
+            networks=connectome.networks,
+            sites=sites,
+            compared={site: sites[site].people or 0 for site in compared},
+            findings=tuple(evidence.findings(view.pair_pattern)),
+            strata=tuple(evidence.strata()),
+            strata_edges=tuple(evidence.strata_edges()),
+            edges=evidence.edges(view.edge_pattern),
+            couplings=tuple(maps),
+            motion_effect=tests.motion.effect if tests.motion else None,
+            within_site_auc=None if is_number else view.metric,
+            within_site_r=view.metric if is_number else None,
+            beats_chance=view.beats_chance,
+            checks=view.checks,
+            covariates=comparison.covariates,
+            account=FedDOSE(agreement).account(Inputs.of(model)),
+            warnings=(
+                *self.run_warnings(federation),
+                *self._warnings(
+                    {name: sites[name] for name in federation.sites}, compared, evidence
+                ),
+                *convergence_warnings(model.method, model.facts),
+            ),
+            dropped_sites=dict(federation.dropped),
+            versions=versions(),
+            command=self.scope.command,
+        )
+
+    def _view_of_model(
+        self, comparison: Comparison, evidence: Evidence, progress: Progress
+    ) -> ModelView:
+        """Refit without each fold. What is removed from a fold's model is chosen without it too."""
+        coordinator, seed, pairs = comparison.coordinator, self.scope.seed, evidence.tests.pairs
+        federation, method = coordinator.federation, FedDOSE(self.agreement)
+        rounds, folds = method.expected_rounds(len(federation.sites)) + 1, evidence.edge_tests.folds
+        for fold, split in enumerate(fold_splits(seed)):
+            with federation.reporting(progress, "Refitting on each fold", rounds, fold, FOLDS):
+                fit, rng = federation.coordinator(method.name, split), generator(seed, "variants")
+                model, edges = method.fit(fit), with_diagonal(folds[fold], self.agreement.regions)
+                fit.collect(variants(model, edges, evidence.pair_folds[fold], pairs.pairs, rng))
+        chosen_in_every_fold = bool(np.isfinite(folds).any(axis=(1, 2)).all())
+        held_out = coordinator.sum(AskHeldOut(responses=pairs, design=comparison.centred.design))
+        return model_view(held_out, self.agreement.outcome.chance, chosen_in_every_fold)
+
+    def _warnings(
+        self, sites: Mapping[str, Description], compared: tuple[str, ...], evidence: Evidence
+    ) -> Iterator[str]:
+        tests, groups = evidence.tests, self.settings.reporting.groups
+        column = self.settings.outcome.column
+        if idle := [site for site in sites if site not in compared]:
+            whom = "people who differ" if column else "people of either group"
+            yield f"In no effect, for too few {whom} to compare within the site: {', '.join(idle)}."
+        if strata := [*tests.withheld_bands, *(s for s in compared if s not in evidence.stated)]:
+            yield (
+                f"These are in every total, but their own effects are withheld: "
+                f"{some(strata, 40)}. They rest on too few people, or would give such a group's by "
+                "subtraction, or the site keeps its own results."
+            )
+        mixed = any(site.cases not in (None, 0, site.people) for site in sites.values())
+        adjusted = "diagnosis" in map(column_key, self.settings.analysis.adjust_for)
+        if column and mixed and not adjusted:
+            yield (
+                f"If {groups.cases} and {groups.controls} differ in {column}, an effect may be the "
+                "diagnosis's. --adjust-for diagnosis (in a plan, analysis.adjust_for) compares "
+                "people within each group."
+            )
+        if not tests.total.people[len(tests.pairs.pairs) :].any():
+            yield (
+                "Only the whole scan's connectivity is tested. The other measures need windows, "
+                "which matrices lack."
+            )
+        unknown = [site for site, stated in evidence.stated.items() if not stated.knows_motion]
+        if (unknown or not tests.motion) and column_key(column or "") != column_key(MOTION):
+            where = f" at {', '.join(unknown)}" if tests.motion else ""
+            yield f"Head motion (mean_fd) is not known{where}, so it is not ruled out."
 
     def write(self, folder: Path, result: Explanation, home: Home | None) -> None:
         # Late, since it brings Matplotlib, which no site needs.

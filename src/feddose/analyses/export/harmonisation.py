@@ -20,7 +20,9 @@ from feddose.core.wording import Caution, counted, quote, some
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.request import Allowed
 from feddose.stats.combat import LEAST_FITTED, CombatModel
-from feddose.stats.connectome import Edges, Measure, NetworkPairs, measure_names
+from feddose.stats.families import Measure
+from feddose.stats.families.edges import Edges
+from feddose.stats.families.network_pairs import NetworkPairs, measure_names
 from feddose.stats.fit import summed_products
 from feddose.stats.formula import Design, Formula, rows_of
 from feddose.stats.least_squares import solve
@@ -39,6 +41,7 @@ _FEW = 10
 
 
 def _eligible(site: SiteData, fit_on: FitOn) -> Array:
+    """Which of a site's people ComBat may be fitted on: nobody, if they are too few."""
     labels = [each.participant.label for each in site.people.members]
     chosen = np.array([fit_on == "everybody" or label == 0 for label in labels], dtype=bool)
     return chosen if chosen.sum() >= LEAST_FITTED else np.zeros_like(chosen)
@@ -56,17 +59,17 @@ class _OfFitted(Responses):
 
 
 class ExportedEdges(_OfFitted, Edges):
-    pass
+    """The edges of the people whom ComBat is fitted on."""
 
 
 class ExportedPairs(_OfFitted, NetworkPairs):
-    pass
+    """The network pairs' measures of the same people."""
 
 
 def fitted_model(
     coordinator: Coordinator, design: Design, responses: Responses
 ) -> tuple[CombatModel, Array]:
-    """With whether any response fixes each column's slope.
+    """ComBat's shared model, and whether any response fixes each column's slope (P).
 
     A response that only a few people have gets no model, since its mean would be theirs.
     """
@@ -80,8 +83,8 @@ def fitted_model(
 
 
 @dataclass(frozen=True)
-class SiteFit:
-    """Whom a site's own shifts and spreads come from. They never leave, so no minimum binds."""
+class FittedPeople:
+    """The people whom a site's shifts and spreads come from. No minimum binds what stays home."""
 
     site: SiteData
     fit_on: FitOn
@@ -93,13 +96,13 @@ class SiteFit:
 
     @property
     def people(self) -> Array:
-        """Those with every kept column, unless they are too few to stand for the site."""
+        """Which people have every kept column, or all if those cannot stand for the site."""
         eligible = _eligible(self.site, self.fit_on)
         complete: Array = eligible & np.isfinite(self.values).all(axis=1)
         return complete if complete.sum() >= max(eligible.sum() / 2, LEAST_FITTED) else eligible
 
     def matrix(self, design: Design) -> Array:
-        """With a column of ones. A missing value is the site's mean, or else the study's."""
+        """The design (people x 1 + P). A missing value is the site's mean, or else the study's."""
         x = design.matrix(self.values)
         means = np.nansum(x, axis=0) / np.maximum(np.isfinite(x).sum(axis=0), 1)
         return np.column_stack([np.ones(len(x)), np.where(np.isnan(x), means, x)])
@@ -112,11 +115,11 @@ class SiteFit:
                 f"Site {name} has fewer than {LEAST_FITTED} {whom}, so it cannot be harmonised. "
                 "All its values are written as missing."
             ]
-        found: list[str] = []
+        warnings: list[str] = []
         if people.sum() < _FEW:
             risk = f"{whom}, so some of their own differences are taken for the site's."
             sizes = f"only {people.sum()}", f"under {_FEW}"
-            found.append(Caution(*(f"Site {name} is harmonised from {n} {risk}" for n in sizes)))
+            warnings.append(Caution(*(f"Site {name} is harmonised from {n} {risk}" for n in sizes)))
         if (lacking := missing.any(axis=1)).any():
             columns = np.array(self.formula.variables)[missing.any(axis=0)].tolist()
             rest = f"no usable value of {some(columns)}. They are harmonised as if it were the mean"
@@ -126,8 +129,8 @@ class SiteFit:
                 else ", and are left out of the fit."
             )
             sizes = counted(lacking.sum(), "person", "people"), "people"
-            found.append(Caution(*(f"Site {name} has {n} with {rest}" for n in sizes)))
-        return found
+            warnings.append(Caution(*(f"Site {name} has {n} with {rest}" for n in sizes)))
+        return warnings
 
 
 class Harmonisation(Message):
@@ -149,7 +152,7 @@ class Harmonisation(Message):
     dynamics: tuple[CombatModel, ...]
 
     def check(self, agreement: Agreement) -> None:
-        """NumPy would spread an array of another shape over the edges in silence."""
+        """Refuse arrays of other shapes, which NumPy would spread over the edges in silence."""
         require(self.atlas == agreement.atlas, "harmonisation")
         edges, pairs = Edges(measure=self.measure).size(agreement), len(pairs_of(self.networks))
         rows = 1 + len(self.design.units)
@@ -160,7 +163,7 @@ class Harmonisation(Message):
             require(len(self.dynamics) == len(measure_names(agreement)) - 1, "harmonisation")
 
     def agreement(self, asked: Settings) -> Agreement:
-        """For a site that joins. One that holds matrices does without the dynamics."""
+        """The atlas and settings of a site that joins. One of matrices has no dynamics."""
         model = asked.model.model_copy(
             update={"dynamic": asked.model.dynamic and bool(self.dynamics)}
         )
@@ -169,24 +172,24 @@ class Harmonisation(Message):
 
     @property
     def digest(self) -> str:
-        """Of its values, by which a plan names it."""
+        """The hash of its values, by which a plan names it."""
         arrays = (array.tobytes() for _, array in arrays_in(self))
         return hashlib.sha256(self.design.model_dump_json().encode() + b"".join(arrays)).hexdigest()
 
     def without(self, withheld: Collection[str]) -> "Harmonisation":
-        """Without the slopes and centres of these tests. A level of one person is their scan."""
+        """A copy without the slopes and centres of these tests. A level of one is their scan."""
         design = self.design
-        kept = np.ones(len(design.units), dtype=bool)
+        is_kept = np.ones(len(design.units), dtype=bool)
         for test in design.formula.tests:
-            kept[test.columns] &= test.size > 1 or test.name not in withheld
+            is_kept[test.columns] &= test.size > 1 or test.name not in withheld
 
         def reduced(model: CombatModel) -> CombatModel:
             return model.model_copy(
-                update={"slopes": model.slopes * np.append(True, kept)[:, None]}
+                update={"slopes": model.slopes * np.append(True, is_kept)[:, None]}
             )
 
         # The formula only adds columns, so each of its parts is one column of the design.
-        centres, scales = np.where(kept, design.centres, 0), np.where(kept, design.scales, 1)
+        centres, scales = np.where(is_kept, design.centres, 0), np.where(is_kept, design.scales, 1)
         rest = {
             "design": Design(formula=design.formula, centres=centres, scales=scales),
             "edges": reduced(self.edges),
@@ -199,7 +202,7 @@ class Harmonisation(Message):
 
 
 def read_harmonisation(path: Path) -> Harmonisation:
-    """From its file, or from the folder of the export that wrote it."""
+    """Read a harmonisation from its file, or from the folder of the export that wrote it."""
     path = path / FILE if path.is_dir() else path
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         raise InputError(

@@ -1,8 +1,10 @@
 """Each person's edges and network measures, written where their scans are."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +13,16 @@ from feddose.analyses.export.harmonisation import (
     WHOM,
     ExportedEdges,
     ExportedPairs,
+    FittedPeople,
     Harmonisation,
-    SiteFit,
     fitted_model,
     read_harmonisation,
 )
 from feddose.analyses.export.options import ExportOptions
 from feddose.analyses.export.tables import Tables
-from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Needs, Resolved, Task
+from feddose.analyses.regression import RegressionTask
+from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Resolved
 from feddose.cohort.holding import Cohort, SiteData
-from feddose.cohort.splits import Split
 from feddose.core.compute import versions
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
@@ -28,21 +30,14 @@ from feddose.core.message import Result, require
 from feddose.core.progress import Progress
 from feddose.core.wording import Line, at, counted, quote, some
 from feddose.federation.coordinator import Coordinator, Federation
-from feddose.federation.request import RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
 from feddose.report.page import render
 from feddose.stats.combat import LEAST_FITTED, CombatModel
-from feddose.stats.connectome import (
-    kept_for,
-    named_networks,
-    networks_of,
-    require_few_networks,
-)
-from feddose.stats.estimability import check_table, lost_terms, require_estimable
+from feddose.stats.estimability import check_table, estimable_formula, lost_terms
+from feddose.stats.families import Connectome, Measure
 from feddose.stats.fit import Regression, centre
 from feddose.stats.formula import Formula, rows_of
-from feddose.stats.requests import AskMeans, AskProducts, about, blocks
 from feddose.study.load import Study
 from feddose.study.spec.settings import Settings
 
@@ -62,9 +57,11 @@ class Exported(Result):
     people: int | None = None
 
 
-class Export(Task[ExportOptions, Exported]):
+class Export(RegressionTask[ExportOptions, Exported]):
+    """Its formula is the columns whose effects ComBat keeps."""
+
     name = "export"
-    needs_diagnosis = False
+    purpose = "write each person's connections into files that stay at this site"
 
     @classmethod
     def resolve(cls, options: ExportOptions, asked: Settings) -> Resolved[ExportOptions]:
@@ -98,20 +95,32 @@ class Export(Task[ExportOptions, Exported]):
     def edges(self) -> ExportedEdges:
         return ExportedEdges(measure=self.options.measure, fit_on=self.options.fit_on)
 
+    @property
+    def measure(self) -> Measure:
+        return self.options.measure
+
     def _pairs(self, networks: tuple[int, ...]) -> ExportedPairs:
-        return ExportedPairs(
-            **dict(self.edges), networks=networks, dynamic=self.settings.model.dynamic
-        )
+        dynamic = self.settings.model.dynamic
+        return ExportedPairs(**dict(self.edges), networks=networks, dynamic=dynamic)
+
+    def families(self, connectome: Connectome) -> tuple[ExportedEdges, ExportedPairs]:
+        return self.edges, self._pairs(connectome.networks)
+
+    def regressions(self, connectome: Connectome) -> list[Regression]:
+        """The pairs' tests show which slopes a saved harmonisation must leave out."""
+        edges, pairs = self.families(connectome)
+        asked = [Regression(edges, tested=()), *[Regression(pairs)] * self.options.harmonise]
+        return asked if self.sums else []
 
     @property
     def sums(self) -> bool:
         """Whether anything leaves a site: for ComBat, or to find networks in the mean edges."""
         options = self.options
-        return not options.join and (options.harmonise or not named_networks(self.agreement))
+        return not options.join and (options.harmonise or not self.known_networks())
 
     def check(self) -> None:
         options = self.options
-        require_few_networks(self.agreement.atlas)
+        super().check()
         if not options.harmonise and (options.keep or options.fit_on != "everybody"):
             raise InputError(
                 "--keep and --fit-on say how to harmonise. Add --harmonise (harmonise = true), "
@@ -125,34 +134,25 @@ class Export(Task[ExportOptions, Exported]):
         if options.join and len(self.scope.planned) > 1:
             raise InputError("an export that joins takes its settings from there. Plan it alone.")
 
-    def needs(self) -> Needs:
-        dynamic = self.settings.model.dynamic
-        kept = kept_for(self.options.measure, dynamic=dynamic)
-        return Needs(windows=dynamic, kept=kept, columns=self.formula.variables)
+    def approved(self) -> tuple[object, ...]:
+        return *super().approved(), self.options.fit_on
+
+    def details(self) -> dict[str, str]:
+        options, kept = self.options, str(self.formula) or "nothing"
+        how = "as fitted before" if options.join else f"fitted on {options.fit_on}"
+        return {"Harmonisation": f"ComBat, {how}, keeping {kept}"} if options.harmonise else {}
 
     def mandate(self) -> Mandate:
-        options, formula, details = self.options, self.formula, {}
-        kinds: RequestTypes = [about(AskMeans, ExportedEdges), about(AskProducts, ExportedEdges)]
-        if options.harmonise:
-            kinds += Regression(self._pairs((0,))).requests()
-            how = "as fitted before" if options.join else f"fitted on {options.fit_on}"
-            details["Harmonisation"] = f"ComBat, {how}, keeping {str(formula) or 'nothing'}"
         handed_on = (
             f"The lead may hand {FILE} to later sites. It holds exact totals, with which someone "
             "who has a person's scan can often tell that this person took part."
         )
-        return Mandate(
-            purpose="write each person's connections into files that stay at this site",
-            requests={self.name: kinds if self.sums else []},
-            allowed=self.scope.allowing(approved=(formula, options.measure, options.fit_on)),
-            rounds=OTHER_ROUNDS + 2 * len(blocks(formula, self.edges.size(self.agreement))),
-            details=details,
-            notices=[handed_on] * (self.sums and options.harmonise),
-        )
+        mandate, notices = super().mandate(), [handed_on] * (self.sums and self.options.harmonise)
+        return replace(mandate, rounds=mandate.rounds + OTHER_ROUNDS, notices=notices)
 
     def review(self, site: SiteData) -> list[str]:
         self.formula.values(rows_of(site.people))
-        fit = SiteFit(site, self.options.fit_on, self.formula)
+        fit = FittedPeople(site, self.options.fit_on, self.formula)
         return fit.warnings() if self.options.harmonise else []
 
     def check_table(self, study: Study) -> None:
@@ -160,43 +160,49 @@ class Export(Task[ExportOptions, Exported]):
             with at(_KEEPING):
                 check_table(self.formula, study)
 
-    def prepare(self, cohort: Cohort) -> tuple[ExportOptions, Cohort]:
+    def formula_for(self, cohort: Cohort) -> Formula:
+        """By default it lacks the usual columns in which the fitted people do not differ."""
         options, formula = self.options, self.formula
-        if not options.harmonise:
-            return options, cohort
-        sites = cohort.sites()
-        rows = [own for s in sites for own in rows_of(s.people.take(self.edges.eligible(s)))]
-        if not rows:
+        fitted = (site.people.take(self.edges.eligible(site)) for site in cohort.sites())
+        if not (rows := [person for people in fitted for person in rows_of(people)]):
             raise InputError(
                 f"ComBat needs a site with {LEAST_FITTED} or more {WHOM[options.fit_on]}, and "
                 "there is none. Check the sites and diagnoses with feddose check."
             )
         if options.keep is None:
-            held = {key: {getattr(own[0], _USUAL[key]) for own in rows} for key in formula.names}
+            held = {key: {getattr(row, _USUAL[key]) for row, *_ in rows} for key in formula.names}
             formula = formula.without([key for key in held if len(held[key] - {None}) < 2])
         with at(_KEEPING):
-            if options.join:
-                formula.values(rows)
-            elif (formula := formula.settled(rows)).terms:
-                require_estimable(formula, rows)
-        settled = {"keep": tuple(formula.variables), "levels": formula.levels}
-        return options.model_copy(update=settled), cohort
+            if not options.join:
+                return estimable_formula(formula, rows)
+            formula.values(rows)
+        return formula
+
+    def options_for(self, formula: Formula) -> dict[str, Any]:
+        return super().options_for(formula) | {"keep": tuple(formula.variables)}
+
+    def prepare(self, cohort: Cohort) -> tuple[ExportOptions, Cohort]:
+        if self.options.harmonise and not self.columns:
+            # ComBat needs people even where it keeps nothing.
+            self.formula_for(cohort)
+        return super().prepare(cohort)
 
     def run(self, federation: Federation, progress: Progress) -> Exported:
         if self.options.join:
-            return _with(self._joined(str(self.options.join)))
-        coordinator = federation.coordinator(self.name, Split(seed=self.scope.seed))
+            return _exported_with(self._joined(str(self.options.join)))
+        coordinator = federation.coordinator(self.step, self.scope.everybody)
         if self.options.harmonise:
-            with federation.reporting(
-                progress, "Harmonising", self.mandate().rounds - OTHER_ROUNDS
-            ):
+            rounds = self.mandate().rounds - OTHER_ROUNDS
+            with federation.reporting(progress, "Harmonising", rounds):
                 return self._harmonised(coordinator)
-        networks, names = named_networks(self.agreement) or networks_of(
-            coordinator, centre(coordinator, self.formula, self.edges).design, self.edges
-        )
-        return Exported(networks=networks, network_names=names)
+        connectome = self.largest_connectome()
+        if self.sums:
+            design = centre(coordinator, self.formula, self.edges).design
+            connectome = self.connectome(coordinator, design, self.edges)
+        return Exported(networks=connectome.networks, network_names=connectome.network_names)
 
     def _joined(self, file: str) -> Harmonisation:
+        """The saved harmonisation, which must still be the one that a plan named."""
         saved = read_harmonisation(path := self.scope.path_of(file))
         if file in self.scope.files and saved.digest != file:
             raise InputError(
@@ -211,10 +217,10 @@ class Export(Task[ExportOptions, Exported]):
 
     def _harmonised(self, coordinator: Coordinator) -> Exported:
         centred, dynamics = centre(coordinator, self.formula, self.edges), []
-        networks, names = networks_of(coordinator, centred.design, self.edges)
+        connectome = self.connectome(coordinator, centred.design, self.edges)
+        pairs = self._pairs(connectome.networks)
         edges, estimable = fitted_model(coordinator, centred.design, self.edges)
         if self.settings.model.dynamic:
-            pairs = self._pairs(networks)
             whole, _ = fitted_model(coordinator, centred.design, pairs)
             spans = np.arange(len(whole.deviation)).reshape(-1, len(pairs.pairs))[1:]
             dynamics = [
@@ -224,35 +230,36 @@ class Export(Task[ExportOptions, Exported]):
             **dict(self.edges),
             atlas=self.agreement.atlas,
             connectivity=self.settings.connectivity,
-            networks=networks,
-            network_names=names,
+            networks=connectome.networks,
+            network_names=connectome.network_names,
             design=centred.design,
             sites=centred.sites,
             people=centred.people,
             edges=edges,
             dynamics=tuple(dynamics),
         )
-        found = []
+        warnings = []
         if lost := lost_terms(self.formula, estimable):
-            found.append(
+            warnings.append(
                 f"ComBat could not keep {some(lost)}, which no site's sums tell from the site and "
                 "the other columns. If the sites differ in it, its effect was removed with theirs."
             )
         if len(shared.sites) == 1:
-            found.append(
+            warnings.append(
                 f"Only site {quote(shared.sites[0])} is in the fit, so its values are unchanged. "
                 "Other sites are harmonised to it, now or with --join."
             )
         withheld: Mapping[str, str] = {}
         if self.formula.terms and self.scope.exact:
-            withheld = Regression(self._pairs(networks)).fit(coordinator, centred).withheld
-        found += (
+            withheld = Regression(pairs).fit(coordinator, centred).withheld
+        warnings += (
             f"The saved harmonisation does not keep {quote(name)}: {reason}."
             for name, reason in withheld.items()
         )
-        return _with(shared, *found).model_copy(update={"withheld": withheld})
+        return _exported_with(shared, *warnings).model_copy(update={"withheld": withheld})
 
     def _at_home(self, result: Exported, sites: Sequence[SiteData]) -> Exported:
+        """The result, with the count and the warnings that only the people's holder has."""
         result = result.model_copy(update={"people": sum(len(site.people) for site in sites)})
         return result.with_warnings(*(each for site in sites for each in self.review(site)))
 
@@ -261,11 +268,12 @@ class Export(Task[ExportOptions, Exported]):
         return self._at_home(super().simulate(simulation, progress), sites)
 
     def _write_people(self, folder: Path, result: Exported, home: Home) -> None:
+        """Check what the lead sent against the plan, and write these sites' people."""
         options, shared, alone = self.options, result.harmonisation, None
         require(bool(shared) == options.harmonise, "harmonisation")
         if shared:
             sent = shared.design.formula, shared.measure, shared.fit_on
-            require(sent == self.mandate().allowed.approved, "harmonisation")
+            require(sent == self.approved(), "harmonisation")
             shared.check(self.agreement)
             alone = shared.sites[0] if len(shared.sites) == 1 and not options.join else None
         measures = self._pairs(result.networks)
@@ -306,7 +314,8 @@ class Export(Task[ExportOptions, Exported]):
         yield f"Files: {out}\nHow to read them: {out / 'README.md'}"
 
 
-def _with(shared: Harmonisation, *warnings: str) -> Exported:
+def _exported_with(shared: Harmonisation, *warnings: str) -> Exported:
+    """The result of an export under this harmonisation."""
     if lost := int((~shared.edges.varies).sum()):
         warnings += (
             f"The harmonised values of {counted(lost, 'edge')} are written as missing: too few of "

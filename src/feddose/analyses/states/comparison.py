@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 
 from feddose.analyses.states.options import MOST_STATES
 from feddose.analyses.states.requests import STATES
-from feddose.analyses.states.result import MEASURES, GroupTime, StateTest, Tests, known
+from feddose.analyses.states.result import MEASURES, GroupTime, Tests
 from feddose.analyses.states.windows import long_enough
 from feddose.cohort.disclosure import shareable_parts
 from feddose.cohort.holding import SiteData
@@ -21,13 +21,14 @@ from feddose.core.errors import InputError
 from feddose.core.message import Array, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Allowed, Quantities, RequestTypes, Withheld
+from feddose.federation.request import Allowed, Quantities, Withheld
 from feddose.federation.state import Memory
-from feddose.stats.estimability import require_estimable
-from feddose.stats.fit import LEVEL, Regression, centre
+from feddose.stats.estimability import estimable_formula
+from feddose.stats.fit import Fit, Regression, centre
 from feddose.stats.formula import STANDARD_LEVELS, Formula, Rows
-from feddose.stats.requests import AskMeans, ModelRequest, about
-from feddose.stats.responses import Included, Responses
+from feddose.stats.requests import FormulaRequest
+from feddose.stats.responses import Responses
+from feddose.stats.rows import LEVEL, Row, finite
 from feddose.study.cells import column_key
 
 #: The step under whose name these are sent.
@@ -38,19 +39,19 @@ _UNITS = dict(zip(MEASURES, (1, 1024), strict=True))
 
 
 def default_terms(rows: Rows) -> list[str]:
-    """Those that over half of the people have, and that can be estimated together."""
+    """The default terms that over half of the people have, and that can be estimated together."""
     terms: list[str] = []
     for name in DEFAULT_TERMS:
         formula = Formula.adding([*terms, name])
         with suppress(InputError):
-            require_estimable(formula.settled(rows), rows)
+            estimable_formula(formula, rows)
             if np.isfinite(formula.values(rows)[:, -1]).mean() > 0.5:
                 terms.append(name)
     return terms
 
 
 class StateTimes(Responses):
-    """Measure by measure, and within each the states, as ``AskTimeInStates`` left them.
+    """The time in each state, measure by measure, as ``AskTimeInStates`` left it at the site.
 
     The logarithms of the dwell times come last. They are what is tested, since dwell times are
     skewed, and a noisier scanner shortens them by a factor.
@@ -84,7 +85,7 @@ class StateTimes(Responses):
 
 
 def grouping(formula: Formula) -> str | None:
-    """The diagnosis, or else the formula's first factor."""
+    """The column by which people are grouped: the diagnosis, or else the formula's first factor."""
     factors = [name for name in formula.variables if name in formula.levels]
     return min(factors, key=lambda name: column_key(name) != "diagnosis", default=None)
 
@@ -94,43 +95,32 @@ class GroupTimes(Message):
     powers: Array
 
 
-class AskGroupTimes(ModelRequest[GroupTimes]):
-    """Over the very people of the formula's sums."""
+class AskGroupTimes(FormulaRequest[GroupTimes]):
+    """The sums behind each group's plain means, over the very people of the formula's sums."""
 
     reply_type = GroupTimes
     tells = "sums of the people's time in each brain state, for each group that the report draws"
     responses: StateTimes
-    formula: Formula
 
     @property
     def groups(self) -> tuple[str, ...]:
         return self.formula.levels[name] if (name := grouping(self.formula)) else ("everyone",)
 
-    def check(self, allowed: Allowed) -> None:
-        super().check(allowed)
-        require(self.formula in allowed.approved, "formula")
-
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"powers": Quantity((3, len(self.groups), self.responses.size(agreement)))}
 
     def answer(self, site: SiteData, memory: Memory) -> GroupTimes | Withheld:
-        included = Included.of(site, self.formula, self.responses)
-        if not included.people.any():
+        observations = self.responses.observe(site, self.formula)
+        if not observations.used.any():
             return Withheld()
         table = self.responses.table(site, memory)
-        used = included.people[:, None] & np.isfinite(table)
+        used = observations.used[:, None] & np.isfinite(table)
         name, group = grouping(self.formula), np.zeros(len(table))
         if name:
-            group = included.values[:, self.formula.variables.index(name)]
+            group = observations.values[:, self.formula.variables.index(name)]
         members = group == np.arange(len(self.groups))[:, None]
         powers = [members @ np.where(used, table**power, 0) for power in range(3)]
         return GroupTimes(powers=np.array(powers))
-
-
-def testing_requests(formula: Formula) -> RequestTypes:
-    regression = Regression(StateTimes(states=2, seed=0), resamples=1)
-    fitting: list[Any] = [about(AskMeans, StateTimes), *regression.requests()]
-    return [AskGroupTimes, *(fitting if formula.terms else ())]
 
 
 def _level_names(formula: Formula, agreement: Agreement) -> dict[str, tuple[str, ...]]:
@@ -139,7 +129,7 @@ def _level_names(formula: Formula, agreement: Agreement) -> dict[str, tuple[str,
         STANDARD_LEVELS["diagnosis"]: tuple(agreement.settings.reporting.groups),
         STANDARD_LEVELS["sex"]: ("male", "female"),
     }
-    return {name: words.get(own, own) for name, own in formula.levels.items()}
+    return {name: words.get(levels, levels) for name, levels in formula.levels.items()}
 
 
 def _group_times(
@@ -161,13 +151,28 @@ def _group_times(
                 group=group,
                 people=people,
                 mean=unit * mean,
-                low=known(unit * (mean - margin)),
-                high=known(unit * (mean + margin)),
+                low=finite(unit * (mean - margin)),
+                high=finite(unit * (mean + margin)),
             )
 
 
+def _rows(fit: Fit, times: StateTimes) -> Iterator[Row]:
+    """State by state. A dwell time has its estimate in seconds, and the tests of its logarithm."""
+    for at, state, measure in times.places():
+        tested = at if measure == "occupancy" else at + times.states
+        for test in range(len(fit.tests)):
+            row = fit.row(test, tested, state=state, measure=measure)
+            in_units = {
+                name: finite(fit.table[name][test, at] * _UNITS[measure])
+                for name in ("estimate", "standard_error", "low", "high")
+            }
+            # A q-value would count each dwell time twice.
+            rest = {"log_estimate": None if tested == at else row.estimate, "q_value": None}
+            yield row.model_copy(update=in_units | rest)
+
+
 def compare(coordinator: Coordinator, formula: Formula, states: int, permutations: int) -> Tests:
-    """Each term's p-values are corrected over the states and the measures."""
+    """Regress the time in each state. A term's p-values are corrected over states and measures."""
     times = StateTimes(states=states, seed=coordinator.address.split.seed)
     asked, factor = AskGroupTimes(responses=times, formula=formula), grouping(formula)
     levels = _level_names(formula, coordinator.agreement)
@@ -176,27 +181,11 @@ def compare(coordinator: Coordinator, formula: Formula, states: int, permutation
         return Tests(groups=groups)
     centred = centre(coordinator, formula, times)
     fit = Regression(times, permutations).fit(coordinator, centred)
-    scaled, columns = ("estimate", "standard_error", "low", "high"), fit.columns
-    rows = []
-    for at, state, measure in times.places():
-        tested = at if measure == "occupancy" else at + states
-        rows += [
-            StateTest(
-                state=state,
-                measure=measure,
-                term=term,
-                people=fit.people[at],
-                **{name: known(columns[name][test, at] * _UNITS[measure]) for name in scaled},
-                log_estimate=None if tested == at else known(columns["estimate"][test, tested]),
-                **{name: known(columns[name][test, tested]) for name in ("p_value", "p_corrected")},
-            )
-            for test, term in enumerate(fit.tests)
-        ]
     return Tests(
         formula=str(formula),
         people=centred.people,
         permutations=permutations,
-        rows=tuple(rows),
+        rows=tuple(_rows(fit, times)),
         levels=levels,
         grouped_by=factor,
         groups=groups,

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from feddose.analyses.states.requests import STARTS
-from feddose.analyses.states.result import MEASURES, SAVED, BrainStates, GroupTime, StateTest
+from feddose.analyses.states.result import MEASURES, SAVED, BrainStates, GroupTime
 from feddose.analyses.states.search import CANDIDATES, CLEAR_ELBOW, LEAST_GAIN
 from feddose.connectivity.edges import edges_of
 from feddose.core.files import format_table, write_atomically, write_json
@@ -25,8 +25,12 @@ from feddose.report.drawing import (
     save_charts,
 )
 from feddose.report.page import REPORT, render
-from feddose.stats.fit import LEVEL
+from feddose.stats.rows import LEVEL
 
+_TEST_COLUMNS = (
+    *("state", "measure", "term", "people", "estimate", "standard_error", "low", "high"),
+    *("log_estimate", "p_value", "p_corrected"),
+)
 _IN_A_ROW = 4
 #: With more networks, a matrix needs half of the page's width for their names.
 _SMALL_MATRIX = 10
@@ -36,6 +40,7 @@ _AXES = {"occupancy": "Occupancy (share of windows)", "dwell_seconds": "Mean dwe
 def _matrices(
     run: BrainStates, matrices: Array, ticks: Array, names: Sequence[str], unit: str
 ) -> Figure:
+    """One panel for each state's matrix, on one scale of colours."""
     columns = min(len(matrices), _IN_A_ROW if len(names) <= _SMALL_MATRIX else 2)
     lines, limit = -(-len(matrices) // columns), np.abs(np.nan_to_num(matrices)).max() or 1
     figure = canvas(0.9 + lines * (0.3 + 5.2 / columns))
@@ -57,20 +62,21 @@ def _matrices(
 
 
 def states_chart(run: BrainStates) -> Chart:
+    """Each state's centroid, as a matrix of the networks."""
     saved, names = run.saved, run.saved.network_names
     pairs, centroids = edges_of(len(names)), np.array(saved.centroids)
     ticks, unit = np.arange(len(names)), "Fisher z, less the mean"
     figure = _matrices(run, centroids[:, pairs.index], ticks, [*map(label, names)], unit)
     rows = (
-        (state, names[a], names[b], own[pair], own[pair] + saved.mean[pair])
-        for state, own in enumerate(saved.centroids, 1)
+        (state, names[a], names[b], centroid[pair], centroid[pair] + saved.mean[pair])
+        for state, centroid in enumerate(saved.centroids, 1)
         for pair, (a, b) in enumerate(zip(pairs.rows, pairs.columns, strict=True))
     )
     return Chart.of(figure, ["state", "network_a", "network_b", "deviation", "fisher_z"], rows)
 
 
 def regions_chart(run: BrainStates) -> Chart:
-    """Its table gives the regions' order. The correlations are in a file of their own."""
+    """The states' correlations by region. Its table gives only the regions' order."""
     saved = run.saved
     order, sizes = np.argsort(saved.networks, kind="stable"), np.bincount(saved.networks)
     matrices, ticks = run.matrices[:, order][:, :, order], sizes.cumsum() - (sizes + 1) / 2
@@ -85,11 +91,11 @@ def groups_chart(run: BrainStates) -> Chart | None:
     figure, groups = canvas(2.8), list(dict.fromkeys(row.group for row in rows))
     for panel, measure in zip(figure.subplots(1, 2), MEASURES, strict=True):
         for at, group in enumerate(groups):
-            own = [row for row in rows if (row.measure, row.group) == (measure, group)]
-            places = [row.state + 0.5 * (at + 0.5) / len(groups) - 0.25 for row in own]
-            margins = [(row.high or row.mean) - row.mean for row in own]
+            of_group = [row for row in rows if (row.measure, row.group) == (measure, group)]
+            places = [row.state + 0.5 * (at + 0.5) / len(groups) - 0.25 for row in of_group]
+            margins = [(row.high or row.mean) - row.mean for row in of_group]
             style = {"color": PALETTE[at % len(PALETTE)], "marker": "osD^"[at % 4], "ms": 4}
-            panel.errorbar(places, [row.mean for row in own], margins, ls="", **style)
+            panel.errorbar(places, [row.mean for row in of_group], margins, ls="", **style)
         panel.set(xlabel="State", ylabel=_AXES[measure], xticks=range(1, len(run.states) + 1))
         panel.set_ylim(bottom=0)
         panel.grid(axis="y")
@@ -102,7 +108,7 @@ def groups_chart(run: BrainStates) -> Chart | None:
 
 
 def transitions_chart(run: BrainStates) -> Chart:
-    rates, numbers = np.array([own.transitions for own in run.states]), range(len(run.states))
+    rates, numbers = np.array([state.transitions for state in run.states]), range(len(run.states))
     figure = canvas(max(2.6, 0.9 + 0.35 * len(rates)))
     panel = figure.subplots()
     panel.imshow(rates, "Blues", vmin=0, vmax=1.8 * rates.max() or 1)
@@ -118,6 +124,7 @@ def transitions_chart(run: BrainStates) -> Chart:
 
 
 def curve_chart(run: BrainStates) -> Chart | None:
+    """The variance that each number of states explains, with the chosen one marked."""
     if len(run.curve) < 2:
         return None
     counts = [1, *(each.states for each in run.curve)]
@@ -133,6 +140,7 @@ def curve_chart(run: BrainStates) -> Chart | None:
 
 
 def write_states(folder: Path, run: BrainStates) -> None:
+    """Write ``tests.tsv``, the matrices, the report and, last, the two JSON files."""
     with house_style():
         charts = {
             "states": states_chart(run),
@@ -155,8 +163,8 @@ def write_states(folder: Path, run: BrainStates) -> None:
         clear_elbow=CLEAR_ELBOW,
     )
     save_charts(folder, charts)
-    rows = (list(dict(row).values()) for row in run.tests.rows)
-    write_atomically(folder / "tests.tsv", format_table(list(StateTest.model_fields), rows))
+    rows = ([getattr(row, name) for name in _TEST_COLUMNS] for row in run.tests.rows)
+    write_atomically(folder / "tests.tsv", format_table(_TEST_COLUMNS, rows))
     np.save(matrices := io.BytesIO(), run.matrices)
     write_atomically(folder / "matrices.npy", matrices.getvalue())
     write_atomically(folder / REPORT, page)

@@ -2,10 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Generic
+from typing import Generic
 
 import numpy as np
-from pydantic import Field
 
 from feddose.analyses.states.windows import SiteWindows, places, runs_of, unit_windows, windows_at
 from feddose.cohort.columns import centred_ranks
@@ -19,7 +18,7 @@ from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.request import Allowed, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Memory
-from feddose.study.limits import MOST_NETWORKS
+from feddose.stats.families import Networks
 
 #: The step under whose name these are sent.
 STATES = "states"
@@ -32,14 +31,14 @@ EVERYONE, HALVES = "all", ("first", "second")
 
 
 def fit_name(part: str, states: int, start: int) -> str:
+    """The key of one run of k-means: whom it is over, its number of states, and its start."""
     return f"{part}-{states}-{start}"
 
 
 class WindowRequest(Request[Reply], Generic[Reply]):
     """A request about the windows of a site's people."""
 
-    #: Each region's network.
-    networks: tuple[Annotated[int, Field(ge=0, lt=MOST_NETWORKS)], ...]
+    networks: Networks
 
     @property
     def pairs(self) -> int:
@@ -63,7 +62,7 @@ class WindowRequest(Request[Reply], Generic[Reply]):
 
     @abstractmethod
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> Reply | Withheld:
-        """It may change ``state``."""
+        """The reply. Whatever it puts into ``state`` is kept for the next round."""
 
 
 class WindowMoments(Message):
@@ -78,6 +77,8 @@ class WindowMoments(Message):
 
 
 class AskWindowMoments(WindowRequest[WindowMoments]):
+    """The first round, from whose totals the starts are drawn."""
+
     reply_type = WindowMoments
     tells = (
         "its numbers of people, of those whose scans are too short, and of windows, and the "
@@ -113,10 +114,12 @@ class ExcessSums(Message):
     powers: Array
     #: Products of the ranks of head motion and of the ratio (2 x 2), and their degrees of freedom.
     ranks: Array
-    degrees: int
+    df: int
 
 
 class AskExcess(WindowRequest[ExcessSums]):
+    """The sums behind the comparison with stationary surrogates."""
+
     reply_type = ExcessSums
     tells = (
         "by how much the people's windows vary more than stationary noise would, summed, and how "
@@ -124,7 +127,7 @@ class AskExcess(WindowRequest[ExcessSums]):
     )
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        return {"powers": Quantity((2, 2)), "ranks": Quantity((2, 2)), "degrees": counts()}
+        return {"powers": Quantity((2, 2)), "ranks": Quantity((2, 2)), "df": counts()}
 
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> ExcessSums:
         excess = windows.excess[windows.measured]
@@ -135,7 +138,7 @@ class AskExcess(WindowRequest[ExcessSums]):
         return ExcessSums(
             powers=np.stack([excess.sum(axis=0), np.square(excess).sum(axis=0)]),
             ranks=ranks @ ranks.T,
-            degrees=np.isfinite(motion).sum() - 1 if ranks.any() else 0,
+            df=np.isfinite(motion).sum() - 1 if ranks.any() else 0,
         )
 
 
@@ -146,7 +149,7 @@ class StateSums(Message):
 
 
 def _parts(windows: SiteWindows, site: SiteData, seed: int) -> Arrays:
-    """Each part's windows. Relatives share a half."""
+    """Which windows belong to everyone, and to each half of the people. Relatives share a half."""
     families, first = families_of(site.people), np.zeros(len(site.people), bool)
     for at in generator(seed, "halves", site.name).permutation(len(families))[::2]:
         first[families[at]] = True
@@ -169,17 +172,17 @@ class AskStateSums(WindowRequest[StateSums]):
         return self.centroids
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        shapes = {name: (len(own), self.pairs + 4) for name, own in self.centroids.items()}
+        shapes = {
+            name: (len(centroids), self.pairs + 4) for name, centroids in self.centroids.items()
+        }
         return {f"sums.{name}": Quantity(shape) for name, shape in shapes.items()}
 
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> StateSums:
         if (key := (_parts, self.networks, self.at.split.seed)) not in site.derived:
             site.derived[key] = _parts(windows, site, self.at.split.seed)
         state |= windows.nearest(self.centroids)
-        sums, inside = (
-            {},
-            {name: site.derived[key][name.partition("-")[0]] for name in self.centroids},
-        )
+        inside = {name: site.derived[key][name.partition("-")[0]] for name in self.centroids}
+        sums = {}
         for name, centroids in self.centroids.items():
             shares = windows.by_person(state[name], len(centroids), windows.weights * inside[name])
             sums[name] = np.zeros((len(centroids), self.pairs + 4))
@@ -201,7 +204,7 @@ class StateMatrices(Message):
 
 
 class AskStateMatrices(WindowRequest[StateMatrices]):
-    """On the last assignments of one fit, so that it is over the windows of that fit's last sum."""
+    """It uses one fit's last assignments, and so is over the windows of that fit's last sum."""
 
     reply_type = StateMatrices
     tells = "for each brain state, its windows' correlations between all regions, summed, once"
@@ -230,11 +233,11 @@ class AskStateMatrices(WindowRequest[StateMatrices]):
                 rows, first = slice(first, first + len(starts)), first + len(starts)
                 edges = np.outer(scan.present_regions, scan.present_regions)
                 for at in np.unique(states[rows]):
-                    own, weight = starts[states[rows] == at], windows.weights[rows.start]
-                    for chunk in unit_windows(scan.series, scan.kept_volumes, own, width):
+                    in_state, weight = starts[states[rows] == at], windows.weights[rows.start]
+                    for chunk in unit_windows(scan.series, scan.kept_volumes, in_state, width):
                         stacked = chunk.reshape(-1, regions)
                         sums[at] += weight * (stacked.T @ stacked)
-                    shares[at] += weight * len(own) * edges
+                    shares[at] += weight * len(in_state) * edges
                     visited[at] |= edges
             people += visited
         upper = slice(None), *np.triu_indices(regions, 1)

@@ -1,6 +1,5 @@
 """What ``states`` finds, and the saved states that another study may use."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -11,7 +10,7 @@ from feddose.cohort.disclosure import each_unless_few, unless_few
 from feddose.cohort.networks import pairs_of
 from feddose.core.files import read_json
 from feddose.core.message import Array, Message, Result
-from feddose.stats.fit import LEVEL
+from feddose.stats.rows import Row
 from feddose.study.limits import MOST_NETWORKS
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Positive, Settings
@@ -20,12 +19,8 @@ SAVED = "states.json"
 MEASURES = ("occupancy", "dwell_seconds")
 
 
-def known(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
-
-
 class SavedStates(Message):
-    """Pairs are in the order of ``triu_indices`` of the networks."""
+    """All that another study needs of some states. Pairs are in the order of ``triu_indices``."""
 
     format_version: Literal[1] = 1
     study: str
@@ -56,12 +51,14 @@ class SavedStates(Message):
 
 
 def read_states(path: Path) -> SavedStates:
-    """From the file, or from the folder that holds it."""
+    """Read saved states from their file, or from the folder that holds it."""
     path = path / SAVED if path.is_dir() else path
     return read_json(path, SavedStates, f"the {SAVED} that feddose states writes")
 
 
 class State(Message):
+    """One state, over all the people."""
+
     occupancy: float
     #: Its correlation between two halves of the people, or with the saved state.
     repeatability: float | None
@@ -74,10 +71,12 @@ class State(Message):
 
 
 class StatesTried(Message):
+    """One point of the curve from which the number of states is chosen."""
+
     states: int
     #: A share of the windows' variance.
     explained: float
-    #: What the last state gains, over the most that any later one does.
+    #: See ``search.elbows``.
     elbow: float | None
 
 
@@ -91,7 +90,7 @@ class Excess(Message):
     p_value: float
 
     @property
-    def found(self) -> bool:
+    def is_significant(self) -> bool:
         return self.low > 1
 
     def __str__(self) -> str:
@@ -99,6 +98,8 @@ class Excess(Message):
 
 
 class Surrogates(Message):
+    """The windows, compared with stationary noise that has their spectra."""
+
     excess: Excess
     without_spikes: Excess
     #: Spearman's, within sites, of each person's ratio with their mean FD.
@@ -107,27 +108,10 @@ class Surrogates(Message):
 
     @property
     def verdict(self) -> str:
-        if not self.excess.found:
+        if not self.excess.is_significant:
             return "The windows do not vary significantly more than stationary noise"
-        doubt = "" if self.without_spikes.found else ", but spikes may account for it"
-        return f"The windows vary more than stationary Gaussian noise{doubt}"
-
-
-class StateTest(Message):
-    """A row of ``tests.tsv``."""
-
-    state: int
-    measure: str
-    term: str
-    people: int
-    estimate: float | None
-    standard_error: float | None
-    low: float | None
-    high: float | None
-    #: Of the logarithm of a dwell time, which is what its p-values test.
-    log_estimate: float | None
-    p_value: float | None
-    p_corrected: float | None
+        caveat = "" if self.without_spikes.is_significant else ", but spikes may account for it"
+        return f"The windows vary more than stationary Gaussian noise{caveat}"
 
 
 class GroupTime(Message):
@@ -143,10 +127,14 @@ class GroupTime(Message):
 
 
 class Tests(Message):
+    """The people's time in each state, regressed on a formula and averaged by group."""
+
     formula: str = ""
     people: int = 0
     permutations: int = 0
-    rows: tuple[StateTest, ...] = ()
+    #: Each is labelled by its ``state`` and ``measure``. A dwell time's tests are those of its
+    #: logarithm, whose estimate is ``log_estimate``.
+    rows: tuple[Row, ...] = ()
     #: Of each factor in the formula, the reference first.
     levels: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     #: The column that the groups are of.
@@ -156,8 +144,8 @@ class Tests(Message):
     withheld: dict[str, str] = Field(default_factory=dict)
 
     @property
-    def significant(self) -> list[StateTest]:
-        return [row for row in self.rows if (row.p_corrected or 1) <= LEVEL]
+    def significant(self) -> list[Row]:
+        return [row for row in self.rows if row.is_significant]
 
 
 class BrainStates(Result):

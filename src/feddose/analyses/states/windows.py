@@ -1,11 +1,9 @@
 """A site's sliding windows as network pairs' mean Fisher z, and those of stationary surrogates."""
 
-import weakref
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from tempfile import SpooledTemporaryFile
 from typing import cast
 
 import numpy as np
@@ -21,6 +19,7 @@ from feddose.connectivity.logarithm import unit_columns
 from feddose.connectivity.summary import MeanOfRuns
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays
+from feddose.core.spill import Spill
 from feddose.study.records import Scan
 from feddose.study.scans.scan import window_starts, window_volumes
 from feddose.study.spec.settings import ConnectivitySettings
@@ -33,8 +32,10 @@ LEAST_WINDOWS = 3
 
 
 def places(scan: Scan, settings: ConnectivitySettings) -> tuple[int, int, Array]:
-    """The windows' width, stride and first volumes. A scan has none, unless it has several and
-    keeps enough volumes for two that do not overlap."""
+    """A scan's windows: their width and stride in volumes, and their first volumes.
+
+    It has none, unless it has several and keeps enough volumes for two that do not overlap.
+    """
     width, stride = window_volumes(scan.tr, settings.window, settings.step)
     starts = window_starts(scan.kept_volumes, width, stride, scan.seams)
     several = len(starts) >= LEAST_WINDOWS and scan.kept_volumes.sum() >= 2 * width
@@ -53,9 +54,10 @@ def unit_windows(series: Array, kept: Array, starts: Array, width: int) -> Itera
 def pair_means(
     series: Array, kept: Array, starts: Array, width: int, networks: Array, count: int
 ) -> Array:
-    """(windows x pairs), in the order of ``triu_indices(count)``, and NaN for a pair with no edge.
+    """Each window's mean Fisher z in each pair (windows x pairs), or NaN for a pair with no edge.
 
-    ``networks`` gives each column's network, of ``count``.
+    ``networks`` gives each column's network, of ``count``. Pairs are in the order of
+    ``triu_indices(count)``.
     """
     order = np.argsort(networks, kind="stable")
     members = np.equal.outer(networks[order], np.arange(count)).astype(float)
@@ -91,18 +93,20 @@ def describe_windows(
     if not len(starts):
         return {}
     series, kept = scan.series[:, scan.present_regions], scan.kept_volumes
-    own, count = np.array(networks)[scan.present_regions], max(networks) + 1
+    present, count = np.array(networks)[scan.present_regions], max(networks) + 1
     rng = generator(seed, "surrogate", zlib.crc32(series.tobytes()))
 
-    pairs = pair_means(series, kept, starts, width, own, count)
+    pairs = pair_means(series, kept, starts, width, present, count)
     # Windows that overlap by more than half add little to a variance.
     apart = slice(None, None, max(1, width // 2 // stride))
 
     def excess(kept: Array, real: Array | None = None) -> float:
         if len(spaced := window_starts(kept, width, stride, scan.seams)[apart]) < 2:
             return 0.0
-        real = pair_means(series, kept, spaced, width, own, count) if real is None else real
-        made = pair_means(surrogate(series, kept, scan.seams, rng), kept, spaced, width, own, count)
+        real = pair_means(series, kept, spaced, width, present, count) if real is None else real
+        made = pair_means(
+            surrogate(series, kept, scan.seams, rng), kept, spaced, width, present, count
+        )
         variances = np.nansum(np.var([real, made], axis=1), axis=1)
         return float(np.log(variances[0] / variances[1])) if variances.all() else 0.0
 
@@ -177,30 +181,32 @@ def runs_of(person: Person) -> list[CachedSeries]:
 
 
 def too_short(person: Person, settings: ConnectivitySettings) -> list[bool]:
-    """For each of the person's runs."""
+    """Whether each of the person's runs is too short for brain states."""
     return [not len(places(run.scan(), settings)[2]) for run in runs_of(person)]
 
 
 def long_enough(site: SiteData) -> Array:
-    """Who has a run that is not too short."""
+    """Which of the site's people have a run that is not too short."""
     if long_enough not in site.derived:
         settings = site.agreement.settings.connectivity
-        found = [not all(too_short(person, settings)) for person in site.people.members]
-        site.derived[long_enough] = np.array(found, bool)
+        has_run = [not all(too_short(person, settings)) for person in site.people.members]
+        site.derived[long_enough] = np.array(has_run, bool)
     return np.asarray(site.derived[long_enough])
 
 
 class SiteWindows:
-    """Every array of windows is in the order of the people, their runs and time.
+    """All of a site's windows, in the order of the people, their runs and time.
 
     A person whose scans are all too short has no window, and is not ``measured``.
     """
 
     def __init__(self, site: SiteData, networks: tuple[int, ...], seed: int) -> None:
         self.networks, pairs, people = networks, len(pairs_of(networks)), len(site.people)
-        folder = str(site.cache) if site.cache else None
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._spill, size = (
+            Spill(site.cache, _BYTES_IN_MEMORY),
+            max(1, _BYTES_IN_MEMORY // 4 // pairs),
+        )
+        waiting = np.zeros((0, pairs), np.float32)
         settings = site.agreement.settings.connectivity
         describe = partial(describe_windows, settings=settings, networks=networks, seed=seed)
         self.counts, self.excess = np.zeros(people, int), np.zeros((people, 2))
@@ -210,7 +216,11 @@ class SiteWindows:
             described = (run.windows(describe, (networks, seed)) for run in runs_of(person))
             if runs := [run for run in described if run]:
                 values = np.concatenate([run["pairs"] for run in runs])
-                self._file.write(values.tobytes())
+                # Chunks of one size, since each costs every round a few calls for each fit.
+                waiting = np.concatenate([waiting, values])
+                while len(waiting) >= size:
+                    self._spill.append(waiting[:size])
+                    waiting = waiting[size:]
                 known = np.isfinite(values).sum(axis=0)
                 total += np.nansum(values, axis=0, dtype=float) / np.maximum(known, 1)
                 having += known > 0
@@ -218,6 +228,8 @@ class SiteWindows:
                 self.excess[at] = np.mean([run["excess"] for run in runs], axis=0)
                 follows += [run["follows"] for run in runs]
                 seconds += [run["seconds"] for run in runs]
+        if len(waiting):
+            self._spill.append(waiting)
         self.follows, self.seconds = np.concatenate(follows), np.concatenate(seconds)
         self.measured = self.counts > 0
         self.person = np.repeat(np.arange(people), self.counts)
@@ -227,27 +239,28 @@ class SiteWindows:
         self.having, self.mean = having, total / np.where(having, having, np.nan)
 
     def chunks(self) -> Iterator[tuple[slice, Array]]:
-        """The centred windows. A pair that a scan lacks is at the site's mean."""
-        pairs = len(self.mean)
-        size = max(1, _BYTES_IN_MEMORY // (4 * pairs))
-        self._file.seek(0)
-        for first in range(0, len(self.person), size):
-            values = np.frombuffer(self._file.read(4 * pairs * size), np.float32)
-            centred = values.reshape(-1, pairs) - self.mean
+        """Some windows' places, and their values (windows x pairs) less the site's mean.
+
+        A pair that a scan lacks is at that mean.
+        """
+        first = 0
+        for values in self._spill:
+            centred = values - self.mean
             centred[np.isnan(centred)] = 0
-            yield slice(first, first + size), centred
+            yield slice(first, first + len(values)), centred
+            first += len(values)
 
     def nearest(self, fits: Arrays) -> Arrays:
         """For each set of centroids, every window's nearest."""
-        found = {name: np.empty(len(self.person), np.uint8) for name in fits}
+        nearest = {name: np.empty(len(self.person), np.uint8) for name in fits}
         for rows, values in self.chunks():
             for name, centroids in fits.items():
                 halves = np.square(centroids).sum(axis=1) / 2
-                found[name][rows] = (values @ centroids.T - halves).argmax(axis=1)
-        return found
+                nearest[name][rows] = (values @ centroids.T - halves).argmax(axis=1)
+        return nearest
 
     def by_person(self, cells: Array, count: int, values: Array | None = None) -> Array:
-        """(people x count): the sum of ``values`` over a person's windows in each cell."""
+        """The sums (people x count) of ``values`` over a person's windows in each of the cells."""
         people = len(self.counts)
         return np.bincount(self.person * count + cells, values, people * count).reshape(-1, count)
 
@@ -272,7 +285,7 @@ class SiteWindows:
 
 
 def windows_at(site: SiteData, networks: tuple[int, ...], seed: int) -> SiteWindows:
-    """Every round asks for the same."""
+    """The site's windows, which are cut once for all the rounds."""
     if getattr(site.derived.get(SiteWindows), "networks", None) != networks:
         site.derived[SiteWindows] = SiteWindows(site, networks, seed)
     windows: SiteWindows = site.derived[SiteWindows]

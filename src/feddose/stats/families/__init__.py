@@ -1,0 +1,111 @@
+"""Families of responses: numbers of a connectome that are tested, and corrected, together.
+
+To add one, add a file here that defines a ``Family`` and names it ``FAMILY``. ``associate`` then
+fits it, writes its table and its part of the report, and lists its requests on the page to sign.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Annotated, ClassVar, Literal, Self, TypeAlias
+
+from pydantic import Field
+
+from feddose.cohort.networks import named_networks
+from feddose.cohort.setup import Agreement
+from feddose.connectivity.cache import Kept
+from feddose.core.message import require
+from feddose.federation.request import Allowed
+from feddose.stats.responses import Responses
+from feddose.stats.rows import Row
+from feddose.study.limits import MOST_NETWORKS
+
+#: Fisher's z of Pearson's r, or the entries of the whole scan's matrix logarithm.
+Measure: TypeAlias = Literal["correlation", "logarithm"]
+#: Each region's network.
+Networks: TypeAlias = tuple[Annotated[int, Field(ge=0, lt=MOST_NETWORKS)], ...]
+
+
+@dataclass(frozen=True)
+class Connectome:
+    """What a family's responses are made of: the atlas, an edge's measure, and the networks."""
+
+    agreement: Agreement
+    measure: Measure
+    #: Each region's place among the names.
+    networks: tuple[int, ...]
+    network_names: tuple[str, ...]
+
+
+class Family(Responses):
+    """Named responses of everybody. A subclass gives ``labels``, ``size`` and ``table``."""
+
+    #: Of its table, ``NAME.tsv``, and of its rows in ``association.json``.
+    name: ClassVar[str]
+    #: For a heading, such as "Network pairs".
+    title: ClassVar[str]
+    #: A sentence for the report's methods, on how its responses are made.
+    definition: ClassVar[str] = ""
+    #: Its place in a report. Families of one rank follow their names.
+    rank: ClassVar[int] = 1
+
+    measure: Measure
+
+    @classmethod
+    def of(cls, connectome: Connectome) -> Self:
+        """The family in one study. A subclass with further fields fills them here."""
+        return cls(measure=connectome.measure)
+
+    @abstractmethod
+    def labels(self, connectome: Connectome) -> Mapping[str, Sequence[str]]:
+        """The first columns of its table, each of F texts, which together name a response.
+
+        Responses that differ only in a label ``measure`` count as one finding.
+        """
+
+    def in_words(self, row: Row) -> Mapping[str, str]:
+        """The cells that name a row's response in a report, by their headings."""
+        return {label.replace("_", " ").capitalize(): text for label, text in row.labels.items()}
+
+    @property
+    def file_prefix(self) -> str:
+        """What the names of its forest plots and of its table of sites' estimates begin with."""
+        return f"{self.name}_"
+
+    @property
+    def reads_windows(self) -> bool:
+        return False
+
+    @property
+    def kept(self) -> set[Kept]:
+        """What must be computed of each scan, and cached."""
+        kept: set[Kept] = {"logarithms"} if self.reads_windows else set()
+        return kept | {"correlations" if self.measure == "correlation" else "logarithms"}
+
+    def check(self, allowed: Allowed) -> None:
+        require(self.measure in allowed.approved, "measure")
+
+
+class NetworkFamily(Family):
+    """A family whose responses depend on each region's network."""
+
+    networks: Networks
+
+    @classmethod
+    def of(cls, connectome: Connectome) -> Self:
+        return cls(measure=connectome.measure, networks=connectome.networks)
+
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        agreement = allowed.agreement
+        require(len(self.networks) == agreement.regions, "networks")
+        require(self.networks == (named_networks(agreement) or [self.networks])[0], "networks")
+
+
+def listed_families() -> list[type[Family]]:
+    """The ``FAMILY`` of each file here. The edges have none, since they are too many for rows."""
+    modules = (import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__))
+    families = [module.FAMILY for module in modules if hasattr(module, "FAMILY")]
+    return sorted(families, key=lambda family: (family.rank, family.name))
