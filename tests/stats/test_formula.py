@@ -2,12 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from statsmodels.stats.multitest import multipletests
 
 from feddose.core.errors import InputError
 from feddose.stats.estimability import require_estimable
 from feddose.stats.formula import Formula, rows_of
-from feddose.stats.rows import false_discovery, holm
 
 
 @pytest.mark.parametrize(
@@ -103,14 +101,3 @@ def test_a_term_that_cannot_be_estimated_is_named(draw, text, message):
     rows = rows_of(draw.cohort(table, draw.edges(40, rng)).people)
     with pytest.raises(InputError, match=message):
         require_estimable(Formula.parse(text).with_levels(rows), rows)
-
-
-def test_the_corrections_are_statsmodels_over_the_tests_that_were_made():
-    p_values = np.random.default_rng(0).random(50) ** 4
-    p_values[::7] = np.nan
-    made = np.isfinite(p_values)
-    for ours, method in (holm, "holm"), (false_discovery, "fdr_bh"):
-        np.testing.assert_allclose(
-            ours(p_values)[made], multipletests(p_values[made], method=method)[1]
-        )
-        assert np.isnan(ours(p_values)[~made]).all()

@@ -91,10 +91,8 @@ class RegressionTask(Task[SomeOptions, SomeResult]):
     def connectome(self, coordinator: Coordinator, design: Design, edges: Edges) -> Connectome:
         """With the known networks, or else with communities of the mean of these ``edges``."""
         if not (networks := self.known_networks()):
-            layout, totals = (
-                edges_of(self.agreement.regions),
-                summed_products(coordinator, design, edges),
-            )
+            layout = edges_of(self.agreement.regions)
+            totals = summed_products(coordinator, design, edges)
             mean = np.zeros(len(layout), np.float32)
             mean[layout.between] = np.concatenate([t.y / np.maximum(t.people, 1) for t in totals])
             networks = find_networks(self.agreement, mean, self.scope.seed)

@@ -26,8 +26,8 @@ def inverses(matrices: Array, least: float = 0.0) -> Array:
     swept = np.array(matrices, dtype=np.float64)
     for at in range(len(swept)):
         column = swept[at].copy()
-        kept = column[at] > least + _ROUNDING * matrices[at, at]
-        inverse = kept / np.where(kept, column[at], 1)
+        is_pivot = column[at] > least + _ROUNDING * matrices[at, at]
+        inverse = is_pivot / np.where(is_pivot, column[at], 1)
         row = column * inverse
         swept -= column[:, None] * row
         swept[at] = swept[:, at] = row

@@ -4,6 +4,7 @@ Whatever follows the first fit is in units of the estimates' ordinary standard e
 fixed point resolves it whatever the responses' scale.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, Generic, TypeVar, cast
@@ -76,9 +77,9 @@ class ModelRequest(Request[Reply], Generic[Reply]):
     responses: Responses
 
     @property
+    @abstractmethod
     def model_formula(self) -> Formula:
         """The formula whose people and columns are in the reply."""
-        raise NotImplementedError
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)

@@ -3,6 +3,8 @@
 A model is fitted to ``Observations``: rows of the design, in clusters whose errors go together.
 Only this file knows that a row is a person and a cluster their relatives. ``requests`` and ``fit``
 see a ``Sample``, so responses with other rows, such as visits, need only their own ``observe``.
+Responses travel in each request, so one that depends on a pooled figure, as the working response
+of a rate does, carries that figure as a field and is fitted by the same rounds.
 """
 
 from abc import abstractmethod

@@ -80,8 +80,38 @@ def test_an_edge_that_a_few_people_have_gets_no_effect(drawn, tested):
         ).all()
 
 
-def test_the_motion_of_a_few_people_is_not_described(drawn, tested):
-    motion = iter([0.1, 0.3, *[None] * 8, 0.2, 0.6, *[None] * 8])
+def test_a_site_states_no_row_that_one_person_dominates_and_then_no_edge(drawn, tested):
+    def asked_at_the_first_site(values, absent):
+        values = iter([*values, *range(60)])
+        cohort = drawn(
+            [(20, 0), (60, 0)], facts=lambda *_: {"outcome": next(values)}, absent=absent
+        )
+        site, memory = cohort.sites()[0], Memory(MemoryStore(), AT)
+        asked = asking(AskSiteFindings, tested(cohort))
+        return (
+            site,
+            asked,
+            {row.at % 6 for row in asked.rows(site, memory, asked.sides(site, memory))},
+        )
+
+    # The outlier lacks the first network, so its pairs' rows are of the others alone.
+    outlier = [50, *range(19)], lambda person: [0, 1, 2] * (person.participant_id == "0-000")
+    site, asked, pairs = asked_at_the_first_site(*outlier)
+    assert pairs == {0, 1, 2} and Site(site).handle(asked) == Withheld()
+    # Of the eight who have the first network, one stands far from the rest.
+    values = [40, *np.linspace(19, 21, 7), *np.resize([0, 40], 12)]
+    lacks = [f"0-{at:03d}" for at in range(8, 20)]
+    few = values, lambda person: [0, 1, 2] * (person.participant_id in lacks)
+    assert asked_at_the_first_site(*few)[2] == {3, 4, 5}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[0.1, 0.3, *[None] * 8, 0.2, 0.6, *[None] * 8], [2, *np.linspace(0.1, 0.4, 19)]],
+    ids=["few", "one dominates"],
+)
+def test_the_motion_of_a_few_people_is_not_described(drawn, tested, values):
+    motion = iter(values)
     cohort = drawn([(10, 10)], facts=lambda *_: {"mean_fd": next(motion)})
     for minimum in 1, 5:
         found = tested(replace(cohort, minimum_group=minimum)).tests.motion

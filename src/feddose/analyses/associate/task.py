@@ -61,14 +61,12 @@ class Associate(RegressionTask[AssociateOptions, Association]):
     def regressions(self, connectome: Connectome) -> list[Regression]:
         """The edges' and then each listed family's. Only the families are resampled."""
         several = len(self.scope.sites) > 1
-        by_site = {"heterogeneity": several, "site_estimates": several and self.options.site_rows}
-        return [
-            Regression(Edges.of(connectome), heterogeneity=several),
-            *(
-                Regression(family.of(connectome), self.permutations, tested=None, **by_site)
-                for family in listed_families()
-            ),
+        stated = several and self.options.site_rows
+        families = [
+            Regression(kind.of(connectome), self.permutations, several, site_estimates=stated)
+            for kind in listed_families()
         ]
+        return [Regression(Edges.of(connectome), heterogeneity=several), *families]
 
     def mandate(self) -> Mandate:
         edges, *others = (f.size(self.agreement) for f in self.families(self.largest_connectome()))

@@ -171,17 +171,23 @@ class Comparison:
         return PairTests(pairs, everybody, total, motion, *self._bands(pairs))
 
     def _motion(self, pairs: ComparedPairs) -> Motion | None:
-        if not (self.has_motion and (centred := self._centre(Subgroup(), MOTION))):
+        """Motion is described among those whose motion is known, if its slope may be written."""
+        if not self.has_motion:
             return None
-        total = self._total(pairs.among(Subgroup(with_motion=True)), centred)
-        solution, at = solve(total), centred.design.formula.variables.index(MOTION)
-        shown = np.where(enough(total.people, self.coordinator.minimum_group), 1, np.nan)
+        formula = formula_of(self.coordinator.agreement, [*self.covariates, MOTION])
+        everybody, known = centre(self.coordinator, formula, EDGES), Subgroup(with_motion=True)
+        moving = replace(
+            centre(self.coordinator, formula, EDGES.among(known)), design=everybody.design
+        )
+        slopes = Regression(pairs.among(known), tested=(MOTION,)).fit(self.coordinator, moving)
+        shown = np.where((slopes.people > 0) & (not slopes.withheld), 1, np.nan)
+        total, at = self._total(pairs.among(known), moving), formula.variables.index(MOTION)
+        solution, fullest = solve(total), total.people.argmax()
         # A row of the inverse of X'X gives the regression of that column on the others.
-        fullest = total.people.argmax()
         inverse = np.broadcast_to(solution.slopes.inverse, total.gram.shape)[at, :, fullest]
         effect = -inverse[0] * np.sqrt(ratio(np.abs(solution.df[fullest] + 1), inverse[at]))
         correlations = shown * solution.correlations[at]
-        return Motion(self._test(pairs, centred), correlations, finite(shown[fullest] * effect))
+        return Motion(self._test(pairs, everybody), correlations, finite(shown[fullest] * effect))
 
     def _bands(self, pairs: ComparedPairs) -> tuple[dict[int, Band], tuple[str, ...]]:
         """The bands that may be written, and the names of those that are withheld."""

@@ -103,7 +103,10 @@ class Evidence:
     def findings(self, pattern: Array) -> list[Finding]:
         """``pattern`` is the model's, for each of the pairs' responses."""
         sites, motion, folds = self.consistency, self.tests.motion, self.pair_folds
-        effect, adjusted = self.tests.everybody.table["effect"][0], motion and motion.adjusted
+        effect, adjusted = (
+            self.tests.everybody.table["effect"][0],
+            motion.adjusted if motion else None,
+        )
         age_gaps = [
             band.gap.table["p_corrected"][0] for band in self.tests.bands.values() if band.gap
         ]
@@ -115,8 +118,8 @@ class Evidence:
             age_difference_p=np.fmin.reduce(age_gaps) if age_gaps else np.nan,
             pattern=pattern,
             motion_correlation=motion.correlations if motion else np.nan,
-            motion_adjusted_effect=_column(adjusted or None, "effect"),
-            motion_adjusted_p=_column(adjusted or None, "p_corrected"),
+            motion_adjusted_effect=_column(adjusted, "effect"),
+            motion_adjusted_p=_column(adjusted, "p_corrected"),
         )
         return [Finding(**row, scope=_scope(row, not sites.needed[at])) for at, row in rows]
 

@@ -271,8 +271,8 @@ class AskHeldOut(DesignRequest[HeldOut]):
         edges, pairs = (each.sample(site, memory, self.design) for each in (EDGES, self.responses))
         if not (group and is_scored and edges and pairs):
             return Withheld()
-        kept = np.sum([state["variant_scores"] for state in states], axis=0)
-        scores, findings, weight = kept[:, :-1], kept[:, -1], group.weight
+        all_scores = np.sum([state["variant_scores"] for state in states], axis=0)
+        scores, findings, weight = all_scores[:, :-1], all_scores[:, -1], group.weight
         of_scores = replace(pairs, read=(scores - scores.mean(axis=0)).__getitem__, width=_VARIANTS)
         by_edge, by_pair = (partial_correlations(each, scores[:, 0]) for each in (edges, pairs))
         metrics, variance = _metrics(site.people, weight, scores)

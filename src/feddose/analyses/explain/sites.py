@@ -45,7 +45,7 @@ from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.trained import Model
 from feddose.stats.least_squares import Products, ratio, solve
 from feddose.stats.requests import DesignRequest, require_total
-from feddose.stats.responses import SUPPORT_WIDTH, Responses, rests_on_few
+from feddose.stats.responses import SUPPORT_WIDTH, Responses
 from feddose.stats.robust import sandwich
 from feddose.stats.rows import Row, finite, margin, two_sided
 from feddose.stats.sites import SiteFit, shareable_by_influence, shareable_by_support, site_shares
@@ -142,6 +142,7 @@ class _SiteRequest(DesignRequest[Reply], Generic[Reply]):
         require_total(self.total, len(self.design.units), size)
 
     def sides(self, site: SiteData, memory: Memory) -> _Sides:
+        """The site's fit, and the others', which is the pooled one less the site's part."""
         sample = self.responses.sample(site, memory, self.design)
         assert sample is not None
         alone, pooled = SiteFit.of(sample), solve(self.total).slopes
@@ -315,7 +316,8 @@ class AskSiteFindings(_SiteRequest[SiteFindings]):
         super().check(allowed)
         self.model.check(allowed, FedDOSE.name)
 
-    def _rows(self, site: SiteData, memory: Memory, sides: _Sides) -> list[SiteRow]:
+    def rows(self, site: SiteData, memory: Memory, sides: _Sides) -> list[SiteRow]:
+        """The site's rows, but for any response whose slope one person dominates."""
         slope, pairs, shape = sides.site, self.responses, (-1, len(self.responses.pairs))
         folds = [
             self.effects(pairs.among(Subgroup(fold=split)), site, memory).reshape(shape)
@@ -347,17 +349,15 @@ class AskSiteFindings(_SiteRequest[SiteFindings]):
         group = Group.everyone(people, LEAST_COMPARED)
         if group is None or has_small_class(people.classes, minimum):
             return Withheld()
-        support = self.responses.observe(site, self.design.formula).support[:1]
         sides = self.sides(site, memory)
         influence = sides.influence[:, self.total.people.argmax()]
-        if rests_on_few(support, minimum)[0] or dominated_estimate(influence[-1], minimum):
-            return Withheld()
-        if not (rows := self._rows(site, memory, sides)):
+        rows = self.rows(site, memory, sides)
+        if not rows or dominated_estimate(influence[-1], minimum):
             return Withheld()
         maps = class_maps(site, self.model, [group])
         return SiteFindings(
             people=len(people),
-            support=support[0].tolist(),
+            support=self.responses.observe(site, self.design.formula).support[0].tolist(),
             influence=influence.tolist(),
             knows_motion=varies(people.covariate(MOTION)),
             rows=tuple(rows),

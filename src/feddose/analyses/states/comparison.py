@@ -71,10 +71,13 @@ class StateTimes(Responses):
         return long_enough(site)
 
     def table(self, site: SiteData, memory: Memory) -> Array:
-        kept, shape = memory.final(Split(seed=self.seed), STATES), (len(site.people), self.states)
-        if any(name not in kept or kept[name].shape != shape for name in MEASURES):
+        measures, shape = (
+            memory.final(Split(seed=self.seed), STATES),
+            (len(site.people), self.states),
+        )
+        if any(name not in measures or measures[name].shape != shape for name in MEASURES):
             return np.full((len(site.people), self.size(site.agreement)), np.nan)
-        occupancy, dwell = (kept[name] / unit for name, unit in _UNITS.items())
+        occupancy, dwell = (measures[name] / unit for name, unit in _UNITS.items())
         return np.hstack([occupancy, dwell, np.log(dwell)])
 
     def places(self) -> Iterator[tuple[int, int, str]]:

@@ -263,15 +263,15 @@ class States(RegressionTask[StatesToUse, BrainStates]):
         """Write ``people.tsv``, from the rows that ``AskTimeInStates`` left at these sites."""
         rows, count = [], 0
         for site in home.sites:
-            kept = Memory(site.store, home.at).final(home.at.split)
-            if "stays" not in kept:
+            measures = Memory(site.store, home.at).final(home.at.split)
+            if "stays" not in measures:
                 continue
-            count = kept["stays"].shape[1]
-            for person, state in np.argwhere(np.isfinite(kept["occupancy"])):
+            count = measures["stays"].shape[1]
+            for person, state in np.argwhere(np.isfinite(measures["occupancy"])):
                 row = site.data.people.members[person].participant
-                times = (kept[name][person, state] for name in MEASURES)
-                counted = kept["stays"][person, state], *kept["transitions"][person, state]
-                rows.append([row.participant_id, row.site, state + 1, *times, *map(int, counted)])
+                times = (measures[name][person, state] for name in MEASURES)
+                counts = measures["stays"][person, state], *measures["transitions"][person, state]
+                rows.append([row.participant_id, row.site, state + 1, *times, *map(int, counts)])
         moves = (f"transitions_to_{state + 1}" for state in range(count))
         header = ["participant_id", "site", "state", *MEASURES, "stays", *moves]
         write_atomically(folder / "people.tsv", format_table(header, rows), private=True)

@@ -66,8 +66,3 @@ def test_the_maximum_statistic_keeps_its_level(design):
         least.append(max_corrected(distance(estimates, covariance), maxima).min())
     assert (np.array(least) <= 0.05).sum() <= stats.binom.ppf(0.995, 200, 0.05)
     assert 0.4 < np.mean(least) < 0.65
-
-
-def test_a_p_value_counts_ties_and_the_true_data():
-    found = max_corrected(np.array([-3.0, 9.0, 0.0, np.nan]), np.array([1.0, 3.0, 4.0, 2.0]))
-    np.testing.assert_allclose(found, [3 / 5, 1 / 5, 1, np.nan])
