@@ -198,6 +198,16 @@ def test_a_sites_few_cases_do_not_follow_from_the_other_sites_effects(drawn, cas
     assert any("withheld: 's0', 's1'" in each for each in found.warnings) == (cases == 3)
 
 
+def test_an_age_band_that_is_withheld_is_in_no_table(drawn):
+    ages = iter(np.resize([9] * 3 + [30] * 9, 24).tolist())
+    found = explained(
+        drawn([(12, 12)], facts=lambda *_: {"age": next(ages)}, training=QUICK.training)
+    )
+    for rows in found.strata, found.strata_edges, found.couplings:
+        assert {row.stratum for row in rows if row.kind == "age"} == {"18 and over"}
+    assert any("withheld: 'under 12'" in each for each in found.warnings)
+
+
 def test_a_bare_study_of_one_small_site_is_explained(drawn, tmp_path):
     settings = {"connectivity": {"cosines": 1}, "model": {"dynamic": False, "modules": False}}
     bare = Settings.model_validate(QUICK.model_dump() | settings)
