@@ -110,7 +110,7 @@ def pooled_finds(people, response, tests):
 
 def power():
     first, second = (np.array(list(NETWORKS))[end] for end in np.triu_indices(len(NETWORKS), 1))
-    pair, found = (first == "A") & (second == "B"), Counter()
+    pair, counts = (first == "A") & (second == "B"), Counter()
     for seed in range(STUDIES):
         people, edges, rng = study(seed)
         both = (people["diagnosis"] * (people["sex"] == "F")).to_numpy()
@@ -118,28 +118,31 @@ def power():
         edges[:, 0, -1] += 0.32 * both
         run = associated(people, edges, plain(people, edges, rng), seed)
         rows = {(r.term, r.network_a, r.network_b, r.measure) for r in run.significant}
-        found["pair"] += ("diagnosis:sex", "A", "B", "strength") in rows
-        found["edge"] += bool(run.edges["p_corrected"][-1, -1] <= LEVEL)
+        counts["pair"] += ("diagnosis:sex", "A", "B", "strength") in rows
+        counts["edge"] += bool(run.edges["p_corrected"][-1, -1] <= LEVEL)
         tests = len(run.network_pairs) // len(run.terms)
-        found["pooled pair"] += pooled_finds(people, edges[:, 0, pair].mean(axis=1), tests)
-        found["pooled edge"] += pooled_finds(people, edges[:, 0, -1], edges.shape[2])
-    return {"studies": STUDIES, **found}
+        counts["pooled pair"] += pooled_finds(people, edges[:, 0, pair].mean(axis=1), tests)
+        counts["pooled edge"] += pooled_finds(people, edges[:, 0, -1], edges.shape[2])
+    return {"studies": STUDIES, **counts}
 
 
 def null_table():
     """The studies with a false finding, for the term that has the most."""
     saved = load("association_null")
     rows = [
-        [name, *(f"{max(own[k].values())} of {own['studies']}" for k in ("pairs", "holm", "q"))]
-        for name, own in ((name, saved[name]) for name in DESIGNS)
+        [
+            name,
+            *(f"{max(counts[k].values())} of {counts['studies']}" for k in ("pairs", "holm", "q")),
+        ]
+        for name, counts in ((name, saved[name]) for name in DESIGNS)
     ]
     return table(["Synthetic design", "Network pairs", "Edges, Holm", "Edges, FDR"], rows)
 
 
 def power_table():
-    own = load("association_null")["power"]
+    counts = load("association_null")["power"]
     rows = [
-        [title, *(f"{own[key] / own['studies']:.1%}" for key in (kind, f"pooled {kind}"))]
+        [title, *(f"{counts[key] / counts['studies']:.1%}" for key in (kind, f"pooled {kind}"))]
         for kind, title in {"pair": "A network pair", "edge": "One edge"}.items()
     ]
     return table(["An interaction planted in", "`associate`", "Pooled HC3 with Bonferroni"], rows)

@@ -31,8 +31,8 @@ def design_of(people):
 def fit(y, x):
     """On those who have the edge. A column that none of them has is dropped."""
     y, x = y[np.isfinite(y)], x[np.isfinite(y)]
-    found = OLS(y, x[:, x.any(axis=0)]).fit(cov_type="HC3")
-    return found.params[: len(TERMS)], found.bse[: len(TERMS)]
+    fit = OLS(y, x[:, x.any(axis=0)]).fit(cov_type="HC3")
+    return fit.params[: len(TERMS)], fit.bse[: len(TERMS)]
 
 
 def read_people(folder):

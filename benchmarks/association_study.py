@@ -42,24 +42,25 @@ def at_site(y, x):
     if not len(y):
         return np.full((2, len(TERMS)), np.nan)
     with warnings.catch_warnings(action="ignore"):  # Of the terms that are not estimable.
-        found = OLS(y, x).fit(cov_type="HC3")
+        fit = OLS(y, x).fit(cov_type="HC3")
     estimable = np.abs(np.linalg.pinv(x) @ x - np.eye(x.shape[1])).max(axis=1) < 1e-6
-    return np.where(estimable, [found.params, found.bse**2], np.nan)[:, : len(TERMS)]
+    return np.where(estimable, [fit.params, fit.bse**2], np.nan)[:, : len(TERMS)]
 
 
-def heterogeneity_gaps(people, sample, found):
+def heterogeneity_gaps(people, sample, columns):
     """The largest, over the sampled edges and the terms."""
     x, gaps = design_of(people), []
     sites = [(people["site"] == site).to_numpy() for site in people["site"].unique()]
-    for y, edge in zip(sample.T, range(0, found["estimate"].shape[1], 200), strict=True):
-        for term, (b, v) in enumerate(np.array([at_site(y[own], x[own]) for own in sites]).T):
+    for y, edge in zip(sample.T, range(0, columns["estimate"].shape[1], 200), strict=True):
+        for term, (b, v) in enumerate(np.array([at_site(y[site], x[site]) for site in sites]).T):
             data = Dataset(b[np.isfinite(b)], v[np.isfinite(b)])
             meta = DerSimonianLaird(small_sample_correction="wald").fit_dataset(data).summary()
             mean, spread = meta.get_fe_stats(), meta.get_heterogeneity_stats()
             gaps.append(
                 [
-                    found["i_squared"][term, edge] - spread["I^2"].item() / 100,
-                    (found["random_estimate"][term, edge] - mean["est"].item()) / mean["se"].item(),
+                    columns["i_squared"][term, edge] - spread["I^2"].item() / 100,
+                    (columns["random_estimate"][term, edge] - mean["est"].item())
+                    / mean["se"].item(),
                 ]
             )
     return dict(zip(("i_squared", "random"), np.abs(gaps).max(axis=0).tolist(), strict=True))
@@ -74,15 +75,15 @@ def abide1(options, scratch):
     save(NAME, "abide1", times | {"machine": hardware()})
     edges, peer = pd.read_csv(out / "edges.tsv", sep="\t"), np.load(scratch / "peer.npz")
     names = "estimate", "standard_error", "i_squared", "random_estimate"
-    found = {k: np.array([edges[k][edges["term"] == term] for term in TERMS]) for k in names}
+    columns = {k: np.array([edges[k][edges["term"] == term] for term in TERMS]) for k in names}
     estimates, errors = peer["fits"].transpose(1, 2, 0)
     gaps = {
         "edges": errors.shape[1],
         "sampled": peer["sample"].shape[1],
-        "estimate": np.abs((found["estimate"] - estimates) / errors).max(),
-        "error": np.abs(found["standard_error"] / errors - 1).max(),
+        "estimate": np.abs((columns["estimate"] - estimates) / errors).max(),
+        "error": np.abs(columns["standard_error"] / errors - 1).max(),
     }
-    save(NAME, "agreement", gaps | heterogeneity_gaps(read_people(folder), peer["sample"], found))
+    save(NAME, "agreement", gaps | heterogeneity_gaps(read_people(folder), peer["sample"], columns))
 
 
 def scaling(options, scratch):

@@ -15,12 +15,12 @@ PAPER_PAIRS = ({"Somatomotor", "DorsalAttention"}, {"Somatomotor", "Limbic"})
 PAPER_SITES = ("NYU", "UM", "UCLA")
 
 
-def paper_pairs(found: Explanation) -> list[dict[str, object]]:
+def paper_pairs(explanation: Explanation) -> list[dict[str, object]]:
     """Each at the paper's sites by its strongest measure there, with its rank among the pairs."""
     rows: list[dict[str, object]] = []
-    for site in (name for name in found.compared if name.upper().startswith(PAPER_SITES)):
+    for site in (name for name in explanation.compared if name.upper().startswith(PAPER_SITES)):
         ranked = {}
-        for row in found.strata:
+        for row in explanation.strata:
             if (row.kind, row.stratum) == ("site", site):
                 ranked.setdefault((row.network_a, row.network_b), row)
         rows += [
@@ -31,12 +31,12 @@ def paper_pairs(found: Explanation) -> list[dict[str, object]]:
     return rows
 
 
-def summary(found: Explanation) -> dict[str, object]:
+def summary(explanation: Explanation) -> dict[str, object]:
     kept = {"study", "compared", "motion_effect", "within_site_auc", "checks"}
-    return found.model_dump(include=kept) | {
-        "pairs": [row.model_dump() for row in found.network_pairs],
-        "differences": sum((row.difference_p or 1) <= LEVEL for row in found.strata),
-        "paper_pairs": paper_pairs(found),
+    return explanation.model_dump(include=kept) | {
+        "pairs": [row.model_dump() for row in explanation.network_pairs],
+        "differences": sum((row.difference_p or 1) <= LEVEL for row in explanation.strata),
+        "paper_pairs": paper_pairs(explanation),
     }
 
 
@@ -45,8 +45,8 @@ if __name__ == "__main__":
     for name in options.parts:
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch) / "out"
-            found = explain(options.data / name / "study.toml", out, jobs=options.jobs)
-            save("biomarkers", name, summary(found))
+            explanation = explain(options.data / name / "study.toml", out, jobs=options.jobs)
+            save("biomarkers", name, summary(explanation))
             for figure in FIGURES if name == "abide1" else ():
                 drawn = (out / "figures" / f"{figure}.svg").read_text()
                 write_atomically(DOCS / "figures" / f"{name}_{figure}.svg", drawn)

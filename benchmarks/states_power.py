@@ -41,12 +41,12 @@ def one(name, seed):
     with tempfile.TemporaryDirectory() as folder:
         cohort, truth = switching_cohort(scenario, Path(folder), **change)
         choosing = scenario.states > 1 and seed < CHOOSING
-        found, occupancy = find_states(cohort, seed, states=None if choosing else PLANTED)
-        row = {"chose": len(found.states) == PLANTED} if choosing else {}
-        if len(found.states) != PLANTED:
-            found, occupancy = find_states(cohort, seed, states=PLANTED)
-    noise = found.surrogates
-    differing = [each for each in found.tests.significant if each.term == "diagnosis"]
+        result, occupancy = find_states(cohort, seed, states=None if choosing else PLANTED)
+        row = {"chose": len(result.states) == PLANTED} if choosing else {}
+        if len(result.states) != PLANTED:
+            result, occupancy = find_states(cohort, seed, states=PLANTED)
+    noise = result.surrogates
+    differing = [each for each in result.tests.significant if each.term == "diagnosis"]
     row |= {
         "excess": noise.excess.is_significant,
         "excess without spikes": noise.excess.is_significant
@@ -65,10 +65,10 @@ def power_table():
     rows = (
         [
             name,
-            *("{} of {}".format(*own[key]) if key in own else "" for key in COUNTED),
-            "{:.2f} ({:.2f})".format(*own["r"]) if own["r"] else "",
+            *("{} of {}".format(*values[key]) if key in values else "" for key in COUNTED),
+            "{:.2f} ({:.2f})".format(*values["r"]) if values["r"] else "",
         ]
-        for name, own in load("states_power").items()
+        for name, values in load("states_power").items()
     )
     return table(["Cohorts", *COUNTED.values(), "Occupancy's r: median (least)"], rows)
 
@@ -78,5 +78,5 @@ if __name__ == "__main__":
         rows = [one(name, seed) for seed in range(DESIGNS[name][0])]
         columns = {key: [row[key] for row in rows if key in row] for key in rows[0]}
         least = columns.pop("r", None)
-        summary = {key: [int(sum(own)), len(own)] for key, own in columns.items()}
+        summary = {key: [int(sum(values)), len(values)] for key, values in columns.items()}
         save("states_power", name, summary | {"r": least and [np.median(least), min(least)]})

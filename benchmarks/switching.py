@@ -59,15 +59,15 @@ def find_states(cohort, seed=0, **options):
     sites = tuple(site.name for site in cohort.sites())
     task = States(StatesToUse(**options), Scope("Synthetic", cohort.agreement, sites, seed))
     with simulate_consortium(cohort) as simulation:
-        found = task.run(simulation.federation, silent)
+        result = task.run(simulation.federation, silent)
     at = simulation.federation.coordinator(STATES, Split(seed=seed)).address
-    kept = (Memory(site.store, at).final(at.split) for site in simulation.sites.values())
-    return found, np.concatenate([own["occupancy"] for own in kept])
+    states = (Memory(site.store, at).final(at.split) for site in simulation.sites.values())
+    return result, np.concatenate([state["occupancy"] for state in states])
 
 
 def recovered(truth, occupancy):
     """For each planted state, the found one that matches it, and their occupancies' correlation."""
     count = truth.shape[1]
     correlations = np.corrcoef(truth.T, occupancy.T)[:count, count:]
-    planted, found = linear_sum_assignment(-correlations)
-    return found, correlations[planted, found]
+    planted, matches = linear_sum_assignment(-correlations)
+    return matches, correlations[planted, matches]

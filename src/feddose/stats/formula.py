@@ -104,10 +104,9 @@ class Formula(Message):
         names = {column_key(name): name for term in terms for name, _ in term}
         listed = {names.get(column_key(name), name): given for name, given in levels.items()}
         standard = {names[key]: given for key, given in STANDARD_LEVELS.items() if key in names}
-        for name in (
-            name for name, given in standard.items() if tuple(listed.get(name, given)) != given
-        ):
-            raise InputError(f"The levels of {name} are always {some(standard[name])}. List none.")
+        for name, always in standard.items():
+            if tuple(listed.get(name, always)) != always:
+                raise InputError(f"The levels of {name} are always {some(always)}. List none.")
         return cls.of(terms, {**factors, **listed, **standard})
 
     def with_levels(self, rows: Rows) -> "Formula":

@@ -1,5 +1,6 @@
 """What a site sends, and which effects may be written."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from feddose.analyses.explain.design import EDGES, GAP, ComparedPairs, Subgroup, formula_of
 from feddose.analyses.explain.options import ExplainOptions
-from feddose.analyses.explain.sites import AskConsistency, AskSiteFindings, pooled_fields
+from feddose.analyses.explain.sites import AskConsistency, AskSiteFindings, SiteRow, pooled_fields
 from feddose.analyses.explain.task import Explain
 from feddose.analyses.task import Scope
 from feddose.cohort.splits import Split
@@ -20,7 +21,7 @@ from feddose.federation.simulation import Site, simulate_consortium
 from feddose.federation.state import Address, Memory, MemoryStore
 from feddose.stats.formula import Formula
 from feddose.stats.requests import AskMeans, AskProducts, about
-from feddose.study.limits import MOST_NETWORKS
+from feddose.study.limits import MEGABYTE, MOST_NETWORKS
 
 AT = Address(run="", method="explain", split=Split(seed=0))
 
@@ -191,6 +192,12 @@ def test_a_site_that_lacks_an_age_band_adds_zeros_and_so_is_not_told_apart(drawn
     replies = [Site(data).handle(AskProducts(**young, block=0)) for data in cohort.sites()]
     assert [any(array.any() for _, array in each) for each in replies] == [True, False]
     assert type(replies[0]) is type(replies[1])
+
+
+def test_a_sites_rows_of_the_most_networks_leave_room_in_a_reply_of_a_megabyte():
+    row = SiteRow(**dict.fromkeys(SiteRow.model_fields, -0.0001234) | {"at": 3279, "people": 9999})
+    rows = 4 * MOST_NETWORKS * (MOST_NETWORKS + 1) // 2
+    assert rows * len(json.dumps(row.model_dump())) < 0.75 * MEGABYTE
 
 
 def test_regions_cannot_be_passed_off_as_networks():

@@ -124,10 +124,11 @@ class Evidence:
         return [Finding(**row, scope=_scope(row, not sites.needed[at])) for at, row in rows]
 
     def _site_strata(self) -> Iterator[StratumEffect]:
-        sites = self.consistency
+        sites, (term,) = self.consistency, self.tests.everybody.tests
         for site, stated in self.stated.items():
-            for each in sorted(stated.rows, key=lambda each: each.row.p_value or 0):
-                row = each.row.model_copy(update={"p_corrected": sites.corrected(each.row.p_value)})
+            for each in sorted(stated.rows, key=lambda each: each.p_value):
+                numbers = each.model_dump(include=set(Row.model_fields))
+                row = Row(term=term, p_corrected=sites.corrected(each.p_value), **numbers)
                 gap = each.difference_p
                 yield StratumEffect(
                     **self._fields(each.at, row),

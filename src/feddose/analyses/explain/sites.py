@@ -47,7 +47,7 @@ from feddose.stats.least_squares import Products, ratio, solve
 from feddose.stats.requests import DesignRequest, require_total
 from feddose.stats.responses import SUPPORT_WIDTH, Responses
 from feddose.stats.robust import sandwich
-from feddose.stats.rows import Row, finite, margin, two_sided
+from feddose.stats.rows import finite, margin, two_sided
 from feddose.stats.sites import SiteFit, shareable_by_influence, shareable_by_support, site_shares
 
 EDGES_PER_STRATUM = 50
@@ -275,11 +275,19 @@ class AskConsistency(_SiteRequest[Consistency]):
 
 
 class SiteRow(Message):
-    """One of the pairs' responses at one site. Its p-values are not yet corrected."""
+    """One of the pairs' responses at one site. Its p-values are not yet corrected.
+
+    It has only some of a ``Row``'s fields, so that those of 40 networks fit in one reply.
+    """
 
     #: The response's place.
     at: Count
-    row: Row
+    people: Annotated[int, Field(ge=1)]
+    estimate: float
+    standard_error: float
+    high: float
+    effect: float
+    p_value: float
     difference_p: float | None
     stability: float | None
 
@@ -325,24 +333,22 @@ class AskSiteFindings(_SiteRequest[SiteFindings]):
         ]
         stable = stability(sides.effects.reshape(shape), np.array(folds), TOP_PAIRS).ravel()
         estimate, error = np.array([slope.estimate, np.sqrt(slope.variance)]) / self.design.units[0]
-        numbers = {
+        columns = {
             "estimate": estimate,
             "standard_error": error,
-            "low": estimate - margin(slope.df) * error,
             "high": estimate + margin(slope.df) * error,
             "effect": sides.effects,
-            "statistic": slope.t,
             "p_value": slope.p_value,
+            "difference_p": slope.less(sides.others).p_value,
+            "stability": stable,
         }
-        gaps, term = slope.less(sides.others).p_value, self.design.formula.names[0]
         shown = np.isfinite(slope.t) & ~dominated_estimate(slope.inverse_df, site.minimum_group)
-        rows = []
-        for at in np.flatnonzero(shown).tolist():
-            rounded = {name: _rounded(values[at]) for name, values in numbers.items()}
-            row = Row.model_validate({"term": term, "people": sides.people[at], **rounded})
-            gap, recurring = _rounded(gaps[at]), _rounded(stable[at])
-            rows.append(SiteRow(at=at, row=row, difference_p=gap, stability=recurring))
-        return rows
+        return [
+            SiteRow(
+                at=at, people=sides.people[at], **{k: _rounded(v[at]) for k, v in columns.items()}
+            )
+            for at in np.flatnonzero(shown).tolist()
+        ]
 
     def answer(self, site: SiteData, memory: Memory) -> SiteFindings | Withheld:
         people, minimum = site.people, site.minimum_group

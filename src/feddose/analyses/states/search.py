@@ -87,9 +87,8 @@ def lloyd(
         totals = coordinator.sum(AskStateSums(networks=networks, centroids=going)).sums
         for name, asked in going.items():
             fits[name] = Clustering.of(totals[name], asked, coordinator.minimum_group)
-        if not (
-            going := {name: fits[name].centroids for name in going if not fits[name].converged}
-        ):
+        going = {name: fits[name].centroids for name in going if not fits[name].converged}
+        if not going:
             break
     return fits
 
@@ -104,8 +103,8 @@ def best_start(fits: Mapping[str, Clustering], part: str, states: int) -> int | 
 def elbows(explained: Sequence[float]) -> list[float]:
     """The elbow criterion's ratio for 2, 3, ... states, from the variance that each explains.
 
-    With g(k) the variance that k states explain beyond k - 1, it is ``g(k) / max(g(k + 1), g(k +
-    2), ..., LEAST_GAIN g(2))``. The last number of states has none.
+    With g(k) the variance that k states explain beyond k - 1, it is
+    ``g(k) / max(g(k + 1), g(k + 2), ..., LEAST_GAIN g(2))``. The last number of states has none.
     """
     gains = np.diff([0, *explained])
     least = max(LEAST_GAIN * gains[0], 1e-6)
