@@ -20,6 +20,8 @@ Outcome = TypeVar("Outcome")
 
 #: In seconds. Work that will end sooner is not shared out, since a process takes one to start.
 _PROCESSES_FROM = 3.0
+#: The pace is that of up to so many of the latest items, so that a short stall starts no pool.
+_PACED_ITEMS = 128
 #: The items in one message to a worker.
 _CHUNK = 8
 #: The chunks that wait for each worker. More would only hold outcomes in memory.
@@ -96,7 +98,7 @@ def in_order(
     cached study never is. So it must not matter in which process ``work`` is called.
     """
     may_share = jobs > 1 and may_start_workers()
-    recent_seconds = deque[float](maxlen=_CHUNK)
+    recent_seconds = deque[float](maxlen=_PACED_ITEMS)
     for done, item in enumerate(items):
         # The median, since one slow item may be only an import.
         seconds_left = median(recent_seconds) * (len(items) - done) if done >= _CHUNK else 0

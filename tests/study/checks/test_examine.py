@@ -124,3 +124,12 @@ def test_the_tests_for_confounds_are_scipys(seed):
     table = stats.chi2_contingency(stats.contingency.crosstab(values, labels).count, False)
     confound = _of_category("", [*map(str, values)], labels.tolist(), Groups())
     assert confound.p_value == pytest.approx(table.pvalue)
+
+
+def test_what_is_not_portable_is_computed_here_from_scans_that_workers_read(lab, monkeypatch):
+    lab.study(lab.rows(20))
+    monkeypatch.setattr("feddose.core.workers._PROCESSES_FROM", 0)
+    seen = []
+    screen(load_study(lab.folder / "study.toml"), seen.append, jobs=2, portable=False)
+    alone = {scan.result.series.tobytes() for scan in lab.screen().scans}
+    assert len(seen) == 20 and {scan.series.tobytes() for scan in seen} == alone
