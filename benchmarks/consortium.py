@@ -27,7 +27,7 @@ MASKED_AMONG = (4, 20, 100)
 
 
 def masking_seconds(sites, size):
-    """For one site to agree its secrets, and to mask ``size`` bytes in replies of 1.6 MB."""
+    """Time one site as it agrees its secrets, and masks ``size`` bytes in replies of 1.6 MB."""
     private = {f"site {at}": new_private_key() for at in range(sites)}
     public = {name: public_key(key) for name, key in private.items()}
     reply, started = {"filters": np.zeros(400_000, np.uint32)}, time.perf_counter()
@@ -81,7 +81,7 @@ def measure(study, folder):
     }
 
 
-def as_text(found):
+def as_text(measured):
     rows = [
         [
             {"unsealed": "Off", "sealed": "On"}[name],
@@ -92,7 +92,7 @@ def as_text(found):
             "yes" if run["same_bits"] else "no",
         ]
         for name in ("unsealed", "sealed")
-        for run in [found[name]]
+        for run in [measured[name]]
     ]
     header = [
         "Secure aggregation",
@@ -102,11 +102,11 @@ def as_text(found):
         "Of which training",
         "Same bits",
     ]
-    scans = ", ".join(f"{site} {count}" for site, count in found["scans"].items())
-    masks = ", ".join(f"{s:.2f} s among {n} sites" for n, s in found["masking_seconds"].items())
+    scans = ", ".join(f"{site} {count}" for site, count in measured["scans"].items())
+    masks = ", ".join(f"{s:.2f} s among {n} sites" for n, s in measured["masking_seconds"].items())
     return (
-        f"{table(header, rows)}\n\nThe scans are {scans}, and the machine {found['hardware']}. "
-        f"`train` takes {found['simulation_seconds']:.0f} s in one process.\nMasking all of one "
+        f"{table(header, rows)}\n\nThe scans are {scans}, and the machine {measured['hardware']}. "
+        f"`train` takes {measured['simulation_seconds']:.0f} s in one process.\nMasking all of one "
         f"training's replies costs a site {masks}."
     )
 
@@ -116,11 +116,11 @@ def main():
     parser.add_argument("data", type=Path, help="holds abide1/study.toml")
     study = parser.parse_args().data / "abide1" / "study.toml"
     with tempfile.TemporaryDirectory() as folder:
-        found = measure(study, Path(folder))
-    save("consortium", "abide1", found)
-    fill({"consortium": as_text(found)})
+        measured = measure(study, Path(folder))
+    save("consortium", "abide1", measured)
+    fill({"consortium": as_text(measured)})
     for figure, most in (("seconds", MOST_TIME), ("bytes", MOST_BYTES)):
-        if found["sealed"][figure] > most * found["unsealed"][figure]:
+        if measured["sealed"][figure] > most * measured["unsealed"][figure]:
             raise SystemExit(f"Sealing took more than {most} times the {figure}.")
 
 

@@ -49,26 +49,16 @@ class Machine:
         ip("-n", self.space, *words.split())
 
     def link(self, other, network):
-        """A cable, on which this machine is ``network``.1 and the other ``network``.2."""
+        """Lay a cable, on which this machine is ``network``.1 and the other ``network``.2."""
         self.ip(f"link add {other.name} type veth peer name {self.name} netns {other.space}")
         for near, far, number in ((self, other, 1), (other, self, 2)):
             near.ip(f"address add {network}.{number}/24 dev {far.name}")
             near.ip(f"link set {far.name} up")
 
     def _popen(self, words, output):
+        inside = ["ip", "netns", "exec", self.space, "sh", "-c", WITH_HOSTS, "-"]
         return subprocess.Popen(
-            [
-                "ip",
-                "netns",
-                "exec",
-                self.space,
-                "sh",
-                "-c",
-                WITH_HOSTS,
-                "-",
-                sys.executable,
-                *words,
-            ],
+            [*inside, sys.executable, *words],
             cwd=self.folder,
             env=self.env,
             stdin=subprocess.DEVNULL,

@@ -71,12 +71,12 @@ def deal_data(lead, sites):
     for site in sites:
         others = shutil.ignore_patterns(*(f"*{name}*" for name in SITES if name != site.name))
         shutil.copytree(whole.parent, site.folder, ignore=others, dirs_exist_ok=True)
-        own = [row for row in rows if f"\t{site.name}\t" in row]
-        (site.folder / "participants.tsv").write_text("".join([header, *own]))
+        site_rows = [row for row in rows if f"\t{site.name}\t" in row]
+        (site.folder / "participants.tsv").write_text("".join([header, *site_rows]))
 
 
 def at_once(sites, commands, **expected):
-    """The sites do not wait for each other."""
+    """Run a command at each site, without one waiting for another."""
     with ThreadPoolExecutor() as pool:
         commands = [commands] * len(sites) if isinstance(commands, str) else commands
         return list(pool.map(lambda site, line: site.run(line, **expected), sites, commands))
@@ -96,9 +96,9 @@ def await_status(lead, **states):
     deadline = time.monotonic() + PATIENCE
     while True:
         shown = lead.run("consortium status hub")
-        found = all(re.search(rf"{site} +{state}\b", shown) for site, state in states.items())
-        if found or time.monotonic() > deadline:
-            return require(found, f"status shows {states}")
+        is_shown = all(re.search(rf"{site} +{state}\b", shown) for site, state in states.items())
+        if is_shown or time.monotonic() > deadline:
+            return require(is_shown, f"status shows {states}")
         time.sleep(3)
 
 
@@ -120,7 +120,7 @@ def agree(lead, sites, plan):
     at_once(sites, [f"{approve} {code}" for code in neighbours])
 
 
-def found(lead, sites):
+def enrol(lead, sites):
     made = lead.run(f"consortium create hub --host {HOST} --port 443 --listen-port 8002")
     lead.start("hub")
     for site, asked in zip(
@@ -211,7 +211,7 @@ def main():
             print("Run it as root, on Linux with iproute2, outside any unprivileged container.")
             return 77
         deal_data(lead, sites)
-        found(lead, sites)
+        enrol(lead, sites)
         study(lead, sites)
         cut_cable(lead, router)
         replace_keys(lead, sites[2])

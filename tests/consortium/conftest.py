@@ -1,21 +1,25 @@
 """A small synthetic consortium whose bytes are carried by function calls, without the engine."""
 
 import secrets
+import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import tomli_w
 
 from feddose.consortium import member
 from feddose.consortium.lead.conduct import conduct
 from feddose.consortium.lead.proposal import read_proposal, without_paths
-from feddose.consortium.shared.folders import LeadFolder, Membership, SiteFolder
-from feddose.consortium.shared.messages import FORMALITIES
+from feddose.consortium.shared.folders import LeadFolder, SiteFolder
+from feddose.consortium.shared.membership import Membership
+from feddose.consortium.shared.messages import FORMALITIES, Refusal
 from feddose.consortium.shared.runs import new_run
-from feddose.consortium.site.founding import found_site, own_key
 from feddose.consortium.site.gate import Gate
-from feddose.core.wire import decode
+from feddose.consortium.site.joining import create_site
+from feddose.consortium.site.records import Ledger, SiteRecords
+from feddose.core.wire import decode, encode
 from feddose.study.simulate import simulate
 
 SITES = ("site01", "site02", "site03")
@@ -56,12 +60,11 @@ class Direct:
     tamper: object = None
 
     def __post_init__(self):
-        self.lead = LeadFolder(self.root / "lead")
+        self.lead, self.keys = LeadFolder(self.root / "lead"), {}
         for name in self.names:
             self.sites[name] = SiteFolder(self.root / name)
             membership = Membership(site=name, study=str(self.study), secret=f"secret of {name}")
-            found_site(self.sites[name], membership, 5)
-        self.keys = {name: own_key(folder).key for name, folder in self.sites.items()}
+            self.keys[name] = create_site(self.sites[name], membership, 5)
         self.restart()
 
     def restart(self):
@@ -106,6 +109,34 @@ class Direct:
 
     def read(self, body):
         return decode(body, [*self.plan.requests().values(), *FORMALITIES])
+
+    def sent(self, kind, site="site01"):
+        """The requests of this kind that a site has been sent."""
+        requests = (self.read(body) for name, body in self.asked if name == site)
+        return [each for each in requests if isinstance(each, kind)]
+
+    def stop_at(self, kind, task="train"):
+        """A run in which the lead loses site01's answer to its first request of this kind."""
+        lost = []
+
+        def lose(site, body, answer):
+            if site == "site01" and isinstance(self.read(body), kind):
+                lost.append(answer.body)
+                return type(answer)(answer.request, encode(Refusal(reason="error")))
+            return answer
+
+        self.tamper = lose
+        run = self.run(task)
+        self.tamper = None
+        assert run.status().state == "stopped"
+        return run, self.sent(kind)[-1], lost[0]
+
+    def spent(self, site="site01"):
+        return SiteRecords(self.sites[site]).read(Ledger).spent()
+
+    def set_policy(self, site, **keys):
+        path = self.sites[site].policy
+        path.write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | keys))
 
     def is_gone(self, site):
         return site in self.gone

@@ -15,9 +15,9 @@ from feddose.analyses.export.harmonisation import read_harmonisation
 from feddose.consortium import member
 from feddose.consortium.shared.messages import FORMALITIES, RunName
 from feddose.consortium.site.approval import grant
-from feddose.consortium.site.delivery import WARNINGS
 from feddose.consortium.site.holdings import read_own_cohort
 from feddose.consortium.site.policy import read_policy
+from feddose.consortium.site.runs import WARNINGS
 from feddose.core.errors import InputError
 from feddose.core.wire import encode, unpack
 from feddose.learning.private.budget import PRIVATE
@@ -101,7 +101,7 @@ def homes(direct, run):
 
 def estimates(value):
     if isinstance(value, dict):
-        return {key: estimates(own) for key, own in value.items() if key not in UNLIKE}
+        return {key: estimates(item) for key, item in value.items() if key not in UNLIKE}
     if isinstance(value, list):
         return sorted(map(estimates, value), key=repr)
     return value
@@ -116,7 +116,7 @@ def test_a_consortium_gives_one_machines_estimates(ran):
     alone, compared = direct.root / "alone", 0
     for name in "results.json", "explanation.json", "association.json":
         if (alone / name).exists():
-            ours, theirs = (json.loads((own / name).read_text()) for own in (run.result, alone))
+            ours, theirs = (json.loads((out / name).read_text()) for out in (run.result, alone))
             if task == "associate":
                 assert ours.pop("sites").keys() == theirs.pop("sites").keys()
                 assert (ours["people"], ours["left_out"]) == (58, None)
@@ -130,13 +130,13 @@ def test_a_consortium_gives_one_machines_estimates(ran):
         task == "associate"
     ):
         ours, theirs = (
-            sorted((own / name).read_text().splitlines()) for own in (run.result, alone)
+            sorted((out / name).read_text().splitlines()) for out in (run.result, alone)
         )
         assert ours == theirs
     if task == "export":
         edges = np.vstack([np.load(home / "edges.npy") for home in homes(direct, run)])
         np.testing.assert_array_equal(edges, np.load(alone / "edges.npy"))
-        ours, theirs = (read_harmonisation(own).edges.slopes for own in (run.result, alone))
+        ours, theirs = (read_harmonisation(out).edges.slopes for out in (run.result, alone))
         np.testing.assert_array_equal(ours, theirs)
     for name in "predictions.tsv", "people.tsv":
         if (alone / name).exists():
@@ -156,8 +156,8 @@ def test_each_site_gets_the_leads_files_and_only_their_owners_can_read_them(ran)
     assert files
     for home in homes(direct, run):
         for path in files:
-            own = home / ("model" if task == "train" else "") / path.relative_to(run.result)
-            assert own.read_bytes() == path.read_bytes() or own.name == "README.md"
+            copy = home / ("model" if task == "train" else "") / path.relative_to(run.result)
+            assert copy.read_bytes() == path.read_bytes() or copy.name == "README.md"
         assert not any(path.stat().st_mode & 0o077 for path in (home, *home.rglob("*")))
     assert not any(path.stat().st_mode & 0o077 for path in (run.result, *run.result.rglob("*")))
 
@@ -175,25 +175,27 @@ def test_no_file_of_the_lead_and_no_page_names_a_person_or_a_path(ran, tmp_path_
 def test_the_site_of_men_and_the_site_of_few_cases_can_preview_it(ran):
     direct, _, task = ran
     for site in "site02", "site03":
-        found = member.preview(direct.sites[site].root, direct.plan_file)
-        assert {each.step for each in found.replies if each.fields}
+        preview = member.preview(direct.sites[site].root, direct.plan_file)
+        assert {each.step for each in preview.replies if each.fields}
         if task == "associate":
-            assert {"Errors", "Draws", "Spread", "OwnRows"} <= {each.type for each in found.replies}
+            assert {"Errors", "Draws", "Spread", "OwnRows"} <= {
+                each.type for each in preview.replies
+            }
 
 
 def answers(direct, plan, tasks, methods=(None,)):
     """How site01 answers each type of request of the honest run, sent under this plan instead."""
     sent = {unpack(body, None)[0]: body for site, body in direct.asked if site == "site01"}
-    found = {}
+    replies = {}
     for request in map(direct.read, sent.values()):
         for task, method in ((task, method) for task in tasks for method in methods):
             name = str(RunName(plan.digest, f"{task}-1", task))
             at = request.at.model_copy(update={"run": name, "method": method or request.at.method})
             body = direct.gates["site01"].answer(encode(request.model_copy(update={"at": at}))).body
             kind, fields = unpack(body, None)
-            found[type(request), task, method] = fields.get("reason", kind)
-    assert {kind for kind, *_ in found} > set(FORMALITIES)
-    return found
+            replies[type(request), task, method] = fields.get("reason", kind)
+    assert {kind for kind, *_ in replies} > set(FORMALITIES)
+    return replies
 
 
 def approve_without_consent(direct, plan):
@@ -225,8 +227,8 @@ def test_a_default_site_answers_none_of_its_requests_under_a_plan_that_it_did_ap
     tasks = "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n[tasks.export]\n[privacy]\nepsilon = 3"
     private = direct.propose(tasks, ["site01"])
     direct.plan, direct.plan_file = exact, file
-    found = answers(direct, private, private.tasks.names(), (None, PRIVATE))
-    assert {own for (kind, *_), own in found.items() if kind not in FORMALITIES} == {"type"}
+    replies = answers(direct, private, private.tasks.names(), (None, PRIVATE))
+    assert {reply for (kind, *_), reply in replies.items() if kind not in FORMALITIES} == {"type"}
 
 
 def test_consent_ends_when_it_is_struck_from_the_policy_or_forbidden(direct):
@@ -264,8 +266,8 @@ def test_a_warning_that_names_people_is_for_the_officer_and_in_no_result(make_di
     shutil.copy(*(study.parent / scan for scan in table.timeseries[:2]))
     direct, person = make_direct(tmp_path, study), table.participant_id[0]
     direct.propose('[tasks.associate]\nformula = "age"\npermutations = 20')
-    found = member.preview(direct.sites["site01"].root, direct.plan_file)
-    assert person in " ".join(found.data_warnings) and person not in found.page.read_text()
+    preview = member.preview(direct.sites["site01"].root, direct.plan_file)
+    assert person in " ".join(preview.data_warnings) and person not in preview.page.read_text()
     written = (homes(direct, direct.run("associate"))[0] / WARNINGS).read_text()
     assert "near-identical scans" in written and person not in written
 
@@ -293,8 +295,8 @@ def test_a_site_under_its_minimum_group_sends_no_update_of_its_own(direct):
 def test_a_site_under_its_minimum_group_adds_nothing_and_still_gets_the_results(direct):
     run, replies = replies_of_a_small_site(direct, "associate", 'formula = "age"')
     assert replies == {"Greeting", "Withheld", "Done"}
-    found = json.loads((homes(direct, run)[0] / "association.json").read_text())
-    assert (found["people"], list(found["sites"])) == (48, ["site02", "site03"])
+    association = json.loads((homes(direct, run)[0] / "association.json").read_text())
+    assert (association["people"], list(association["sites"])) == (48, ["site02", "site03"])
 
 
 def test_the_highest_minimum_of_the_sites_in_a_sum_holds_for_what_is_written(direct):

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 from feddose.consortium import member
+from feddose.consortium.flare import certificates
 from feddose.consortium.lead.conduct import conduct
-from feddose.consortium.shared.folders import SiteFolder
+from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.site.gate import Gate
 from feddose.core.wire import PROTOCOL_VERSION
@@ -55,11 +56,32 @@ def proposed_again():
 
 
 @pytest.fixture
+def new_keys():
+    def new_keys(site):
+        """The upgrade step. No stored folder has the engine's keys, so the lead's are made here."""
+        from feddose.consortium import lead
+
+        hub = LeadFolder(Path("lead"))
+        if not hub.authority.exists():
+            lead.create("new lead", host="hub.invalid")
+            for path in Path("new lead").iterdir():
+                if not (hub.root / path.name).exists():
+                    hub.root.mkdir(exist_ok=True)
+                    path.rename(hub.root / path.name)
+        member.renew(site, new_keys=True)
+        lead.admit("lead", f"{site}/request.json", f"{site}.json", replace=True)
+        root = certificates.fingerprint(certificates.read(hub.root_certificate))
+        member.join(site, f"{site}.json", fingerprint=root)
+
+    return new_keys
+
+
+@pytest.fixture
 def holds():
     def holds(opened, stored):
         """Whether every stored value is there. Later releases may add keys."""
         if isinstance(stored, dict):
-            return all(key in opened and holds(opened[key], own) for key, own in stored.items())
+            return all(key in opened and holds(opened[key], item) for key, item in stored.items())
         if isinstance(stored, list):
             return len(opened) == len(stored) and all(map(holds, opened, stored))
         return opened == stored

@@ -21,9 +21,8 @@ from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.shared.runs import new_run
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.gate import Gate
-from feddose.consortium.site.ledger import Ledger, ledger_path, read_ledger
-from feddose.consortium.site.partners import read_partners
 from feddose.consortium.site.policy import read_policy
+from feddose.consortium.site.records import Company, Ledger, SiteRecords
 from feddose.core.files import read_checked, read_json, write_checked
 from feddose.core.wire import decode, encode
 from feddose.federation.noise import rho_of
@@ -32,7 +31,7 @@ from feddose.learning.trained import read_model
 
 pytest.importorskip("nvflare")
 
-from feddose.consortium import member
+from feddose.consortium import lead, member
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "bb8406c" / "expected.json").read_text())
@@ -88,9 +87,10 @@ def test_a_sites_records_open_whole(holds):
     # That rule is now always in force, and so is a cap.
     del policy["require_code"]
     assert holds(read_policy(SITE).model_dump(mode="json"), policy | {"most_epsilon": 10})
-    for path, read in (ledger_path(SITE), read_ledger), (SITE.partners, read_partners):
-        assert holds(read(SITE).model_dump(mode="json"), json.loads(read_checked(path)))
-    assert read_ledger(SITE).spent() == pytest.approx(RHO)
+    for kind in Ledger, Company:
+        stored = json.loads(read_checked(SITE.root / kind.name))
+        assert holds(SiteRecords(SITE).read(kind).model_dump(mode="json"), stored)
+    assert SiteRecords(SITE).read(Ledger).spent() == pytest.approx(RHO)
     assert member.verify_log(SITE.root).entries == len(SITE.audit_log.read_text().splitlines())
 
 
@@ -114,7 +114,7 @@ def test_an_approved_plan_is_listed_and_withdrawn_but_does_not_run(run):
     answer = Gate(SITE).answer(encode(Greet(at=at)))
     assert decode(answer.body, [Refusal]).reason == "outdated"
     assert member.withdraw(SITE.root, plan.digest) == [plan.digest]
-    assert read_ledger(SITE).spent() == pytest.approx(RHO)
+    assert SiteRecords(SITE).read(Ledger).spent() == pytest.approx(RHO)
 
 
 @pytest.mark.parametrize(
@@ -136,13 +136,22 @@ def test_what_its_ledger_spent_still_counts(run, proposed_again):
     for task in "evaluate", "train":
         assert run(plan, task).state == "complete"
         assert "must approve it again" in run(plan, task).reason
-    assert read_ledger(SITE).spent() == pytest.approx((1 + 1.5 + 1) * RHO)
+    assert SiteRecords(SITE).read(Ledger).spent() == pytest.approx((1 + 1.5 + 1) * RHO)
+
+
+def test_what_its_ledger_spent_still_counts_under_new_keys(new_keys):
+    new_keys("site01")
+    Path("lead.toml").write_text("regions = 'study/regions.tsv'\n[privacy]\nepsilon = 9.5")
+    plan = lead.propose("lead", "lead.toml", "new.json")
+    assert member.assess(SITE, plan)[1].spent == pytest.approx(3, abs=1e-4)
+    with pytest.raises(feddose.InputError, match="past its cap of 10"):
+        member.approve(SITE.root, "new.json")
 
 
 def test_its_log_tells_an_older_ledger(proposed_again):
-    stored = json.loads(read_checked(ledger_path(SITE)))["charges"]
+    stored = json.loads(read_checked(SITE.root / "ledger"))["charges"]
     older = Ledger(charges=dict(list(stored.items())[:-1]))
-    write_checked(ledger_path(SITE), older.model_dump_json().encode())
+    write_checked((SITE.root / "ledger"), older.model_dump_json().encode())
     with pytest.raises(feddose.InputError, match="is an older copy"):
         proposed_again("private.json")
 
@@ -154,7 +163,7 @@ def test_a_new_log_does_not_reset_its_ledger(withdrawn, proposed_again):
         read_policy(SITE).model_copy(update={"studies": {}}).write(SITE.policy)
         for path in list(SITE.study("").iterdir()):
             shutil.rmtree(path)
-    ledger_path(SITE).unlink()
+    (SITE.root / "ledger").unlink()
     SITE.audit_log.unlink()
     member.new_log(SITE.root, by="The officer")
     with pytest.raises(feddose.InputError, match="new-ledger"):

@@ -3,6 +3,7 @@
 Only the sites' lists of cached files were emptied, since those named the writer's own folders.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 import feddose
 from feddose.consortium.shared.folders import LeadFolder
+from feddose.consortium.shared.membership import identity_of
 from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.shared.runs import new_run, runs_of
 
@@ -44,22 +46,32 @@ def test_the_plan_keeps_its_hash_and_must_be_proposed_again(trained):
         member.preview("site01", HASH)
 
 
-def test_old_site_folders_leave_a_new_plan_unsealed_until_their_keys_are_added(trained):
+def test_new_keys_take_its_sites_to_a_sealed_plan_that_runs(trained, new_keys):
     Path("lead.toml").write_text(
         "regions = 'study/regions.tsv'\n"
         "[training]\nrounds = 2\nhead_rounds = 3\n[privacy]\nexact = true"
     )
-    lead.propose("lead", "lead.toml", "unsealed.json")
-    warning = member.preview("site01", "unsealed.json").warnings[0]
-    assert "no sealing key of 'site01', 'site02'" in warning
+    with pytest.raises(feddose.InputError, match=r"no sealing key of 'site01', .*--new-keys"):
+        lead.propose("lead", "lead.toml", "sealed.json")
+    before = LeadFolder(Path("lead")).consortium().identities()
+    assert before == {site: identity_of(site) for site in SITES}
     for site in SITES:
-        lead.add_key("lead", member.seal(site))
+        new_keys(site)
+    after = LeadFolder(Path("lead")).consortium()
+    assert [each.identity for each in after.revoked] == list(before.values())
     plan = lead.propose("lead", "lead.toml", "sealed.json")
     for site in SITES:
         member.preview(site, "sealed.json")
-        member.approve(site, "sealed.json", code=plan.sealing.code, exact=True)
+        member.approve(site, "sealed.json", code=plan.code, exact=True)
     status = trained(plan)
     assert (status.state, status.sealed) == ("complete", True)
+    assert member.verify_log("site01").answered == {HASH: 2, plan.digest: status.rounds}
+
+
+def test_a_plan_that_names_sites_without_keys_opens():
+    stored = json.loads(Path("plan.json").read_text()) | {"without_keys": ["site01"]}
+    Path("keyless.json").write_text(json.dumps(stored))
+    assert b'"without_keys":["site01"]' in open_plan(Path("keyless.json")).stored_json
 
 
 def test_the_stopped_run_says_why_it_cannot_go_on_and_deletes_nothing(carried_out):
@@ -71,10 +83,11 @@ def test_the_stopped_run_says_why_it_cannot_go_on_and_deletes_nothing(carried_ou
     assert {path: path.read_bytes() for path in run.journal.iterdir()} == before != {}
 
 
-def test_the_unfinished_evaluation_goes_on_and_says_that_its_folds_differ_in_code():
-    results = feddose.evaluate("study/study.toml", "unfinished", folds=2, jobs=1)
-    assert results.methods["feddose"].people == 42
-    assert any("1 fold came from another version" in each for each in results.warnings)
+def test_the_unfinished_evaluation_says_why_it_cannot_go_on_and_deletes_nothing():
+    before = sorted(Path("unfinished/feddose-checkpoints").iterdir())
+    with pytest.raises(feddose.InputError, match="cannot resume"):
+        feddose.evaluate("study/study.toml", "unfinished", folds=2, jobs=1)
+    assert sorted(Path("unfinished/feddose-checkpoints").iterdir()) == before
 
 
 def test_a_confounds_model_still_adds_its_sites_intercepts():

@@ -8,7 +8,26 @@ from feddose.consortium.flare.route import ShutOutError, knock, route_of
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.site.audit import AuditLog, BrokenLogError
 from feddose.core.errors import DamagedFileError, FederationError, InputError, warn
-from feddose.core.paths import expand_in_calls
+from feddose.core.paths import user_path
+
+
+def start(folder: str | Path) -> None:
+    """Run the server of a lead's folder, or the site of a site's, until Ctrl-C or SIGTERM."""
+    lead, site = LeadFolder(user_path(folder)), SiteFolder(user_path(folder))
+    if not (lead.record.is_file() or site.record.is_file()):
+        raise InputError(f"{folder} is neither a lead's folder nor a site's.")
+    started = lead if lead.record.is_file() else site
+    is_joined_site = started is site and site.workspace.is_dir()
+    warnings = [*_route_warnings(site), *_log_warnings(site)] if is_joined_site else []
+    warn([*warnings, *expiry_warnings(started)])
+    if is_joined_site and site.undelivered_runs():
+        # Late, since it brings the numerical code.
+        from feddose.consortium.site.runs import deliver_leftovers
+
+        deliver_leftovers(site)
+    with terminations_as_exits(), running(started) as process:
+        code = process.wait()
+    raise FederationError(f"The engine ended with status {code}. Its output above says why.")
 
 
 def _route_warnings(site: SiteFolder) -> list[str]:
@@ -31,25 +50,3 @@ def _log_warnings(site: SiteFolder) -> list[str]:
     except BrokenLogError as error:
         return [str(error)]
     return []
-
-
-def start(folder: str | Path) -> None:
-    """Run the server of a lead's folder, or the site of a site's, until Ctrl-C or SIGTERM."""
-    lead, site = LeadFolder(Path(folder)), SiteFolder(Path(folder))
-    if not (lead.record.is_file() or site.record.is_file()):
-        raise InputError(f"{folder} is neither a lead's folder nor a site's.")
-    own = lead if lead.record.is_file() else site
-    dials = own is site and site.workspace.is_dir()
-    found = [*_route_warnings(site), *_log_warnings(site)] if dials else []
-    warn([*found, *expiry_warnings(own)])
-    if dials and any(site.root.glob("studies/*/closed/*")):
-        # Late, since it brings the numerical code.
-        from feddose.consortium.site.delivery import deliver_leftovers
-
-        deliver_leftovers(site)
-    with terminations_as_exits(), running(own) as process:
-        code = process.wait()
-    raise FederationError(f"The engine ended with status {code}. Its output above says why.")
-
-
-expand_in_calls(globals())

@@ -3,6 +3,7 @@
 Each function takes a file's content as plain dicts, and returns a new one.
 """
 
+import hashlib
 from typing import Any
 
 #: The first format of a plan whose formulas are text, and which lists only the tasks that it has.
@@ -23,6 +24,8 @@ def migrate_plan(plan: dict[str, Any]) -> dict[str, Any]:
     except (AttributeError, LookupError, TypeError, ValueError):
         # No release wrote this, and the plan's schema says what is wrong with it.
         return plan
+    # It named the sites for whose lack of keys the plan was unsealed. The stored JSON keeps it.
+    plan.pop("without_keys", None)
     return plan | {"format_version": _PLAN_FORMAT, "tasks": tasks}
 
 
@@ -39,3 +42,51 @@ def _power_as_text(factor: tuple[str, int]) -> str:
     column, power = factor
     quoted = column if column.isidentifier() else f"`{column}`"
     return quoted if power == 1 else f"{quoted}^{power}"
+
+
+def migrate_members(consortium: dict[str, Any]) -> dict[str, Any]:
+    """Give each member a credential. The first release noted none, and named a key by its site."""
+    sites, credentials = consortium.get("sites", ()), consortium.get("credentials", {})
+    if not (isinstance(sites, list | tuple) and isinstance(credentials, dict)):
+        return consortium
+    unnoted = {
+        site: {
+            "identity": f"site-{hashlib.sha256(site.encode()).hexdigest()[:24]}",
+            "key": None,
+            "expires": None,
+        }
+        for site in sites
+        if isinstance(site, str) and site not in credentials
+    }
+    return consortium | {"credentials": credentials | unnoted}
+
+
+def migrate_policy(policy: dict[str, Any]) -> dict[str, Any]:
+    """Drop ``require_code``, since a sealed plan now always needs its code."""
+    return {key: value for key, value in policy.items() if key != "require_code"}
+
+
+#: By how its outcome began, the event of an audit entry that has none. All others are refusals.
+_EVENTS = {
+    "answered": "answered",
+    "received": "received",
+    "approved": "approved",
+    "withdrawn": "withdrawn",
+    "began a new log": "began_log",
+    "stated": "restated",
+}
+
+
+def migrate_audit_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    """Give an entry of format 1 the event and the records that its English outcome tells of."""
+    if "event" in entry:
+        return entry
+    outcome = str(entry.get("outcome"))
+    event = next((_EVENTS[start] for start in _EVENTS if outcome.startswith(start)), "refused")
+    return entry | {"event": event, "records": records_in_old_entry(f'"{outcome}"')}
+
+
+def records_in_old_entry(line: str) -> list[str]:
+    """Name the records that an audit line of format 1, even a damaged one, shows to exist."""
+    phrases = {"ledger": 'with a ledger"', "company": '"approved, code'}
+    return [record for record, phrase in phrases.items() if phrase in line]

@@ -40,12 +40,12 @@ from feddose.consortium.flare.settings import write_job
 from feddose.consortium.lead.following import follow
 from feddose.consortium.rehearsal import LOOPBACK, enrol
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.invitations import MembershipRequest
+from feddose.consortium.shared.membership import MembershipRequest
 from feddose.consortium.shared.plan import read_plan
 from feddose.consortium.shared.runs import new_run
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_own_cohort
-from feddose.consortium.site.ledger import read_ledger
+from feddose.consortium.site.records import Ledger, SiteRecords
 from feddose.core.errors import FederationError, InputError
 from feddose.core.progress import silent
 from feddose.federation.noise import rho_of
@@ -166,9 +166,13 @@ def test_evaluation_gives_the_simulations_counts_over_loopback_alone(cluster):
     simulated = read_results(cluster.root / "simulated" / "results.json")
     deployed = read_results(out / "results.json")
     assert deployed.sites == simulated.sites
-    found, expected = deployed.methods["feddose"], simulated.methods["feddose"]
-    assert (found.people, found.roc, found.calibration) == (72, expected.roc, expected.calibration)
-    assert found.metrics["accuracy"].value == expected.metrics["accuracy"].value
+    scores, expected = deployed.methods["feddose"], simulated.methods["feddose"]
+    assert (scores.people, scores.roc, scores.calibration) == (
+        72,
+        expected.roc,
+        expected.calibration,
+    )
+    assert scores.metrics["accuracy"].value == expected.metrics["accuracy"].value
     assert (out / "report.html").is_file()
     assert addresses
     assert all(ipaddress.ip_address(each).is_loopback for each in addresses)
@@ -280,7 +284,7 @@ def test_a_certificate_from_another_consortium_does_not_connect(cluster, tmp_pat
     ours, other, site = cluster.hub.consortium(), tmp_path / "other", tmp_path / "site"
     theirs = lead.create(other, host=LOOPBACK, port=ours.port)
     member.request(site, cluster.study, site="Köln")
-    lead.admit(other, site / member.REQUEST_FILE, tmp_path / "admission.json")
+    lead.admit(other, site / "request.json", tmp_path / "admission.json")
     with pytest.raises(InputError, match=r"(?i)fingerprint"):
         member.join(site, tmp_path / "admission.json", fingerprint=ours.fingerprint)
     member.join(site, tmp_path / "admission.json", fingerprint=theirs.fingerprint)
@@ -311,7 +315,8 @@ def test_a_request_for_a_leads_certificate_is_not_signed(cluster, tmp_path):
     archive = kits._request(
         tmp_path, tmp_path / "k", name=kits.LEAD_USER, type="admin", role="lead"
     )
-    MembershipRequest(site="Bonn", request=base64.b64encode(archive)).write(tmp_path / "r.json")
+    asked = MembershipRequest(site="Bonn", request=base64.b64encode(archive), sealing_key="0" * 64)
+    asked.write(tmp_path / "r.json")
     with pytest.raises(InputError, match="asks for another certificate"):
         lead.admit(cluster.hub.root, tmp_path / "r.json", tmp_path / "admission.json")
     assert not (tmp_path / "admission.json").exists()
@@ -376,7 +381,7 @@ def test_a_revoked_site_is_out_at_once_and_only_its_new_key_comes_back(cluster, 
     stolen = shutil.copytree(site.root, tmp_path / "stolen")
 
     member.renew(site.root, new_keys=True)
-    lead.admit(hub, site.root / member.REQUEST_FILE, tmp_path / "admission.json", replace=True)
+    lead.admit(hub, site.request, tmp_path / "admission.json", replace=True)
     member.join(site.root, tmp_path / "admission.json")
     cluster.start("Leuven")
     with pytest.raises(InputError, match="revoked or replaced"):
@@ -436,12 +441,12 @@ def test_a_private_run_that_is_killed_at_random_points_pays_its_epsilon_once(clu
         if victim == "server":
             cluster.start(victim)
         go_on = partial(lead.resume, hub)
-        paid.append(read_ledger(cluster.sites["Köln"]).spent())
+        paid.append(SiteRecords(cluster.sites["Köln"]).read(Ledger).spent())
     status, rho = go_on(), rho_of(3, 1e-5)
     assert (status.state, status.sealed) == ("complete", True)
     assert 0 < paid[0] < paid[1] < rho
     for name, folder in cluster.sites.items():
-        ledger, entries = read_ledger(folder), cluster.entries(name)
+        ledger, entries = SiteRecords(folder).read(Ledger), cluster.entries(name)
         assert ledger.spent() == pytest.approx(rho, rel=1e-9)
         # Every sum that left was paid for, but the head count, which is public.
         sums = {

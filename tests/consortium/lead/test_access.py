@@ -14,9 +14,9 @@ pytest.importorskip("nvflare")
 from feddose.consortium import lead, member, service
 from feddose.consortium.flare import certificates, route
 from feddose.consortium.flare.processes import running
-from feddose.consortium.lead.access import known_keys
+from feddose.consortium.lead.access import sealing_keys
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
-from feddose.consortium.shared.invitations import Admission, MembershipRequest
+from feddose.consortium.shared.membership import Admission, MembershipRequest
 from feddose.consortium.site import checkup
 from feddose.core.errors import InputError
 
@@ -57,7 +57,7 @@ def renewal(hub, site, out):
 
 def test_certificates_warn_then_refuse_and_are_renewed_with_the_same_keys(pair, tmp_path):
     hub, site = pair
-    before, sealing = hub.consortium().credentials["site01"], known_keys(hub)
+    before, sealing = hub.consortium().credentials["site01"], sealing_keys(hub)
     assert certificates.expiry_warnings(site) == certificates.expiry_warnings(hub) == []
     for folder, path in ((site, site.certificate), (hub, hub.certificates[0])):
         shorten(hub, path, 80)
@@ -71,7 +71,7 @@ def test_certificates_warn_then_refuse_and_are_renewed_with_the_same_keys(pair, 
         certificates.require_valid(folder)
         assert certificates.expiry_warnings(folder) == []
     after = hub.consortium().credentials["site01"]
-    assert (after.identity, after.key, known_keys(hub)) == (before.identity, before.key, sealing)
+    assert (after.identity, after.key, sealing_keys(hub)) == (before.identity, before.key, sealing)
 
 
 def test_a_renewal_is_only_of_a_members_own_present_key(pair, tmp_path):
@@ -86,21 +86,29 @@ def test_a_renewal_is_only_of_a_members_own_present_key(pair, tmp_path):
     lead.revoke(hub.root, "site01")
     with pytest.raises(InputError, match="was revoked on"):
         renewal(hub, site, tmp_path / "never.json")
-    assert (hub.consortium().sites, known_keys(hub)) == ((), {})
+    assert (hub.consortium().sites, sealing_keys(hub)) == ((), {})
     with pytest.raises(InputError, match="not a member"):
         lead.revoke(hub.root, "site01")
 
 
 def test_a_second_key_is_taken_only_as_a_replacement_with_a_new_sealing_key(pair, tmp_path):
     hub, site = pair
-    old, sealing, out = hub.consortium().identities(), known_keys(hub), tmp_path / "a.json"
+    old, sealing, out = hub.consortium().identities(), sealing_keys(hub), tmp_path / "a.json"
     asked = member.renew(site.root, new_keys=True)
     asked.model_copy(update={"sealing_key": sealing["site01"]}).write(tmp_path / "half.json")
     with pytest.raises(InputError, match="needs new keys"):
         lead.admit(hub.root, tmp_path / "half.json", out, replace=True)
     with pytest.raises(InputError, match=f"--replace.*{asked.code}"):
         lead.admit(hub.root, site.root / "request.json", out)
-    assert (hub.consortium().identities(), known_keys(hub), out.exists()) == (old, sealing, False)
+    assert (hub.consortium().identities(), sealing_keys(hub), out.exists()) == (old, sealing, False)
+
+
+def test_a_request_without_a_sealing_key_is_refused(pair, tmp_path):
+    hub, site = pair
+    asked = member.renew(site.root, new_keys=True)
+    asked.model_copy(update={"sealing_key": None}).write(site.request)
+    with pytest.raises(InputError, match=r"no sealing key.*--new-keys"):
+        lead.admit(hub.root, site.request, tmp_path / "a.json", replace=True)
 
 
 def test_a_damaged_key_or_certificate_is_named_before_flare_would_retry_for_ever(pair, damages):
@@ -139,11 +147,11 @@ def test_check_says_what_to_ask_when_the_proxy_refuses(pair, monkeypatch, status
         asked, port = [], proxy.getsockname()[1]
         threading.Thread(target=refuse, daemon=True).start()
         monkeypatch.setenv("https_proxy", f"http://user:secret@127.0.0.1:{port}")
-        found = {each.subject: each for each in member.check(pair[1].root)}
+        lines = {each.subject: each for each in member.check(pair[1].root)}
     assert asked[0].startswith(b"CONNECT hub.invalid:443 ")
-    assert advice in found["Route"].detail
-    assert "secret" not in found["Route"].detail
-    assert [each.state for each in found.values()] == ["ok", "failed", "not tried", "ok", "ok"]
+    assert advice in lines["Route"].detail
+    assert "secret" not in lines["Route"].detail
+    assert [each.state for each in lines.values()] == ["ok", "failed", "not tried", "ok", "ok"]
 
 
 def test_a_proxy_of_another_kind_is_refused_at_once_and_no_proxy_is_obeyed(pair, monkeypatch):

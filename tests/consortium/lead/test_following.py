@@ -21,7 +21,7 @@ from feddose.consortium.flare.confinement import is_our_job
 from feddose.consortium.flare.settings import SITE_JOB
 from feddose.consortium.lead import following
 from feddose.consortium.lead.conduct import conduct
-from feddose.consortium.shared.folders import Consortium
+from feddose.consortium.shared.membership import Consortium
 from feddose.consortium.shared.runs import runs_of
 from feddose.consortium.site.gate import Gate
 from feddose.core.errors import FederationError, InputError
@@ -182,11 +182,11 @@ def test_whatever_is_damaged_a_run_ends_at_the_same_model_or_says_what_is_wrong(
     lost = "is not a lead's folder", "has no unfinished run"
     for path in paths:
         for how in damages(path, flips=1):
-            found = resume()
-            if found != clean:
-                assert isinstance(found, str), how
-                assert any(each in found for each in (path.name, *lost)), how
-                assert "an error" not in found, how
+            outcome = resume()
+            if outcome != clean:
+                assert isinstance(outcome, str), how
+                assert any(each in outcome for each in (path.name, *lost)), how
+                assert "an error" not in outcome, how
 
 
 @pytest.mark.parametrize("place", ["lead", "site02"])
@@ -227,12 +227,12 @@ def test_each_site_gets_the_card_with_the_figures_of_the_consortiums_evaluation(
     def cards(status):
         home = direct.sites["site02"].results(status.run)
         assert [path for path in home.rglob("*") if path.stat().st_mode & 0o077] == []
-        leads, ours, own = (
+        leads, ours, site_card = (
             (folder / "MODEL_CARD.md").read_text()
             for folder in (Path(status.out), home / "model", home / "site-model")
         )
         assert ours == leads
-        return ours, own, read_model(home / "site-model").agreement.guarantee
+        return ours, site_card, read_model(home / "site-model").agreement.guarantee
 
     monkeypatch.setattr("feddose.report.evaluation.write_evaluation_report", lambda *_: None)
     tasks = "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n"
@@ -250,9 +250,9 @@ def test_each_site_gets_the_card_with_the_figures_of_the_consortiums_evaluation(
     with pytest.raises(InputError, match="would void the model's guarantee"):
         run("train", "never", "exact")
     run("evaluate", "noisy")
-    card, own, guarantee = cards(run("train", "private model", "noisy"))
+    card, site_card, guarantee = cards(run("train", "private model", "noisy"))
     assert "come from a private evaluation" in card
-    assert ("does not cover it" in own, guarantee) == (True, None)
+    assert ("does not cover it" in site_card, guarantee) == (True, None)
 
 
 def test_figures_that_are_lost_on_the_way_cost_a_warning_and_not_the_training(direct):
@@ -305,7 +305,7 @@ def test_a_site_has_no_command_that_reads_its_files_or_describes_its_machine(dir
     monkeypatch.setattr(confinement.ClientRequestProcessors, "request_processors", processors)
     revealing = {topic for topic in topics() if topic.startswith("sys.")}
     assert "sys.shell" in revealing
-    confinement.confine_site(direct.sites["site01"].root)
+    confinement.confine_site(direct.sites["site01"])
     assert not revealing & topics()
     assert len(processors) == 7
 
@@ -318,9 +318,9 @@ def test_one_damaged_status_stops_neither_status_nor_resume(direct, server, monk
     direct.propose(CONFOUNDS)
     damaged, whole = direct.new_run(), direct.new_run()
     damaged.record.write_text("{")
-    found = lead.status(direct.lead.root)
-    assert [each.run for each in found.runs] == [whole.root.name]
-    assert damaged.root.name in found.warnings[-1]
+    current = lead.status(direct.lead.root)
+    assert [each.run for each in current.runs] == [whole.root.name]
+    assert damaged.root.name in current.warnings[-1]
     with pytest.raises(InputError, match=r"status\.json"):
         lead.resume(direct.lead.root, damaged.root.name)
     done = lead.resume(direct.lead.root)

@@ -32,7 +32,7 @@ def test_it_gives_the_simulations_bits_and_its_page_is_true(study, make_direct, 
     assert "and of controls" not in page.replace("repetition time of cases and of controls", "")
 
     model = feddose.train(study, tmp_path / "model", exact=True, outcome="score", jobs=1)
-    weights = [(own / "weights.safetensors").read_bytes() for own in (model, direct.run().result)]
+    weights = [(each / "weights.safetensors").read_bytes() for each in (model, direct.run().result)]
     assert weights[0] == weights[1]
 
     simulated = feddose.evaluate(study, tmp_path / "out", outcome="score", folds=2, jobs=1)

@@ -9,7 +9,7 @@ from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.site.holdings import fingerprint, read_own_cohort
-from feddose.consortium.site.inspection import inspect
+from feddose.consortium.site.inspection import require_approved
 from feddose.consortium.site.policy import read_policy
 from feddose.federation.state import Address
 from feddose.learning.scoring.results import read_results
@@ -37,7 +37,7 @@ def values(result):
 def refused(direct, task, request):
     approval = read_policy(direct.sites["site01"]).studies[direct.plan.digest]
     try:
-        inspect(request, direct.plan.task(task), direct.plan, approval)
+        require_approved(request, direct.plan, task, approval)
     except RefusedError:
         return True
     return False
@@ -51,8 +51,8 @@ def test_a_deployed_validation_gives_the_simulations_counts_of_the_approved_mode
     deployed = read_results(run.result / "results.json")
     simulated = validate(model, direct.study, tmp_path / "simulated", jobs=1)
     assert values(*deployed.methods.values()) == values(*simulated.methods.values())
-    own = direct.sites["site01"].results(run.root.name) / "predictions.tsv"
-    assert own.read_text() in (tmp_path / "simulated" / "predictions.tsv").read_text()
+    site_table = direct.sites["site01"].results(run.root.name) / "predictions.tsv"
+    assert site_table.read_text() in (tmp_path / "simulated" / "predictions.tsv").read_text()
     listed = member.preview(direct.sites["site01"].root, direct.plan_file).replies
     assert {"Tally", "Moments"} <= {each.type for each in listed}
 
@@ -81,8 +81,8 @@ def test_a_deployed_evaluation_answers_as_the_simulation_does(make_direct, tmp_p
     assert (values(ours), ours.dependence) == (values(theirs), theirs.dependence)
     assert list(ours.by_column["age"]) == ["under 15", "15 and over"]
     assert deployed.permutation_test.within_site_auc == simulated.permutation_test.within_site_auc
-    for found, expected in zip(deployed.learning_curve, simulated.learning_curve, strict=True):
-        assert found.auc.value == expected.auc.value
+    for point, expected in zip(deployed.learning_curve, simulated.learning_curve, strict=True):
+        assert point.auc.value == expected.auc.value
     assert deployed.gains["site02"].gain.value == simulated.gains["site02"].gain.value
     listed = member.preview(direct.sites["site01"].root, direct.plan_file).replies
     assert {"RidgeTerms", "SiteGain", "GroupTally"} <= {each.type for each in listed}

@@ -1,11 +1,14 @@
 import json
+import pickle
 
 import pytest
 
 from feddose.consortium.lead.proposal import read_proposal
-from feddose.consortium.shared.folders import identity_of
+from feddose.consortium.shared.membership import identity_of
+from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.plan import read_plan
 from feddose.core.errors import InputError
+from feddose.study.limits import SETTINGS_BYTES
 
 MEMBERS = ["../x", "Köln"]
 
@@ -69,6 +72,21 @@ def test_a_plan_of_another_protocol_version_is_refused(propose, tmp_path):
     path.write_text(json.dumps(propose("").model_dump() | {"protocol_version": 99}))
     with pytest.raises(InputError, match="protocol version is 99"):
         read_plan(path)
+
+
+def test_a_file_that_is_too_large_or_no_file_is_not_read(propose, tmp_path):
+    path = tmp_path / "plan.json"
+    path.write_bytes(propose("").stored_json + b" " * SETTINGS_BYTES)
+    for each in path, tmp_path:
+        with pytest.raises(InputError, match="a file of at most 4 MB"):
+            read_plan(each)
+
+
+def test_a_plan_and_a_refusal_cross_between_processes(propose):
+    plan = propose("")
+    assert plan.mandates and pickle.loads(pickle.dumps(plan)) == plan
+    refusal = pickle.loads(pickle.dumps(RefusedError("data", "Why.")))
+    assert (refusal.reason, str(refusal)) == ("data", "Why.")
 
 
 def test_no_name_reaches_a_path_or_a_command():

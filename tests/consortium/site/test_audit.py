@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from feddose.consortium.site.audit import ANSWERED, AuditLog, LogEntry, Parcel
+from feddose.consortium.site.audit import AuditLog, LogEntry, Parcel
 from feddose.core.errors import InputError
 
 
-def entry(number, outcome=ANSWERED):
+def entry(number, event="answered"):
     request, reply = Parcel.of("Ask", b"?" * number), Parcel.of("Reply", b"!" * 10)
-    return LogEntry(study="abc", request=request, reply=reply, outcome=outcome)
+    return LogEntry(study="abc", request=request, reply=reply, event=event, outcome=event)
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def path(tmp_path):
     log = AuditLog(tmp_path / "audit.jsonl")
     log.create()
     for number in range(5):
-        log.append(entry(number, ANSWERED if number else "refused"))
+        log.append(entry(number, "answered" if number else "refused"))
     return tmp_path / "audit.jsonl"
 
 
@@ -81,7 +81,29 @@ def test_a_line_that_a_full_disk_cut_off_is_no_entry(path):
 def test_a_log_that_is_edited_in_use_takes_no_more_entries(path):
     log = AuditLog(path)
     log.append(entry(5))
-    (copy := path.with_name("copy")).write_bytes(path.read_bytes().replace(b"refused", b"revised"))
+    (copy := path.with_name("copy")).write_bytes(
+        path.read_bytes().replace(b'"size":0', b'"size":9')
+    )
     copy.replace(path)
     with pytest.raises(InputError, match="line 2"):
         log.append(entry(6))
+
+
+@pytest.mark.parametrize(
+    ("outcome", "event", "records"),
+    [
+        ("answered", "answered", ()),
+        ("has not approved this study", "refused", ()),
+        ("received, to wait for the officer", "received", ()),
+        ("approved", "approved", ()),
+        ("approved, unsealed, with a ledger", "approved", ("ledger",)),
+        ("approved, code confirmed, with consent to exact results", "approved", ("company",)),
+        ("withdrawn", "withdrawn", ()),
+        ("began a new log, since the one in X fails verification", "began_log", ()),
+        ("stated epsilon 3 as spent, at delta 1e-05, with a ledger", "restated", ("ledger",)),
+    ],
+)
+def test_an_entry_of_format_1_gets_its_event_from_its_english(outcome, event, records):
+    stored = {"format_version": 1, "request": dict(Parcel.of("Plan", b"")), "outcome": outcome}
+    opened = LogEntry.model_validate_json(json.dumps(stored))
+    assert (opened.event, opened.records) == (event, records)

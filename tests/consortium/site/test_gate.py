@@ -6,9 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
+from feddose.analyses.task import Close
 from feddose.cohort.splits import Split
 from feddose.consortium import member
-from feddose.consortium.shared.messages import Close, Refusal
+from feddose.consortium.shared.messages import Refusal
 from feddose.consortium.site.gate import Gate
 from feddose.consortium.site.policy import read_policy
 from feddose.core import wire
@@ -31,7 +32,7 @@ def recorded(tmp_path_factory, synthetic_study, make_direct):
 
     def record(site, body, seconds):
         request = direct.read(body)
-        first.setdefault(type(request).__name__, request)
+        first.setdefault(request.wire_name, request)
         return honest(site, b"" if isinstance(request, Close) else body, seconds)
 
     direct.call = record
@@ -144,7 +145,7 @@ def test_a_type_off_the_list_and_another_protocol_are_refused(recorded, monkeypa
 
 
 def test_no_two_requests_share_the_name_by_which_they_travel(every_request):
-    assert len({kind.__name__ for kind in every_request}) == len(every_request) > 35
+    assert len({kind.wire_name for kind in every_request}) == len(every_request) > 35
 
 
 def edit_policy(folder, old, new):
@@ -267,7 +268,7 @@ def test_preview_lists_what_a_run_then_sends_and_approves_nothing(direct):
     entries = [json.loads(line) for line in folder.audit_log.read_text().splitlines()]
     sent = {e["request"]["type"]: e["reply"]["size"] for e in entries if e["reply"]}
     asked = direct.plan.requests()
-    assert {asked[kind].reply_type.__name__ for kind in sent if kind in asked} == {
+    assert {asked[kind].reply_type.wire_name for kind in sent if kind in asked} == {
         each.type for each in listed
     }
     assert (sent["AskTotals"], totals.sealed) == (totals.size, True)

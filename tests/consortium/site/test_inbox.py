@@ -7,9 +7,8 @@ from feddose.consortium.shared.outbox import (
     LARGEST_PLAN,
     MOST_WAITING,
     Outbox,
-    keep,
     plan_statuses,
-    stored_plan,
+    store_plan,
 )
 from feddose.consortium.site.inbox import receive, report_of
 from feddose.consortium.site.policy import read_policy
@@ -20,7 +19,7 @@ CONFOUNDS = '[tasks.train]\nmethod = "confounds"'
 
 
 def sent(direct, text=CONFOUNDS, send=True):
-    keep(direct.lead, plan := direct.propose(text, approvers=[]), send=send)
+    store_plan(direct.lead, plan := direct.propose(text, approvers=[]), send=send)
     return plan
 
 
@@ -103,6 +102,6 @@ def test_a_plan_that_was_damaged_in_the_inbox_is_not_shown_and_comes_again(direc
 
 def test_a_plan_that_was_damaged_at_the_lead_is_not_sent(direct):
     plan = sent(direct)
-    plan.model_copy(update={"seed": 1}).write(stored_plan(direct.lead, plan.digest))
+    plan.model_copy(update={"seed": 1}).write(direct.lead.plan(plan.digest))
     assert Outbox(direct.lead).next_plan("site01", report_of(direct.sites["site01"])) is None
     assert "propose it again" in plan_statuses(direct.lead)[0].name

@@ -10,13 +10,14 @@ import pytest
 
 from feddose import evaluate, simulate
 from feddose.analyses.running import open_task
+from feddose.analyses.task import Close
 from feddose.analyses.train.options import TRAIN, TrainCall
 from feddose.analyses.train.task import Train
 from feddose.consortium import member
-from feddose.consortium.shared.messages import Close, Refusal
-from feddose.consortium.site import delivery
-from feddose.consortium.site.ledger import read_ledger
+from feddose.consortium.shared.messages import Refusal
 from feddose.consortium.site.policy import read_policy
+from feddose.consortium.site.records import Ledger, SiteRecords
+from feddose.consortium.site.runs import deliver_leftovers
 from feddose.core.errors import InputError
 from feddose.core.wire import decode, encode
 from feddose.federation.request import Done
@@ -83,14 +84,14 @@ def test_the_last_reply_of_a_private_run_does_not_wait_for_the_sites_results(dir
     results, replied, write = (
         direct.sites["site01"].results(run.root.name),
         threading.Event(),
-        Train.deliver,
+        Train.write,
     )
 
     def only_after_the_reply(*arguments):
         assert replied.wait(60)
         write(*arguments)
 
-    monkeypatch.setattr(Train, "deliver", only_after_the_reply)
+    monkeypatch.setattr(Train, "write", only_after_the_reply)
     assert [ask(direct, close), ask(direct, close)] == ["answered"] * 2
     assert not results.exists()
     replied.set()
@@ -104,9 +105,9 @@ def test_results_that_a_stop_cut_short_are_written_at_the_next_start(direct, mon
         patch.setattr("feddose.consortium.site.gate.deliver", lambda *_: None)
         results = direct.sites["site01"].results(direct.run().root.name)
     assert not results.exists()
-    delivery.deliver_leftovers(direct.sites["site01"])
+    deliver_leftovers(direct.sites["site01"])
     assert (results / "site-model" / "model.json").is_file()
-    assert not any(direct.sites["site01"].closed(direct.plan.digest).iterdir())
+    assert not any(direct.sites["site01"].closed_runs(direct.plan.digest).iterdir())
 
 
 @pytest.fixture
@@ -147,8 +148,8 @@ def test_a_site_where_a_column_is_constant_can_preview_every_task(own_copy, colu
         f'[tasks.export]\nharmonise = true\nkeep = ["diagnosis", "sex", "scanner"]\n{levels}\n'
         "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n[tasks.explain]\npermutations = 9"
     )
-    found = member.preview(own_copy.sites["site01"].root, own_copy.plan_file)
-    assert {"associate", "states", "export", "feddose"} <= {each.step for each in found.replies}
+    preview = member.preview(own_copy.sites["site01"].root, own_copy.plan_file)
+    assert {"associate", "states", "export", "feddose"} <= {each.step for each in preview.replies}
     assert own_copy.run("associate").status().reason == ""
 
 
@@ -176,7 +177,7 @@ def test_a_private_run_that_could_not_finish_is_refused_before_it_spends(direct,
         return direct.run(task).status()
 
     assert "could not finish under most_rounds" in run_with(plan.rounds(task) - 1).reason
-    assert not any(read_ledger(each).spent() for each in direct.sites.values())
+    assert not any(SiteRecords(each).read(Ledger).spent() for each in direct.sites.values())
     assert run_with(plan.rounds(task)).state == "complete"
     assert member.verify_log(folder.root).answered[plan.digest] == plan.rounds(task)
 

@@ -2,23 +2,20 @@
 
 import json
 import shutil
-import tomllib
 
 import numpy as np
 import pandas as pd
 import pytest
-import tomli_w
 from typer.testing import CliRunner
 
 from feddose import predict, train
+from feddose.analyses.task import Close
 from feddose.cli import make_app
 from feddose.cohort.splits import Split
 from feddose.consortium import member
-from feddose.consortium.shared.messages import Close, Refusal
+from feddose.consortium.shared.messages import Refusal
 from feddose.consortium.shared.plan import read_plan
-from feddose.consortium.site import spending
-from feddose.consortium.site.ledger import Charge, Ledger, ledger_path, read_ledger
-from feddose.consortium.site.partners import read_partners
+from feddose.consortium.site.records import Ledger, SiteRecords
 from feddose.core.errors import InputError
 from feddose.core.wire import decode, encode
 from feddose.federation.describe import Describe
@@ -39,36 +36,6 @@ def propose(direct, text=PRIVATE, **options):
     return direct.propose(text, **options)
 
 
-def set_policy(folder, **keys):
-    folder.policy.write_text(tomli_w.dumps(tomllib.loads(folder.policy.read_text()) | keys))
-
-
-def spent(direct, site="site01"):
-    return read_ledger(direct.sites[site]).spent()
-
-
-def asked(direct, kind, site="site01"):
-    requests = (direct.read(body) for name, body in direct.asked if name == site)
-    return [each for each in requests if isinstance(each, kind)]
-
-
-def stop_at(direct, kind, task="train"):
-    """A run in which the lead loses site01's answer to its first request of this kind."""
-    lost = []
-
-    def lose(site, body, answer):
-        if site == "site01" and isinstance(direct.read(body), kind):
-            lost.append(answer.body)
-            return type(answer)(answer.request, encode(Refusal(reason="error")))
-        return answer
-
-    direct.tamper = lose
-    run = direct.run(task)
-    direct.tamper = None
-    assert run.status().state == "stopped"
-    return run, asked(direct, kind)[-1], lost[0]
-
-
 def reply_to(direct, request, site="site01"):
     return decode(direct.gates[site].answer(encode(request)).body, [Refusal, Summand, Done])
 
@@ -79,7 +46,7 @@ def test_adjusting_for_motion_is_on_the_page_and_costs_nothing_more(direct):
     assert "a model of head motion, with noise" in page
     run = direct.run()
     assert run.status().state == "complete", run.status().reason
-    assert spent(direct) == pytest.approx(RHO, rel=1e-12)
+    assert direct.spent() == pytest.approx(RHO, rel=1e-12)
     assert "To adjust for head motion" in (run.result / "MODEL_CARD.md").read_text()
 
 
@@ -88,8 +55,8 @@ def test_a_run_pays_its_epsilon_once_and_the_ledger_outlasts_plans(direct):
     assert plan.site_by_site_requests() == () and plan.agreement.guarantee.colluding == 1
     run = direct.run()
     assert run.status().state == "complete", run.status().reason
-    assert spent(direct) == pytest.approx(RHO, rel=1e-12)
-    assert {type(each).__name__ for each in asked(direct, object)} == {
+    assert direct.spent() == pytest.approx(RHO, rel=1e-12)
+    assert {each.wire_name for each in direct.sent(object)} == {
         *("Greet", "Introduce", "AskHeadCount", "AskMean", "AskCentre", "AskDescent", "Close")
     }
     assert "differentially private" in (run.result / "MODEL_CARD.md").read_text()
@@ -99,171 +66,59 @@ def test_a_run_pays_its_epsilon_once_and_the_ledger_outlasts_plans(direct):
     assert "must approve it again" in direct.run().status().reason
     folder = direct.sites["site01"]
     member.withdraw(folder.root)
-    set_policy(folder, most_epsilon=4)
+    direct.set_policy("site01", most_epsilon=4)
     propose(direct, f"seed = 1\n{PRIVATE}", approvers=["site02", "site03"])
-    found = member.preview(folder.root, direct.plan_file)
-    assert found.spending.spent == pytest.approx(3, abs=1e-4) and found.spending.left == 0
-    assert found.spending.after == pytest.approx(epsilon_of(2 * RHO, 1e-5))
-    assert any("past its cap of 4" in each for each in found.warnings)
+    preview = member.preview(folder.root, direct.plan_file)
+    assert preview.spending.spent == pytest.approx(3, abs=1e-4) and preview.spending.left == 0
+    assert preview.spending.after == pytest.approx(epsilon_of(2 * RHO, 1e-5))
+    assert any("past its cap of 4" in each for each in preview.warnings)
     with pytest.raises(InputError, match=r"--most-epsilon 4\.5"):
         direct.approve("site01")
     direct.approve("site01", most_epsilon=4.5)
-    set_policy(folder, most_epsilon=4)
+    direct.set_policy("site01", most_epsilon=4)
     assert "past its cap" in direct.run().status().reason
-    assert [spent(direct, site) for site in direct.sites] == pytest.approx([RHO] * 3)
+    assert [direct.spent(site) for site in direct.sites] == pytest.approx([RHO] * 3)
 
 
 def test_a_killed_site_repeats_its_noise_and_pays_once(direct):
     propose(direct)
-    run, request, lost = stop_at(direct, AskMean)
+    run, request, lost = direct.stop_at(AskMean)
     direct.restart()
     assert direct.gates["site01"].answer(encode(request)).body == lost
-    assert spent(direct) == pytest.approx(MEAN_SHARE * RHO)
+    assert direct.spent() == pytest.approx(MEAN_SHARE * RHO)
     assert direct.resume(run).status().state == "complete"
-    assert spent(direct) == pytest.approx(RHO)
+    assert direct.spent() == pytest.approx(RHO)
 
 
 def test_a_reply_that_was_stored_but_never_charged_is_charged_before_it_leaves(direct, monkeypatch):
+    def fail_for_a_ledger(records, record, write=SiteRecords.write):
+        return 1 / 0 if isinstance(record, Ledger) else write(records, record)
+
     propose(direct)
     with monkeypatch.context() as patch:
-        patch.setattr(spending, "write_ledger", lambda *_: 1 / 0)
-        _, request, lost = stop_at(direct, AskMean)
-    assert decode(lost, [Refusal]) and spent(direct) == 0
+        patch.setattr(SiteRecords, "write", fail_for_a_ledger)
+        _, request, lost = direct.stop_at(AskMean)
+    assert decode(lost, [Refusal]) and direct.spent() == 0
     assert any(direct.sites["site01"].root.rglob("replies/*"))
     assert isinstance(reply_to(direct, request), Summand)
-    assert spent(direct) == pytest.approx(MEAN_SHARE * RHO)
+    assert direct.spent() == pytest.approx(MEAN_SHARE * RHO)
 
 
 def test_fresh_noise_is_paid_for_until_the_plan_or_the_cap_is_used_up(direct):
     propose(direct)
-    _, request, _ = stop_at(direct, AskMean)
+    _, request, _ = direct.stop_at(AskMean)
     again = [request.model_copy(update={"length": 2.0 + each}) for each in range(5)]
-    set_policy(direct.sites["site02"], most_epsilon=epsilon_of(0.5 * RHO, 1e-5))
+    direct.set_policy("site02", most_epsilon=epsilon_of(0.5 * RHO, 1e-5))
     for site, answered, reason in ("site01", 4, "spent"), ("site02", 1, "budget"):
         replies = [reply_to(direct, each, site) for each in again]
         assert all(isinstance(each, Summand) for each in replies[:answered])
         assert {each.reason for each in replies[answered:]} == {reason}
-        assert spent(direct, site) == pytest.approx((1 + answered) * MEAN_SHARE * RHO)
-
-
-@pytest.mark.parametrize("harm", ["flip", "delete"])
-def test_a_damaged_ledger_stops_the_site(direct, harm):
-    propose(direct)
-    path = ledger_path(direct.sites["site01"])
-    path.write_bytes(path.read_bytes()[:-1] + b" ") if harm == "flip" else path.unlink()
-    assert "damaged privacy ledger" in direct.run().status().reason
-    with pytest.raises(InputError, match="ledger is damaged or missing"):
-        direct.consent(direct.sites["site01"].root, direct.plan_file)
-
-
-def lose(folder, *patterns):
-    for path in (path for pattern in patterns for path in folder.root.glob(pattern)):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def command(*words):
-    return CliRunner().invoke(make_app(), ["consortium", *map(str, words), "--by", "The officer"])
-
-
-@pytest.mark.parametrize("withdrawn", ["never", "before", "after"])
-@pytest.mark.parametrize("also", [(), ("watermarks.json",)])
-def test_a_new_log_does_not_reset_a_lost_ledger(direct, withdrawn, also):
-    propose(direct)
-    stop_at(direct, AskMean)
-    folder = direct.sites["site01"]
-    if withdrawn == "before":
-        member.withdraw(folder.root)
-    lose(folder, "ledger", "audit.*", *also)
-    assert "new-ledger" in command("new-log", folder.root).output
-    lose(folder, "audit-until-*", *also)
-    if withdrawn == "never":
-        assert "damaged privacy ledger" in direct.run().status().reason
-    if withdrawn == "after":
-        member.withdraw(folder.root)
-    with pytest.raises(InputError, match="new-ledger"):
-        direct.consent(folder.root, direct.plan_file)
-    assert not ledger_path(folder).exists()
-
-
-@pytest.mark.parametrize("gone", ["watermarks.json", "audit.*"])
-def test_either_witness_tells_an_older_ledger(direct, gone):
-    propose(direct)
-    folder = direct.sites["site01"]
-    older = ledger_path(folder).read_bytes()
-    stop_at(direct, AskMean)
-    latest = ledger_path(folder).read_bytes()
-    ledger_path(folder).write_bytes(older)
-    lose(folder, gone)
-    command("new-log", folder.root)
-    assert "site01 has a damaged privacy ledger" in direct.run().status().reason
-    assert "older copy" in folder.error_log.read_text()
-    with pytest.raises(InputError, match="--spent"):
-        member.new_ledger(folder.root, spent=0, by="The officer")
-    ledger_path(folder).write_bytes(latest)
-    assert spent(direct) == pytest.approx(MEAN_SHARE * RHO)
-
-
-def test_an_officer_states_what_a_lost_ledger_held_and_the_cap_goes_on_from_there(direct):
-    propose(direct)
-    direct.run()
-    folder = direct.sites["site01"]
-    with pytest.raises(InputError, match="is not lost"):
-        member.new_ledger(folder.root, spent=3, by="The officer")
-    lose(folder, "ledger")
-    for wrong, why in (2.9, "epsilon 3 or more"), (-1, "0 or more"), (np.nan, "0 or more"):
-        with pytest.raises(InputError, match=why):
-            member.new_ledger(folder.root, spent=wrong, by="The officer")
-    assert command("new-ledger", folder.root, "--spent", 3).exit_code == 0
-    entry = json.loads(folder.audit_log.read_text().splitlines()[-1])
-    assert "stated epsilon 3" in entry["outcome"] and entry["by"].startswith("The officer")
-    assert spent(direct) == pytest.approx(RHO)
-    propose(direct, approvers=["site02", "site03"])
-    assert "site01 has spent what it approved" in direct.run().status().reason
-    propose(direct)
-    set_policy(folder, most_epsilon=4)
-    assert "past its cap" in direct.run().status().reason
-    set_policy(folder, most_epsilon=5)
-    assert direct.run().status().state == "complete"
-    assert spent(direct) == pytest.approx(2 * RHO)
-
-
-@pytest.mark.parametrize("provable", [True, False])
-def test_a_site_that_never_spent_is_not_stopped_by_a_lost_log(direct, provable):
-    propose(direct, '[tasks.train]\nmethod = "confounds"')
-    folder = direct.sites["site01"]
-    lose(folder, "audit.jsonl", *["watermarks.json"] * (not provable))
-    member.new_log(folder.root, by="The officer")
-    assert direct.run().status().state == "complete"
-    if not provable:
-        member.new_ledger(folder.root, spent=0, by="The officer")
-    propose(direct)
-    assert spent(direct) == 0
-
-
-@pytest.mark.parametrize("harm", ["older", "lost", "lost and withdrawn", "lost with watermarks"])
-def test_a_new_log_does_not_reset_with_whom_the_site_was_summed(direct, harm):
-    propose(direct)
-    folder = direct.sites["site01"]
-    older = folder.partners.read_bytes()
-    stop_at(direct, AskMean)
-    before = read_partners(folder)
-    withdrawn = [direct.plan_file] * ("withdrawn" in harm)
-    if withdrawn:
-        member.withdraw(folder.root)
-    lose(folder, "company", "audit.*", *["watermarks.json"] * ("watermarks" in harm))
-    if harm == "older":
-        folder.partners.write_bytes(older)
-    assert "new-company" in command("new-log", folder.root).output
-    with pytest.raises(InputError, match="company is damaged or missing"):
-        direct.consent(folder.root, direct.plan_file)
-    assert command("new-company", folder.root, *withdrawn).exit_code == 0
-    assert read_partners(folder).answered == before.answered != ()
-    assert "is not lost" in str(command("new-company", folder.root).exception)
+        assert direct.spent(site) == pytest.approx((1 + answered) * MEAN_SHARE * RHO)
 
 
 def test_no_task_can_use_the_part_of_another(direct):
     plan = propose(direct, f"{PRIVATE}[tasks.train]\n[tasks.evaluate]\nfolds = 2\n")
-    _, request, _ = stop_at(direct, AskMean)
+    _, request, _ = direct.stop_at(AskMean)
     again = [request.model_copy(update={"length": 2.0 + each}) for each in range(5)]
     assert [type(reply_to(direct, each)) for each in again] == [Summand] * 4 + [Refusal]
     assert "must approve it again" in direct.run().status().reason
@@ -271,23 +126,13 @@ def test_no_task_can_use_the_part_of_another(direct):
     assert direct.run().status().state == "complete"
     assert "must approve it again" in direct.run().status().reason
     assert direct.run("evaluate").status().state == "complete"
-    assert spent(direct) == pytest.approx(RHO + plan.total_rho())
-
-
-def test_the_ledger_spares_the_cheapest_fold_of_each_repeat():
-    paid = {(0, 0): 1, (0, 1): 2, (0, 2): 4, (1, 0): 8}
-    charges = {
-        str(rho): Charge(study="a", run="b", rho=rho, repeat=repeat, folds=3, fold=fold)
-        for (repeat, fold), rho in paid.items()
-    }
-    # Somebody who is held out of the first fold, and then of a later one, is in all the rest.
-    assert Ledger(charges=charges).spent() == 2 + 4 + 8
+    assert direct.spent() == pytest.approx(RHO + plan.total_rho())
 
 
 def test_a_private_task_answers_nothing_exact_and_no_sum_with_too_little_noise(direct):
     evaluate = '[tasks.train]\n[tasks.evaluate]\nprotocol = "leave-one-site-out"\n'
     propose(direct, PRIVATE + evaluate)
-    _, request, _ = stop_at(direct, AskMean)
+    _, request, _ = direct.stop_at(AskMean)
     address = {"at": request.at, "among": request.among}
     two = {site: request.among.nonces[site] for site in ("site01", "site02")}
     fewer = request.model_copy(update={"among": Among(sites=tuple(two), nonces=two)})
@@ -296,14 +141,14 @@ def test_a_private_task_answers_nothing_exact_and_no_sum_with_too_little_noise(d
 
 
 def test_no_model_from_the_lead_makes_a_site_fail_on_its_data(direct):
-    plan = propose(direct, f"{PRIVATE}[tasks.evaluate]\nfolds = 2\n")
-    _, request, _ = stop_at(direct, KeepScores, "evaluate")
+    propose(direct, f"{PRIVATE}[tasks.evaluate]\nfolds = 2\n")
+    _, request, _ = direct.stop_at(KeepScores, "evaluate")
     huge = np.full_like(request.model.edge_filter, 3e38)
     model = request.model.with_weights(edge_filter=huge, slope=1e300)
     assert reply_to(direct, request.model_copy(update={"model": model})) == Done()
     whole = request.at.model_copy(update={"split": Split(seed=0)})
-    splits = tuple(plan.task("evaluate").splits())
-    exact = AskTally(at=whole, among=asked(direct, AskMean)[0].among, splits=splits)
+    splits = tuple(dict.fromkeys(each.at.split for each in direct.sent(AskMean)))
+    exact = AskTally(at=whole, among=direct.sent(AskMean)[0].among, splits=splits)
     assert reply_to(direct, exact) == Refusal(reason="type")
     close = Close.enclosing(Done(), whole)
     assert reply_to(direct, close) == reply_to(direct, close) == Done()
@@ -315,7 +160,7 @@ def test_no_model_from_the_lead_makes_a_site_fail_on_its_data(direct):
 def test_the_total_has_the_declared_noise(make_direct, tmp_path, synthetic_study, sealing, shares):
     direct = make_direct(tmp_path, synthetic_study)
     plan = propose(direct, f"sealing = {sealing}\n{PRIVATE}")
-    _, request, _ = stop_at(direct, AskMean)
+    _, request, _ = direct.stop_at(AskMean)
     quantity = request.quantities(plan.agreement)["total"]
     totals = []
     for turn in range(1, 5):
@@ -341,17 +186,17 @@ def test_a_private_evaluation_pays_for_its_folds_and_its_tally(direct, tmp_path)
     run = direct.run("evaluate")
     assert run.status().state == "complete", run.status().reason
     cost = 1.5 * rho_of(2000, 1e-5)
-    assert spent(direct) == pytest.approx(cost) == plan.rho("evaluate")
-    assert all(each.at.split.blind for each in asked(direct, AskMean))
+    assert direct.spent() == pytest.approx(cost) == plan.rho("evaluate")
+    assert all(each.at.split.blind for each in direct.sent(AskMean))
     results = read_results(run.result / "results.json")
     assert results.epsilon_of_results == pytest.approx(epsilon_of(cost, 1e-5))
     assert not results.confounds.people and not any(s.people for s in results.sites.values())
     tables = [each.results(run.root.name) / "predictions.tsv" for each in direct.sites.values()]
     table = pd.concat(pd.read_csv(each, sep="\t") for each in tables)
-    found = results.methods["feddose-private"]
+    scores = results.methods["feddose-private"]
     right = ((table.probability >= 0.5) == table.label).mean()
-    assert len(table) == 72 and found.metrics["accuracy"].value == pytest.approx(right, abs=0.01)
-    assert found.metrics["auc"].low < found.metrics["auc"].value and found.leakage
+    assert len(table) == 72 and scores.metrics["accuracy"].value == pytest.approx(right, abs=0.01)
+    assert scores.metrics["auc"].low < scores.metrics["auc"].value and scores.leakage
     assert "cost each person" in (run.result / "report.html").read_text()
 
     with pytest.warns(match="too large"):
@@ -361,18 +206,18 @@ def test_a_private_evaluation_pays_for_its_folds_and_its_tally(direct, tmp_path)
 
 def test_a_site_can_forbid_tasks_without_a_guarantee(direct):
     folder = direct.sites["site01"]
-    set_policy(folder, require_guarantee=True, most_epsilon=9)
+    direct.set_policy("site01", require_guarantee=True, most_epsilon=9)
     with pytest.raises(InputError, match="require_guarantee"):
         propose(direct, "")
-    assert "will refuse the plan" in member.warnings_on(folder.root, direct.plan)[0]
+    assert "will refuse the plan" in member.assess(folder, direct.plan)[0][0]
     propose(direct, f"{PRIVATE}[tasks.train]\n[tasks.evaluate]\n")
     shown = CliRunner().invoke(
         make_app(), ["consortium", "preview", str(folder.root), str(direct.plan_file)]
     )
     assert f"The whole plan: epsilon {epsilon_of(5.5 * RHO, 1e-5):.3g}" in shown.output
     assert "would spend" in shown.output and "Left under the cap of 9" in shown.output
-    assert spent(direct) == 0
-    set_policy(folder, least_colluding=2)
+    assert direct.spent() == 0
+    direct.set_policy("site01", least_colluding=2)
     assert "without the privacy guarantee" in direct.run().status().reason
     assert propose(direct, f"{PRIVATE}colluding = 2").agreement.guarantee.shares(Split(seed=0)) == 1
 

@@ -3,7 +3,7 @@
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -23,6 +23,11 @@ from feddose.cli.consortium.common import (
     require_engine,
 )
 from feddose.core.errors import InputError
+from feddose.core.paths import user_path
+
+if TYPE_CHECKING:
+    from feddose.consortium.lead import Status
+    from feddose.consortium.shared.membership import MembershipRequest
 
 EitherArgument = Annotated[
     Path, typer.Argument(metavar="FOLDER", help="The lead's folder, or a site's.")
@@ -57,9 +62,14 @@ def request(
     require_engine()
     from feddose.consortium.site import joining
 
-    asked = joining.request(folder, study, site=site, device=device)
+    _print_request(joining.request(folder, study, site=site, device=device), folder)
+
+
+def _print_request(asked: "MembershipRequest", folder: Path) -> None:
+    from feddose.consortium.shared.folders import SiteFolder
+
     say(f"Site: {asked.site}\nCode: {asked.code}")
-    say(f"Send the lead only this file: {folder / joining.REQUEST_FILE}")
+    say(f"Send the lead only this file: {SiteFolder(folder).request}")
 
 
 def admit(
@@ -101,7 +111,8 @@ def revoke(
 def renew(
     folder: EitherArgument,
     new_keys: Annotated[
-        bool, typer.Option("--new-keys", help="Site: replace keys that are lost or revoked.")
+        bool,
+        typer.Option("--new-keys", help="Site: replace keys that are lost, missing or revoked."),
     ] = False,
 ) -> None:
     """Both: renew the server's certificates, or ask the lead to renew a site's."""
@@ -110,10 +121,8 @@ def renew(
     from feddose.consortium.shared.folders import LeadFolder
     from feddose.consortium.site import joining
 
-    if not LeadFolder(folder).record.exists():
-        asked = joining.renew(folder, new_keys=new_keys)
-        say(f"Site: {asked.site}\nCode: {asked.code}")
-        say(f"Send the lead only this file: {folder / joining.REQUEST_FILE}")
+    if not LeadFolder(user_path(folder)).record.exists():
+        _print_request(joining.renew(folder, new_keys=new_keys), folder)
     elif new_keys:
         raise InputError(
             "--new-keys is for a site. If the lead's are stolen, create a new consortium."
@@ -145,25 +154,6 @@ def join(
         start(folder)
 
 
-def seal(folder: SiteArgument) -> None:
-    """Site: make a sealing key, if the site joined without one."""
-    require_engine()
-    from feddose.consortium.site import joining
-
-    say(f"Send the lead this file, for feddose consortium add-key: {joining.seal(folder)}")
-
-
-def add_key(
-    folder: LeadArgument,
-    key: Annotated[Path, typer.Argument(metavar="KEY", help="The site's sealing.json.")],
-) -> None:
-    """Lead: note a site's sealing key."""
-    require_engine()
-    from feddose.consortium import lead
-
-    say(f"New plans will hold the key of {lead.add_key(folder, key).site}.")
-
-
 def start(folder: EitherArgument) -> None:
     """Both: run the server, or a site, until it is stopped."""
     require_engine()
@@ -181,10 +171,10 @@ def check(folder: SiteArgument) -> None:
     from feddose.consortium import member
 
     with progress_bars() as progress:
-        found = member.check(folder, progress=progress)
-    for each in found:
-        say(f"{each.subject}: {each.state}. {each.detail}")
-    if any(each.state == "failed" for each in found):
+        lines = member.check(folder, progress=progress)
+    for line in lines:
+        say(f"{line.subject}: {line.state}. {line.detail}")
+    if any(line.state == "failed" for line in lines):
         raise typer.Exit(1)
 
 
@@ -194,44 +184,51 @@ def status(folder: EitherArgument) -> None:
     from feddose.consortium import lead
     from feddose.consortium.shared.folders import SiteFolder
 
-    if SiteFolder(folder).record.exists():
+    if SiteFolder(user_path(folder)).record.exists():
         from feddose.consortium import member
 
         plans = [[each.digest[:16], each.name, each.state] for each in member.status(folder)]
         say_table(["Plan", "Study", "State"], plans)
         return
-    found = lead.status(folder)
-    consortium, connected = found.consortium, found.connected
+    current = lead.status(folder)
+    _print_sites(current)
+    _print_plans(current)
+    _print_runs(current)
+    for warning in current.warnings:
+        note(f"Warning: {warning}")
+
+
+def _print_sites(current: "Status") -> None:
+    consortium, connected = current.consortium, current.connected
     answering = "does not answer" if connected is None else "is up"
     say(f"The server at {consortium.host}:{consortium.port} {answering}.")
     say(f"Fingerprint: {consortium.fingerprint}")
-    ends = {site: held.expires[:10] for site, held in consortium.credentials.items()}
-    rows = [
-        [site, "yes" if site in (connected or ()) else "no", ends.get(site, "not noted")]
-        for site in consortium.sites
-    ]
+    rows = []
+    for site in consortium.sites:
+        expires = consortium.credentials[site].expires
+        is_connected = "yes" if site in (connected or ()) else "no"
+        rows.append([site, is_connected, expires[:10] if expires else "not noted"])
     rows += [[site, "revoked", ""] for site in consortium.shut_out()]
     say_table(["Site", "Connected", "Certificate ends"], rows)
-    rows = [
-        [
-            plan.digest[:16],
-            plan.name,
-            state,
-            ", ".join(k for k in plan.sites if plan.sites[k] == state),
-        ]
-        for plan in found.plans
-        for state in sorted(set(plan.sites.values()))
-    ]
-    say_table(["Plan", "Study", "State", "At"], rows)
+
+
+def _print_plans(current: "Status") -> None:
     rows = []
-    for each in found.runs:
-        remarks = [each.reason, *(f"Dropped {site}." for site in each.dropped)]
-        if each.state == "running":
-            remarks += [f"Waiting for {site}." for site in each.awaited]
-        rows.append([each.run, each.study, each.state, str(each.rounds), " ".join(remarks)])
+    for plan in current.plans:
+        for state in sorted(set(plan.sites.values())):
+            sites = [site for site in plan.sites if plan.sites[site] == state]
+            rows.append([plan.digest[:16], plan.name, state, ", ".join(sites)])
+    say_table(["Plan", "Study", "State", "At"], rows)
+
+
+def _print_runs(current: "Status") -> None:
+    rows = []
+    for run in current.runs:
+        remarks = [run.reason, *(f"Dropped {site}." for site in run.dropped)]
+        if run.state == "running":
+            remarks += [f"Waiting for {site}." for site in run.awaited]
+        rows.append([run.run, run.study, run.state, str(run.rounds), " ".join(remarks)])
     say_table(["Run", "Study", "State", "Rounds", "Remarks"], rows)
-    for warning in found.warnings:
-        note(f"Warning: {warning}")
 
 
 def verify_log(folder: SiteArgument) -> None:
@@ -251,10 +248,12 @@ def new_log(
     """Site: set aside an audit log that fails verification, and answer again."""
     require_engine()
     from feddose.consortium import member
+    from feddose.consortium.shared.folders import SiteFolder
+    from feddose.consortium.site.records import SiteRecords
 
     say(f"A new log has begun. The old one is in {member.new_log(folder, by=by)}")
-    for lost in member.lost_records(folder):
-        note(f"Warning: {lost}")
+    for loss in SiteRecords(SiteFolder.open(folder)).losses():
+        note(f"Warning: {loss}")
 
 
 def new_ledger(
@@ -295,8 +294,6 @@ COMMANDS = (
     join,
     revoke,
     renew,
-    seal,
-    add_key,
     start,
     check,
     status,

@@ -9,10 +9,7 @@ from typing import Annotated
 
 import typer
 
-from feddose.cli.console import (
-    note,
-    progress_bars,
-)
+from feddose.cli.console import note, progress_bars
 from feddose.core.errors import InputError
 from feddose.core.progress import Progress
 
@@ -28,6 +25,7 @@ ByOption = Annotated[
 
 
 def require_engine() -> None:
+    """Refuse at once on a machine where NVIDIA FLARE cannot run."""
     if sys.platform != "linux":
         raise InputError("A consortium runs on Linux only. The other commands work here.")
     if not (find_spec("nvflare") and find_spec("psutil")):
@@ -39,7 +37,7 @@ def require_engine() -> None:
 
 @contextmanager
 def run_progress() -> Iterator[Progress]:
-    """As ``progress_bars``, but a wait has no length, so it is a line and not a bar."""
+    """Show a run's progress as bars. A wait has no length, so it gets a line instead."""
     noted = set()
     with progress_bars() as bars:
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -31,6 +31,7 @@ from feddose.cli.consortium.common import (
     require_engine,
     run_progress,
 )
+from feddose.core.paths import expanded
 
 if TYPE_CHECKING:
     from feddose.consortium.shared.plan import Plan
@@ -38,19 +39,18 @@ if TYPE_CHECKING:
     from feddose.consortium.site.spending import Spending
 
 
-def print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
-    from feddose.consortium.shared.notices import EXACT_RISK, cuts_of, protection_of
+def _print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
+    from feddose.consortium.shared.notices import EXACT_RISK, details_of, protection_of
     from feddose.learning.private.budget import least_people
 
     say(f"Study: {plan.name}\nHash: {plan.digest}\nSites: {', '.join(plan.sites)}")
-    terms = {"Purpose": plan.purpose, "Responsible": plan.responsible, "Ends": plan.ends}
-    for title, stated in terms.items():
+    statements = {"Purpose": plan.purpose, "Responsible": plan.responsible, "Ends": plan.ends}
+    for title, stated in statements.items():
         # On one line, so that the lead's words cannot pass for another line of ours.
         say(f"{title}: {' '.join(str(stated or 'not stated').split())}")
-    for task in plan.all_tasks():
-        methods, count = task.mandate().methods, task.mandate().fits
-        fits = f"{', '.join(methods)}; fits of each: {count}; " * bool(methods)
-        say(f"Task {task.name}: {fits}{protection_of(plan, task.name)}")
+    for task, mandate in plan.mandates.items():
+        fits = f"{', '.join(mandate.methods)}; fits of each: {mandate.fits}; "
+        say(f"Task {task}: {fits if mandate.methods else ''}{protection_of(plan, task)}")
     if plan.exact_tasks():
         say(f"This plan is exact. {EXACT_RISK}")
     if guarantee := plan.agreement.guarantee:
@@ -62,14 +62,14 @@ def print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
         )
     bands = ", ".join(plan.agreement.settings.reporting.band_names())
     say(f"Regions: {plan.agreement.regions}\nSeed: {plan.seed}\nAge bands: {bands}")
-    for line in cuts_of(plan):
+    for line in details_of(plan):
         say(line)
     say(f"{'Sealed' if plan.sealing else 'Unsealed'}, with the code {plan.code}")
     for warning in warnings:
         note(f"Warning: {warning}")
 
 
-def print_spending(spending: "Spending | None") -> None:
+def _print_spending(spending: "Spending | None") -> None:
     if spending is None:
         return
     say(
@@ -79,7 +79,7 @@ def print_spending(spending: "Spending | None") -> None:
     say(f"Left under the cap of {spending.cap:g} after it: one fit at {spending.left:.3g}.")
 
 
-def print_run(status: "RunStatus") -> None:
+def _print_run(status: "RunStatus") -> None:
     dropped = [f"Site {site} {reason}, and was dropped." for site, reason in status.dropped.items()]
     for warning in dict.fromkeys([*dropped, *status.warnings]):
         note(f"Warning: {warning}")
@@ -110,26 +110,13 @@ def rehearse(
     ] = None,
 ) -> None:
     """Train as a consortium would, with a process for each site on this machine."""
+    arguments: dict[str, Any] = locals() | {"overrides": overrides or ()}
     require_engine()
     from feddose.consortium import rehearsal
 
     with run_progress() as progress, noting_warnings():
-        done = rehearsal.rehearse(
-            study,
-            out,
-            outcome=outcome,
-            method=method,
-            seed=seed,
-            epsilon=epsilon,
-            delta=delta,
-            exact=exact,
-            overrides=overrides or (),
-            device=device,
-            sealed=sealed,
-            transcript=transcript,
-            progress=progress,
-        )
-    print_run(done)
+        done = rehearsal.rehearse(**arguments, progress=progress)
+    _print_run(done)
 
 
 def propose(
@@ -146,7 +133,7 @@ def propose(
     from feddose.consortium.shared.notices import notices
 
     plan = lead.propose(folder, study, out, send=send)
-    print_plan(plan, notices(plan))
+    _print_plan(plan, notices(plan))
     if send or out is None:
         say("It reaches each site once that and the server are running. status shows who approves.")
 
@@ -167,11 +154,11 @@ def preview(
     from feddose.consortium.site.page import request_rows
 
     with progress_bars() as progress:
-        found = member.preview(folder, plan, out=out, progress=progress)
-    print_plan(found.plan, [*found.data_warnings, *found.warnings])
-    say(f"Usable people here: {found.people}\nMinimum group: {found.minimum_group}")
+        previewed = member.preview(folder, plan, out=out, progress=progress)
+    _print_plan(previewed.plan, [*previewed.data_warnings, *previewed.warnings])
+    say(f"Usable people here: {previewed.people}\nMinimum group: {previewed.minimum_group}")
     rows = []
-    for reply in found.replies:
+    for reply in previewed.replies:
         fields = [
             f"{name} [{' x '.join(map(str, shape))}]" if shape else name
             for name, shape in reply.fields.items()
@@ -180,14 +167,14 @@ def preview(
         size = in_bytes(reply.size)
         rows.append([reply.step, reply.type, seen, str(reply.count), size, ", ".join(fields)])
     say_table(["Step", "Reply", "The lead sees", "Times", "Largest", "Fields"], rows)
-    say_table(["Request", "The reply holds", "The lead sees"], request_rows(found.plan))
-    print_spending(found.spending)
+    say_table(["Request", "The reply holds", "The lead sees"], request_rows(previewed.plan))
+    _print_spending(previewed.spending)
     say("Nothing was sent.")
-    say(f"The page to print and sign: {out or found.page}")
-    named = shlex.join([str(folder), plan or found.plan.digest[:16]])
-    flags = " --exact" * bool(found.plan.exact_tasks())
-    if found.spending and found.spending.needed_cap:
-        flags += f" --most-epsilon {found.spending.needed_cap:g}"
+    say(f"The page to print and sign: {out or previewed.page}")
+    named = shlex.join([expanded(folder), expanded(plan or previewed.plan.digest[:16])])
+    flags = " --exact" if previewed.plan.exact_tasks() else ""
+    if previewed.spending and previewed.spending.needed_cap:
+        flags += f" --most-epsilon {previewed.spending.needed_cap:g}"
     say(f"Then: feddose consortium approve {named}{flags} --code CODE --by NAME")
 
 
@@ -223,6 +210,7 @@ def approve(
     """Site: agree to answer a plan."""
     require_engine()
     from feddose.consortium import member
+    from feddose.consortium.shared.folders import SiteFolder
 
     with progress_bars() as progress:
         approved = member.approve(
@@ -235,9 +223,11 @@ def approve(
             by=by,
             progress=progress,
         )
-    print_plan(approved, member.warnings_on(folder, approved))
-    print_spending(member.spending_of(folder, approved))
-    say(f"Approved, in {folder / 'policy.toml'}")
+    site = SiteFolder.open(folder)
+    warnings, spending = member.assess(site, approved)
+    _print_plan(approved, warnings)
+    _print_spending(spending)
+    say(f"Approved, in {site.policy}")
 
 
 def run(
@@ -257,7 +247,7 @@ def run(
 
     with run_progress() as progress:
         done = lead.run(folder, plan, task, out, results=results, progress=progress)
-    print_run(done)
+    _print_run(done)
 
 
 def resume(
@@ -272,7 +262,7 @@ def resume(
 
     with run_progress() as progress:
         done = lead.resume(folder, run, progress=progress)
-    print_run(done)
+    _print_run(done)
 
 
 def withdraw(

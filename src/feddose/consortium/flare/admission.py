@@ -16,40 +16,45 @@ from aiohttp import web
 from nvflare.fuel.f3.drivers.aio_http_driver import AioHttpDriver
 from nvflare.fuel.hci.security import get_certificate_common_name
 
-from feddose.consortium.flare.courier import QUERY
+from feddose.consortium.flare.courier import PLANS_QUERY
 from feddose.consortium.flare.kits import LEAD_USER
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.outbox import Outbox, Report
+from feddose.consortium.shared.outbox import Outbox, SiteReport
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
 from feddose.study.limits import MEGABYTE
 
-_LOOK_EVERY = 0.2
+_REFRESH_SECONDS = 0.2
 
 
-def _list(lead: LeadFolder) -> Path:
+def _connections_file(lead: LeadFolder) -> Path:
     return lead.workspace / "connections.json"
 
 
 def connected_since(lead: LeadFolder) -> dict[str, float]:
-    """For each identity with an open connection, when its oldest was made."""
+    """Return when each connected identity's oldest connection was made, in Unix time."""
     try:
-        return dict(json.loads(_list(lead).read_bytes()))
+        return dict(json.loads(_connections_file(lead).read_bytes()))
     except (OSError, ValueError):
         return {}
 
 
-class _Admission:
+class _Doorkeeper:
+    """Stands before FLARE's one handler, and also serves the sites their plans."""
+
     def __init__(self, lead: LeadFolder) -> None:
         self._lead = lead
+        #: The identities that may connect, and the site of each that is a site's.
         self._welcome: set[str] = set()
         self._sites: dict[str, str] = {}
         self._outbox = Outbox(lead)
+        #: The identity and the start of each open connection.
         self._open: dict[Any, tuple[str, float]] = {}
         self._listed: dict[str, float] | None = None
         self._watch: asyncio.Task[None] | None = None
 
-    def look(self) -> None:
+    def refresh(self) -> None:
+        """Read the members again, cut off whoever is none, and note who is connected."""
         try:
             consortium = self._lead.consortium()
             self._sites = {name: site for site, name in consortium.identities().items()}
@@ -64,29 +69,29 @@ class _Admission:
         oldest = dict(reversed(self._open.values()))
         if oldest != self._listed:
             with suppress(OSError):
-                write_atomically(_list(self._lead), json.dumps(oldest), durable=False)
+                write_atomically(_connections_file(self._lead), json.dumps(oldest), durable=False)
                 self._listed = oldest
 
-    async def _keep_looking(self) -> None:
+    async def _keep_refreshing(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
-            self.look()
+            await asyncio.sleep(_REFRESH_SECONDS)
+            self.refresh()
 
     async def _deliver(self, site: str, request: web.Request) -> web.Response:
         try:
             body = await request.clone(client_max_size=MEGABYTE).read()
-            plan = self._outbox.next_plan(site, Report.model_validate_json(body))
+            plan = self._outbox.next_plan(site, SiteReport.model_validate_json(body))
         except (ValueError, OSError):
             raise web.HTTPBadRequest from None
         return web.Response(body=plan, status=HTTPStatus.OK if plan else HTTPStatus.NO_CONTENT)
 
     async def serve(self, request: web.Request, handler: Any) -> Any:
-        self._watch = self._watch or asyncio.create_task(self._keep_looking())
+        self._watch = self._watch or asyncio.create_task(self._keep_refreshing())
         name = get_certificate_common_name(request.get_extra_info("peercert"))
-        self.look()
+        self.refresh()
         if name not in self._welcome:
             raise web.HTTPForbidden(reason="This key was revoked or replaced")
-        if QUERY in request.query and name in self._sites:
+        if PLANS_QUERY in request.query and name in self._sites:
             return await self._deliver(self._sites[name], request)
         self._open[transport := request.transport] = name, time.time()
         try:
@@ -96,10 +101,11 @@ class _Admission:
 
 
 def guard_server(lead: LeadFolder) -> None:
-    admission, shipped = _Admission(lead), AioHttpDriver._websocket_handler
-    admission.look()
+    """Put the check of membership before every connection to this process's server."""
+    doorkeeper, shipped = _Doorkeeper(lead), AioHttpDriver._websocket_handler
+    doorkeeper.refresh()
 
     async def guarded(driver: Any, request: web.Request) -> Any:
-        return await admission.serve(request, lambda asked: shipped(driver, asked))
+        return await doorkeeper.serve(request, lambda asked: shipped(driver, asked))
 
     AioHttpDriver._websocket_handler = guarded

@@ -11,7 +11,8 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 
-from feddose.consortium.shared.folders import Credential, LeadFolder, SiteFolder
+from feddose.consortium.shared.folders import LeadFolder, SiteFolder
+from feddose.consortium.shared.membership import Credential
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.wording import in_a_command
 
@@ -57,7 +58,7 @@ def is_issued_by(certificate: x509.Certificate, root: x509.Certificate) -> bool:
 
 
 def _private_key(certificate: Path, owner: x509.Certificate) -> RSAPrivateKey:
-    """The key that lies beside a certificate, if it is whole and is that certificate's."""
+    """Read the key that lies beside a certificate, if it is whole and is that certificate's."""
     path = certificate.with_suffix(".key")
     with suppress(FileNotFoundError, ValueError, TypeError, UnsupportedAlgorithm):
         key = serialization.load_pem_private_key(path.read_bytes(), None)
@@ -67,6 +68,7 @@ def _private_key(certificate: Path, owner: x509.Certificate) -> RSAPrivateKey:
 
 
 def renewed(lead: LeadFolder, old: x509.Certificate, life: timedelta = _LIFE) -> bytes:
+    """Sign a certificate again, with a later end, and return it as PEM."""
     root, now = read(lead.root_certificate), datetime.now(UTC)
     if not is_issued_by(old, root):
         raise InputError("its certificate is not of this consortium.")
@@ -83,22 +85,22 @@ def renewed(lead: LeadFolder, old: x509.Certificate, life: timedelta = _LIFE) ->
     return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
-def _own(folder: LeadFolder | SiteFolder) -> Mapping[str, Path]:
+def _certificates_in(folder: LeadFolder | SiteFolder) -> Mapping[str, Path]:
     if isinstance(folder, SiteFolder):
         return {"This site's": folder.certificate}
     return dict(zip(("The server's", "The lead's"), folder.certificates, strict=True))
 
 
-def _notice(whose: str, expires: datetime, fix: str) -> list[str]:
+def _expiry_warning(whose: str, expires: datetime, fix: str) -> list[str]:
     left = expires - datetime.now(UTC)
     verb = "expires" if left > timedelta() else "expired"
-    return [f"{whose} certificate {verb} on {expires:%Y-%m-%d}. {fix}"] * (left < _NOTICE)
+    return [f"{whose} certificate {verb} on {expires:%Y-%m-%d}. {fix}"] if left < _NOTICE else []
 
 
 def require_valid(folder: LeadFolder | SiteFolder) -> None:
-    """With a certificate that is damaged or out of date, FLARE would retry for ever."""
+    """Refuse a damaged or expired certificate, with which FLARE would retry for ever."""
     root, now = read(folder.root_certificate), datetime.now(UTC)
-    for whose, path in _own(folder).items():
+    for whose, path in _certificates_in(folder).items():
         certificate = read(path)
         if not (is_issued_by(certificate, root) and is_issued_by(root, root)):
             raise DamagedFileError(
@@ -113,16 +115,20 @@ def require_valid(folder: LeadFolder | SiteFolder) -> None:
 
 
 def expiry_warnings(folder: LeadFolder | SiteFolder) -> list[str]:
-    """Of each certificate that the folder knows to end within 90 days."""
+    """Warn of each certificate that the folder knows to end within 90 days."""
     if not folder.workspace.is_dir():
         return []
     root = read(folder.root_certificate).not_valid_after_utc
-    found = _notice("The root", root, "It cannot be renewed: the lead creates a new consortium.")
-    for whose, path in _own(folder).items():
+    warnings = _expiry_warning(
+        "The root", root, "It cannot be renewed: the lead creates a new consortium."
+    )
+    for whose, path in _certificates_in(folder).items():
         fix = f"Run feddose consortium renew {in_a_command(folder.root)}."
-        found += _notice(whose, read(path).not_valid_after_utc, fix)
+        warnings += _expiry_warning(whose, read(path).not_valid_after_utc, fix)
     if isinstance(folder, LeadFolder):
-        for site, held in folder.consortium().credentials.items():
-            fix = "Ask it to run feddose consortium renew."
-            found += _notice(f"Site {site}'s", datetime.fromisoformat(held.expires), fix)
-    return found
+        fix = "Ask it to run feddose consortium renew."
+        for site, noted in folder.consortium().credentials.items():
+            if noted.expires:
+                expires = datetime.fromisoformat(noted.expires)
+                warnings += _expiry_warning(f"Site {site}'s", expires, fix)
+    return warnings

@@ -30,11 +30,14 @@ _PING_SECONDS = 2.0
 _MEMBERS_EVERY = 0.2
 
 
-def _own_folder(context: Any) -> Path:
+def _folder_of(context: Any) -> Path:
+    """Return the lead's or the site's folder, in which FLARE's workspace lies."""
     return Path(context.get_workspace().get_root_dir()).resolve().parent
 
 
 class SiteExecutor(Executor):  # type: ignore[misc]
+    """A job's part at a site. It hands each request to the site's gate."""
+
     def __init__(self) -> None:
         super().__init__()
         self._gate: Gate | None = None
@@ -42,7 +45,7 @@ class SiteExecutor(Executor):  # type: ignore[misc]
 
     def handle_event(self, event_type: str, fl_ctx: Any) -> None:
         if event_type == EventType.START_RUN:
-            self._folder = SiteFolder(_own_folder(fl_ctx))
+            self._folder = SiteFolder(_folder_of(fl_ctx))
             engine = fl_ctx.get_engine()
             engine.register_aux_message_handler(_REQUEST, self._answer)
             engine.register_aux_message_handler(_PING, lambda **_: make_reply(ReturnCode.OK))
@@ -65,7 +68,9 @@ def _bytes(value: object) -> bytes:
     return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else b""
 
 
-class _FlareLine:
+class _FlareConnection:
+    """The ``Connection`` through which a job at the server reaches the sites."""
+
     def __init__(self, controller: Any, engine: Any, abort_signal: Any, lead: LeadFolder) -> None:
         self._lead, self._identities = lead, lead.consortium().identities()
         self._members, self._read_at = self._identities, time.monotonic()
@@ -109,6 +114,8 @@ class _FlareLine:
 
 
 class RunController(Controller):  # type: ignore[misc]
+    """A job's part at the server. It conducts one attempt at a run."""
+
     def __init__(self, run: str, attempt: str) -> None:
         super().__init__()
         self._run, self._attempt = run, attempt
@@ -122,13 +129,13 @@ class RunController(Controller):  # type: ignore[misc]
     def control_flow(self, abort_signal: Any, fl_ctx: Any) -> None:
         from feddose.consortium.lead.conduct import conduct
 
-        lead = LeadFolder(_own_folder(fl_ctx))
-        line = _FlareLine(self, fl_ctx.get_engine(), abort_signal, lead)
-        conduct(RunFolder(lead.runs / self._run), self._attempt, line)
+        lead = LeadFolder(_folder_of(fl_ctx))
+        connection = _FlareConnection(self, fl_ctx.get_engine(), abort_signal, lead)
+        conduct(RunFolder(lead.runs / self._run), self._attempt, connection)
 
 
 class QuotingLauncher(ServerProcessJobLauncher):  # type: ignore[misc]
-    """FLARE's own would split the lead's folder name at its spaces."""
+    """Starts a job's process. FLARE's own would split the lead's folder name at its spaces."""
 
     def get_command(self, job_meta: Any, fl_ctx: Any) -> str:
         arguments = fl_ctx.get_prop(FLContextKey.JOB_PROCESS_ARGS)

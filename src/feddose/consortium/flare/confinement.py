@@ -8,7 +8,6 @@ import io
 import json
 import re
 import zipfile
-from pathlib import Path
 from typing import Any
 
 from nvflare.private.admin_defs import error_reply
@@ -39,7 +38,7 @@ FOREIGN_JOB = "refused a job that is not FedDOSE's own"
 
 
 def keep_address_private() -> None:
-    """FLARE tells the server a member's local address, found by dialling a private network."""
+    """Stop FLARE from telling the server a member's local address, which it finds by dialling."""
     authenticator._get_client_ip = lambda: "127.0.0.1"
 
 
@@ -70,11 +69,13 @@ class _OurJobOnly(DeployProcessor):  # type: ignore[misc]
         archive = bytes(req.body)
         if is_our_job(archive) and _JOB_ID.fullmatch(str(req.get_header(RequestHeader.JOB_ID))):
             return super().process(req, app_ctx)
-        self._log.append(LogEntry(request=Parcel.of("Job", archive), outcome=FOREIGN_JOB))
+        job = Parcel.of("Job", archive)
+        self._log.append(LogEntry(event="refused", request=job, outcome=FOREIGN_JOB))
         return error_reply(FOREIGN_JOB)
 
 
-def confine_site(folder: Path) -> None:
+def confine_site(folder: SiteFolder) -> None:
+    """Leave this process only the commands that our own job needs."""
     shipped = ClientRequestProcessors.request_processors
     shipped[:] = [each for each in shipped if type(each).__name__ in _NEEDED_COMMANDS]
-    shipped.append(_OurJobOnly(AuditLog(SiteFolder(folder).audit_log)))
+    shipped.append(_OurJobOnly(AuditLog(folder.audit_log)))

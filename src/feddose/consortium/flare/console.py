@@ -38,11 +38,14 @@ def _asking() -> Iterator[None]:
 
 
 class Console:
+    """The lead's commands to its running server."""
+
     def __init__(self, session: Any, lead: LeadFolder) -> None:
         self.session, self._lead = session, lead
 
     def connected(self, sites: Sequence[str]) -> list[str]:
-        """FLARE lists a dead site for a minute, so its connection and heartbeat decide."""
+        """Name those of ``sites`` that are connected now."""
+        # FLARE lists a dead site for a minute, so its connection and heartbeat decide.
         with _asking():
             clients = self.session.get_connected_client_list()
         since, lately = connected_since(self._lead), time.time() - _SILENCE
@@ -55,6 +58,7 @@ class Console:
         return [site for site in sites if identities.get(site) in present]
 
     def submit(self, run: str, attempt: str, sites: Sequence[str]) -> str:
+        """Submit a job for one attempt at a run, and return the job's id."""
         members = self._lead.consortium().identities()
         identities = [members[site] for site in sites if site in members]
         with tempfile.TemporaryDirectory() as scratch, _asking():
@@ -62,7 +66,7 @@ class Console:
             return str(self.session.submit_job(str(Path(scratch) / "job")))
 
     def ending(self, job: str) -> str | None:
-        """How a job ended, in FLARE's words, if it has."""
+        """Say how a job ended, in FLARE's words, if it has."""
         with _asking():
             meta = self.session.get_job_meta(job)
         if not meta["status"].startswith("FINISHED"):
@@ -96,6 +100,7 @@ def _log_in(lead: LeadFolder, seconds: float, progress: Progress) -> Any:
 def open_console(
     lead: LeadFolder, seconds: float, progress: Progress = silent
 ) -> Iterator[Console]:
+    """Log in to the server, which gets ``seconds`` to answer, or raise ``FederationError``."""
     require_valid(lead)
     configure_console(lead)
     keep_address_private()

@@ -14,13 +14,13 @@ from feddose.consortium.site.inbox import receive, report_of
 from feddose.core.errors import InputError
 
 #: Marks the request, since FLARE's server has one path and one method.
-QUERY = "plans"
+PLANS_QUERY = "plans"
 _SECONDS_BETWEEN = 5.0
 
 
 async def _next_plan(folder: SiteFolder) -> bytes | None:
     report = report_of(folder).model_dump_json()
-    async with dialling(folder, params=QUERY, data=report, auto_decompress=False) as response:
+    async with dialling(folder, params=PLANS_QUERY, data=report, auto_decompress=False) as response:
         size = response.content_length
         if response.status == HTTPStatus.NO_CONTENT:
             return None
@@ -51,7 +51,7 @@ def fetch_plans(folder: SiteFolder) -> str:
 
 
 def keep_fetching(folder: SiteFolder) -> None:
-    """A failure is told once, and not at every try."""
+    """Fetch plans for ever. A failure is told once, and not at every try."""
     told = ""
     while True:
         if (failure := fetch_plans(folder)) and failure != told:

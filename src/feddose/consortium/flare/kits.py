@@ -19,13 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from feddose.consortium.flare import certificates
-from feddose.consortium.shared.folders import (
-    Credential,
-    LeadFolder,
-    SiteFolder,
-    is_identity_of,
-    new_identity,
-)
+from feddose.consortium.shared.folders import LeadFolder, SiteFolder
+from feddose.consortium.shared.membership import Credential, is_identity_of, new_identity
 from feddose.core.errors import InputError
 from feddose.core.wording import quote
 
@@ -38,12 +33,13 @@ _ORGANISATION = "feddose"
 
 @contextmanager
 def _scratch(beside: Path) -> Iterator[Path]:
-    """On the same disk and under the same permissions as the keys' final place."""
+    """Yield a temporary folder, on the disk and under the permissions of the keys' own place."""
     with tempfile.TemporaryDirectory(prefix=".keys-", dir=beside) as folder:
         yield Path(folder).absolute()
 
 
 def _nvflare(scratch: Path, *arguments: str | Path) -> dict[str, Any]:
+    """Run one of FLARE's commands, and return what it reports."""
     words = [str(each.absolute() if isinstance(each, Path) else each) for each in arguments]
     finished = subprocess.run(
         [sys.executable, "-m", "nvflare.cli", *words, "--output", "json"],
@@ -88,7 +84,7 @@ def _install(scratch: Path, keys: Path, signed: bytes, fingerprint: str, kit: Pa
     shutil.move(made["output_dir"], kit)
 
 
-def found(lead: LeadFolder, host: str, port: int) -> str:
+def create_authority(lead: LeadFolder, host: str, port: int) -> str:
     """Make the root, the server's kit and the lead's. Returns the root's fingerprint."""
     lead.authority.mkdir(mode=0o700)
     profile = lead.authority / "profile.yaml"
@@ -115,11 +111,13 @@ def found(lead: LeadFolder, host: str, port: int) -> str:
 
 
 def request_site(folder: SiteFolder, name: str) -> bytes:
+    """Make a site's private key, and return the archive that asks for its certificate."""
     with _scratch(folder.root) as scratch:
-        return _request(scratch, folder.key, name=new_identity(name), type="client")
+        return _request(scratch, folder.pending_keys, name=new_identity(name), type="client")
 
 
 def sign_site(lead: LeadFolder, name: str, request: bytes) -> tuple[bytes, Credential]:
+    """Sign a site's request, and return the archive to send back, with its credential."""
     with _scratch(lead.root) as scratch:
         signed, facts = _sign(scratch, lead.authority, request)
     # The archive, not the file around it, says what is asked for: perhaps a lead's certificate.
@@ -131,10 +129,10 @@ def sign_site(lead: LeadFolder, name: str, request: bytes) -> tuple[bytes, Crede
 
 
 def install_site(folder: SiteFolder, signed: bytes, fingerprint: str) -> None:
-    """Takes the place of any earlier kit and its key."""
+    """Install a site's start-up kit, in place of any earlier kit and its key."""
     with _scratch(folder.root) as scratch:
         kit = scratch / "kit"
-        _install(scratch, folder.key, signed, fingerprint, kit)
+        _install(scratch, folder.pending_keys, signed, fingerprint, kit)
         client = json.loads((kit / "startup" / "fed_client.json").read_bytes())["client"]
         if client["connection_security"] != "mtls":
             raise InputError("it is for a connection without mutual TLS. Ask the lead for another.")

@@ -22,11 +22,12 @@ def _end_with_parent() -> None:
 
 
 def main(role: str, *settings: str) -> None:
+    """Run FLARE as ``role``, which is "server" or "client", with its ``KEY=VALUE`` settings."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     keep_address_private()
     if role == "client":
-        confine_site(Path.cwd().parent)
-        use_proxy(site := SiteFolder(Path.cwd().parent))
+        confine_site(site := SiteFolder(Path.cwd().parent))
+        use_proxy(site)
         threading.Thread(target=keep_fetching, args=[site], daemon=True).start()
     else:
         guard_server(LeadFolder(Path.cwd().parent))

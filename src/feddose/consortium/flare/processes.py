@@ -18,13 +18,14 @@ from filelock import FileLock, Timeout
 from feddose.consortium.flare import certificates
 from feddose.consortium.flare.route import is_loopback, route_of
 from feddose.consortium.flare.settings import configure_server, configure_site, home_address
-from feddose.consortium.shared.folders import Consortium, LeadFolder, SiteFolder
+from feddose.consortium.shared.folders import LeadFolder, SiteFolder
+from feddose.consortium.shared.membership import Consortium
 from feddose.core.cache import cache_folder
 from feddose.core.errors import InputError
 
 
 def kill_descendants(pid: int) -> None:
-    """FLARE puts each job in a session of its own, so no signal to a group reaches them."""
+    """Kill a process's descendants. FLARE's jobs have their own sessions, outside its group."""
     with suppress(psutil.NoSuchProcess):
         for descendant in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -40,7 +41,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _require_port(consortium: Consortium) -> None:
-    """FLARE would keep retrying a port that is taken on any of its addresses, without a word."""
+    """Refuse a port that is taken on any address, which FLARE would retry without a word."""
     host, port = home_address(consortium)
     everywhere = [(socket.AF_INET, "0.0.0.0"), (socket.AF_INET6, "::")]
     for family, address in [(socket.AF_INET, host)] if is_loopback(consortium.host) else everywhere:
@@ -56,6 +57,7 @@ def _require_port(consortium: Consortium) -> None:
 
 
 def _prepare(folder: LeadFolder | SiteFolder) -> list[str]:
+    """Write FLARE's configuration, and return the arguments of ``launch``."""
     certificates.require_valid(folder)
     if isinstance(folder, LeadFolder):
         _require_port(folder.consortium())
@@ -67,8 +69,8 @@ def _prepare(folder: LeadFolder | SiteFolder) -> list[str]:
 
 
 @contextmanager
-def alone(folder: LeadFolder | SiteFolder, fix: str = "") -> Iterator[None]:
-    """Held by the folder's process, and by whatever changes that process's key."""
+def process_lock(folder: LeadFolder | SiteFolder, fix: str = "") -> Iterator[None]:
+    """Hold the lock of the folder's process, which a change of its key needs too."""
     lock = FileLock(folder.root / "process.lock", timeout=0)
     try:
         lock.acquire()
@@ -84,13 +86,13 @@ def alone(folder: LeadFolder | SiteFolder, fix: str = "") -> Iterator[None]:
 def running(
     folder: LeadFolder | SiteFolder, output: Path | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """The folder's process, which ends with the block, or with this process if that is killed."""
+    """Start the folder's process. It ends with the block, or with this process if that dies."""
     if not folder.workspace.is_dir():
         raise InputError(f"{folder.root} has not joined yet. Run feddose consortium join first.")
     if any(character.isspace() for character in sys.executable):
         raise InputError(f"FLARE cannot start {sys.executable}. Install in a path without spaces.")
     with ExitStack() as stack:
-        stack.enter_context(alone(folder))
+        stack.enter_context(process_lock(folder))
         process = subprocess.Popen(
             [sys.executable, "-u", "-m", "feddose.consortium.flare.launch", *_prepare(folder)],
             cwd=folder.workspace,

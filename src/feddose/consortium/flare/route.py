@@ -41,6 +41,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Route:
+    """The server's address, and the proxy through which a site dials it."""
+
     host: str
     port: int
     proxy: URL | None
@@ -68,6 +70,7 @@ def _proxy(host: str, port: int) -> URL | None:
 
 
 def server_of(folder: SiteFolder) -> tuple[str, int]:
+    """Return the server's host and port, from the site's start-up kit."""
     path = folder.workspace / "startup" / "fed_client.json"
     try:
         host, port = json.loads(path.read_bytes())["servers"][0]["service"]["target"].split(":")
@@ -82,7 +85,7 @@ def route_of(folder: SiteFolder) -> Route:
 
 
 def use_proxy(folder: SiteFolder) -> None:
-    """FLARE dials with aiohttp, but passes it no proxy. TLS still runs from end to end."""
+    """Make FLARE dial through the proxy, which it never does itself. TLS stays end to end."""
     if proxy := route_of(folder).proxy:
         aiohttp.ClientSession = partial(aiohttp.ClientSession, proxy=proxy)  # type: ignore[misc,assignment]
 
@@ -102,7 +105,7 @@ def _context(folder: SiteFolder) -> ssl.SSLContext:
 
 @asynccontextmanager
 async def dialling(folder: SiteFolder, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-    """One request to the server, with the site's key."""
+    """Make one request to the server, with the site's key."""
     route, context = route_of(folder), _context(folder)
     url = f"https://{route.host}:{route.port}/f3"
     # The limit is on silence, so that a large plan can cross a slow link.
@@ -120,6 +123,7 @@ async def _ask(folder: SiteFolder) -> tuple[int, str | None]:
 
 
 def why_unreachable(error: Exception, route: Route) -> str:
+    """Explain a failed connection, with what to ask of IT or of the lead."""
     target = f"{route.host}:{route.port}"
     allow = f"Ask IT to allow outbound TCP to {target}"
     match error:

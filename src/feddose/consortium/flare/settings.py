@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from feddose.consortium.flare.route import is_loopback
-from feddose.consortium.shared.folders import MOST_SITES, Consortium, LeadFolder
+from feddose.consortium.shared.folders import LeadFolder
+from feddose.consortium.shared.membership import MOST_SITES, Consortium
 from feddose.core.errors import DamagedFileError
 from feddose.core.files import write_atomically
 
@@ -71,7 +72,7 @@ def configure_site(workspace: Path, *, proxied: bool) -> None:
 
 
 def home_address(consortium: Consortium) -> tuple[str, int]:
-    """Where the server's own machine reaches it. Behind NAT, its public address may not work."""
+    """Say where the server's own machine reaches it. Behind NAT, its public address may fail."""
     host = consortium.host if is_loopback(consortium.host) else "127.0.0.1"
     return host, consortium.listen_port or consortium.port
 
@@ -83,7 +84,7 @@ def configure_console(lead: LeadFolder) -> None:
         _write(path, kit | {"admin": kit["admin"] | {"host": host, "port": port}})
 
 
-def _listen(lead: LeadFolder) -> None:
+def _use_listen_port(lead: LeadFolder) -> None:
     consortium, path = lead.consortium(), lead.workspace / "startup" / "fed_server.json"
     if consortium.listen_port:
         kit = _read(path)
@@ -93,7 +94,7 @@ def _listen(lead: LeadFolder) -> None:
 
 
 def configure_server(lead: LeadFolder) -> None:
-    _listen(lead)
+    _use_listen_port(lead)
     workspace = lead.workspace
     resources, stores = _shipped(workspace), workspace.absolute() / "stores"
     resources["servers"][0] |= {
@@ -112,7 +113,7 @@ def configure_server(lead: LeadFolder) -> None:
 
 
 def write_job(folder: Path, run: str, attempt: str, identities: Sequence[str]) -> None:
-    """Three JSON files and no code. The requests themselves travel as messages."""
+    """Write our one job: three JSON files and no code. The requests travel as messages."""
     controller = {"id": "run", "path": _CONTROLLER, "args": {"run": run, "attempt": attempt}}
     server = {"format_version": 2, "dead_client_grace_period": 5, "workflows": [controller]}
     places = ["server", *identities]

@@ -10,32 +10,37 @@ from typing import TYPE_CHECKING
 
 from feddose.consortium.flare.certificates import expiry_warnings
 from feddose.consortium.flare.console import open_console
-from feddose.consortium.lead.access import add_key as add_key
-from feddose.consortium.lead.access import admit as admit
-from feddose.consortium.lead.access import create as create
-from feddose.consortium.lead.access import known_keys, require_current
-from feddose.consortium.lead.access import renew as renew
-from feddose.consortium.lead.access import revoke as revoke
-from feddose.consortium.shared.folders import Consortium, LeadFolder
+from feddose.consortium.lead.access import (
+    admit,
+    create,
+    renew,
+    require_current,
+    revoke,
+    sealing_keys,
+)
+from feddose.consortium.shared.folders import LeadFolder
+from feddose.consortium.shared.membership import Consortium
 from feddose.consortium.shared.outbox import (
     PlanStatus,
     by_prefix,
-    digests,
-    is_hash,
-    keep,
+    names_a_hash,
     plan_statuses,
-    stored_plan,
+    proposed_digests,
+    store_plan,
 )
 from feddose.consortium.shared.runs import RunFolder, RunStatus, new_run, runs_of
 from feddose.core.errors import FederationError, InputError
 from feddose.core.files import claiming, write_atomically
-from feddose.core.paths import expand_in_calls
+from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import at, quote, some
 
 if TYPE_CHECKING:
     from feddose.consortium.shared.plan import Plan
 
+__all__ = ["admit", "create", "propose", "renew", "resume", "revoke", "run", "status"]
+
+#: How long ``status`` waits for the server.
 _STATUS_SECONDS = 5.0
 
 
@@ -50,26 +55,15 @@ def propose(
     """
     from feddose.consortium.lead.proposal import read_proposal, with_exposed_sites, without_paths
 
-    lead = LeadFolder(Path(folder))
-    plan = read_proposal(Path(study), lead.consortium().sites, known_keys(lead))
+    lead = LeadFolder.open(folder)
+    plan = read_proposal(user_path(study), lead.consortium().sites, sealing_keys(lead))
     plan = with_exposed_sites(without_paths(plan, lead), lead)
     if out is not None:
-        if Path(out).suffix != ".json":
+        if (out := user_path(out)).suffix != ".json":
             raise InputError(f"A plan is JSON, so end its name in .json, unlike {out}.")
-        plan.write_new(Path(out))
-    keep(lead, plan, send=send or out is None)
+        plan.write_new(out)
+    store_plan(lead, plan, send=send or out is None)
     return plan
-
-
-def _statuses(lead: LeadFolder) -> tuple[dict[RunFolder, RunStatus], list[str]]:
-    """Of every run that can be read, oldest first, and a warning for each that cannot."""
-    found, warnings = {}, []
-    for each in runs_of(lead):
-        try:
-            found[each] = each.status()
-        except InputError as error:
-            warnings.append(f"The run {each.root.name} is left out. {error}")
-    return found, warnings
 
 
 def run(
@@ -90,62 +84,60 @@ def run(
     from feddose.consortium.lead.following import follow
     from feddose.consortium.shared.plan import read_plan
 
-    lead = LeadFolder(Path(folder))
-    if is_hash(plan) and not Path(plan).exists():
-        plan = stored_plan(lead, by_prefix(str(plan), digests(lead), str(folder)))
-    agreed = read_plan(Path(plan))
+    lead, out = LeadFolder.open(folder), user_path(out)
+    if names_a_hash(plan):
+        plan = lead.plan(by_prefix(str(plan), proposed_digests(lead), str(lead.root)))
+    agreed = read_plan(plan := user_path(plan))
     with at(plan):
         require_current(lead.consortium(), agreed)
     if task not in agreed.tasks.names():
         raise InputError(f"{plan} has no task {quote(task)}. It has {some(agreed.tasks.names())}.")
     if results is not None:
-        citing = agreed.task(task, cited_results=Path(results))
-        if not citing.is_handed_on:
+        with_results = agreed.task(task, cited_results=(results := user_path(results)))
+        if not with_results.is_handed_on:
             raise InputError(f"--results is for the card of a model, and {task} makes none.")
-        citing.check()
+        with_results.check()
     # A job goes on without its command, if that was killed.
-    for other in _statuses(lead)[0].values():
-        if other.state == "running" and Path(other.out).resolve() == Path(out).resolve():
+    for other in _run_statuses(lead)[0].values():
+        if other.state == "running" and Path(other.out).resolve() == out.resolve():
             raise InputError(f"The run {other.run} is writing {out}. Choose another --out.")
-    with claiming(Path(out)):
-        begun = new_run(lead, agreed, task, Path(out))
+    with claiming(out):
+        run_folder = new_run(lead, agreed, task, out)
         if results is not None:
-            write_atomically(begun.figures, Path(results).read_bytes(), private=True)
-            begun.update(figures=True)
-        return follow(lead, begun, progress)
+            write_atomically(run_folder.cited_results, results.read_bytes(), private=True)
+            run_folder.update(figures=True)
+        return follow(lead, run_folder, progress)
 
 
 def resume(folder: str | Path, run: str | None = None, *, progress: Progress = silent) -> RunStatus:
     """Go on with a stopped run, by default the latest, from its last finished round."""
     from feddose.consortium.lead.following import follow
 
-    lead = LeadFolder(Path(folder))
-    lead.consortium()
-    runs, damaged = _statuses(lead)
-    unfinished = [k for k, own in runs.items() if own.state != "complete" or k.result.exists()]
-    chosen = [each for each in unfinished if run in (None, each.root.name)]
-    if not chosen:
+    lead = LeadFolder.open(folder)
+    statuses, warnings = _run_statuses(lead)
+    unfinished = [
+        each
+        for each in statuses
+        if run in (None, each.root.name)
+        and (statuses[each].state != "complete" or each.result.exists())
+    ]
+    if not unfinished:
         named = "" if run is None else f" named {quote(run)}"
-        raise InputError(
-            " ".join(
-                [
-                    f"{folder} has no unfinished run{named}.",
-                    *damaged,
-                    "See feddose consortium status.",
-                ]
-            )
-        )
-    with claiming(Path(runs[chosen[-1]].out)):
-        done = follow(lead, chosen[-1], progress)
-    return done.model_copy(update={"warnings": (*done.warnings, *damaged)})
+        problem = f"{lead.root} has no unfinished run{named}."
+        raise InputError(" ".join([problem, *warnings, "See feddose consortium status."]))
+    with claiming(Path(statuses[unfinished[-1]].out)):
+        done = follow(lead, unfinished[-1], progress)
+    return done.model_copy(update={"warnings": (*done.warnings, *warnings)})
 
 
 @dataclass(frozen=True)
 class Status:
-    """``connected`` is ``None`` when the server does not answer. ``runs`` has the oldest first."""
+    """The state of a consortium, as its lead sees it."""
 
     consortium: Consortium
+    #: The sites that are connected, or ``None`` if the server does not answer.
     connected: list[str] | None
+    #: Oldest first.
     runs: list[RunStatus]
     #: Of certificates that end soon, and of runs whose status is damaged.
     warnings: tuple[str, ...] = ()
@@ -153,17 +145,25 @@ class Status:
 
 
 def status(folder: str | Path) -> Status:
-    """The members, which of them are connected, who has approved each plan, and every run."""
-    lead = LeadFolder(Path(folder))
+    """List the members, which of them are connected, who has approved each plan, and every run."""
+    lead = LeadFolder.open(folder)
     consortium = lead.consortium()
     try:
         with open_console(lead, _STATUS_SECONDS) as console:
             connected = console.connected(consortium.sites)
     except FederationError:
         connected = None
-    runs, damaged = _statuses(lead)
-    warnings = *expiry_warnings(lead), *damaged
+    runs, run_warnings = _run_statuses(lead)
+    warnings = *expiry_warnings(lead), *run_warnings
     return Status(consortium, connected, list(runs.values()), warnings, tuple(plan_statuses(lead)))
 
 
-expand_in_calls(globals())
+def _run_statuses(lead: LeadFolder) -> tuple[dict[RunFolder, RunStatus], list[str]]:
+    """Return each run's status, oldest first, and a warning for each that cannot be read."""
+    statuses, warnings = {}, []
+    for each in runs_of(lead):
+        try:
+            statuses[each] = each.status()
+        except InputError as error:
+            warnings.append(f"The run {each.root.name} is left out. {error}")
+    return statuses, warnings

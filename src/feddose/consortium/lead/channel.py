@@ -1,6 +1,6 @@
-"""A channel over anything that carries bytes: it checks what comes back, and keeps the journal.
+"""The lead's channel over anything that carries bytes. It checks replies, and keeps the journal.
 
-The coordinator is deterministic, so replaying them brings it back to where it stopped.
+The coordinator is deterministic, so replaying the journal brings it back to where it stopped.
 """
 
 import hashlib
@@ -14,10 +14,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import safetensors.numpy
 
-from feddose.consortium.shared.folders import identity_of
-from feddose.consortium.shared.messages import PHRASES, Answer, Refusal, Standing, largest_reply
-from feddose.consortium.shared.plan import Plan
-from feddose.consortium.shared.sealing import LEAST_SEALED
+from feddose.consortium.shared.membership import identity_of
+from feddose.consortium.shared.messages import PHRASES, Answer, Mislisted, Refusal, largest_reply
+from feddose.consortium.shared.plan import LEAST_SEALED, Plan
 from feddose.core.errors import DamagedFileError, FederationError
 from feddose.core.files import read_checked, write_atomically, write_checked
 from feddose.core.message import Arrays, Message, arrays_in
@@ -33,8 +32,15 @@ from feddose.federation.coordinator import Fault
 from feddose.federation.request import Among, Quantities, Request, Withheld
 from feddose.federation.summing import Summand, Total
 
+#: Takes each site its request, and yields the answers as they come, or a fault for silence.
+Carrier: TypeAlias = Callable[[Mapping[str, bytes]], Iterable[tuple[str, Answer | Fault]]]
+#: In bytes, of a file's name.
+_LONGEST_NAME = 255
+
 
 class Round(Message):
+    """All that the coordinator learnt in one round, as the journal keeps it."""
+
     format_version: Literal[2] = 2
     #: By site: the digest of its request, the size of what it sent, and any fault.
     requests: dict[str, str] = {}  # noqa: RUF012
@@ -42,12 +48,15 @@ class Round(Message):
     faults: dict[str, str]
     #: The bytes of each collected reply.
     replies: Arrays = {}  # noqa: RUF012
+    #: Of a sum: its fixed-point words, the sites that added people, and their replies' labels.
     total: Arrays = {}  # noqa: RUF012
     contributors: tuple[str, ...] = ()
     labels: tuple[tuple[str, ...], ...] = ()
 
 
 class Journal:
+    """A run's finished rounds, with a file for each."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -55,13 +64,14 @@ class Journal:
         return self._folder / f"{number}.round"
 
     def _count(self) -> int:
-        """Of the rounds written. Sites keep no state from which a lost one could be asked again."""
+        """Count the rounds written. Sites keep no state from which a lost one could be redone."""
         try:
             return int(read_checked(self._folder / "count"))
         except DamagedFileError:
             return 0
 
     def read(self, number: int) -> Round | None:
+        """Read a finished round, or return ``None`` if the run has not come so far."""
         if not self._path(number).exists() and number >= self._count():
             return None
         try:
@@ -77,17 +87,14 @@ class Journal:
         write_checked(self._folder / "count", b"%d" % (number + 1), durable=False)
 
 
-_LONGEST_NAME = 255
-
-
 def _folder_name(site: str) -> str:
-    plain = "/" not in site and site.strip(".") and len(site.encode()) <= _LONGEST_NAME
-    return site if plain else identity_of(site)
+    is_safe = "/" not in site and site.strip(".") and len(site.encode()) <= _LONGEST_NAME
+    return site if is_safe else identity_of(site)
 
 
 def write_transcript(folder: Path, site: str, request: Message, reply: Message) -> None:
-    """The arrays are the tensors, and all else that the reply holds is in the file's metadata."""
-    own = folder / _folder_name(site)
+    """Save a reply, with its arrays as tensors and all else in the file's metadata."""
+    site_folder = folder / _folder_name(site)
     arrays = reply.words if isinstance(reply, Summand) else {}
     arrays = arrays or {".".join(map(str, place)): array for place, array in arrays_in(reply)}
     metadata = {
@@ -97,21 +104,17 @@ def write_transcript(folder: Path, site: str, request: Message, reply: Message) 
         "open": json.dumps(reply.model_dump(exclude={"words"}), default=lambda array: None),
     }
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    number = sum(1 for _ in own.glob("*.safetensors"))
+    number = sum(1 for _ in site_folder.glob("*.safetensors"))
     content = safetensors.numpy.save(tensors, metadata)
-    write_atomically(own / f"{number:04d}.safetensors", content, private=True)
-
-
-#: Takes each site its request, and yields the answers as they come, or a fault for silence.
-Carrier: TypeAlias = Callable[[Mapping[str, bytes]], Iterable[tuple[str, Answer | Fault]]]
+    write_atomically(site_folder / f"{number:04d}.safetensors", content, private=True)
 
 
 def _digest(body: bytes) -> str:
     return hashlib.sha256(body).hexdigest()
 
 
-def _read(request: Request[Any], body: bytes) -> Message | Fault:
-    expected: list[type[Message]] = [Summand, Standing] if request.summed else [request.reply_type]
+def _decode_reply(request: Request[Any], body: bytes) -> Message | Fault:
+    expected: list[type[Message]] = [Summand, Mislisted] if request.summed else [request.reply_type]
     expected += [Withheld, Refusal]
     try:
         reply = decode(body, expected)
@@ -127,11 +130,13 @@ def _read(request: Request[Any], body: bytes) -> Message | Fault:
 
 @dataclass
 class JournalledChannel:
+    """Asks the sites each round, unless the journal has it already."""
+
     plan: Plan
     carrier: Carrier
     journal: Journal
     transcript: Path | None = None
-    #: From the sites' greetings.
+    #: Each site's nonce, from its greeting.
     nonces: dict[str, str] = field(default_factory=dict)
     rounds: int = 0
     bytes_sent: Counter[str] = field(default_factory=Counter)
@@ -139,6 +144,7 @@ class JournalledChannel:
     met_silence: bool = False
     #: Who had nobody to add to the last sealed sum, and so probably has none for the next.
     _idle: frozenset[str] = frozenset()
+    #: The last round, until the coordinator has accepted it.
     _unwritten: Round | None = None
 
     @property
@@ -146,6 +152,7 @@ class JournalledChannel:
         return self.plan.sites
 
     def _round(self, digests: dict[str, str], ask: Callable[[], Round]) -> Round:
+        """Replay the next round, or ``ask`` it. ``digests`` are of each site's request."""
         # Only now is it known that the coordinator accepted the last round. One that stopped the
         # run is never written, so it is asked again, and no site is ever two rounds ahead.
         if self._unwritten:
@@ -167,6 +174,7 @@ class JournalledChannel:
     def _replies(
         self, requests: Mapping[str, Request[Any]], bodies: Mapping[str, bytes]
     ) -> Iterator[tuple[str, Message | Fault, bytes]]:
+        """Yield each site with its checked reply and that reply's bytes, as they come."""
         digests = {body: _digest(body) for body in set(bodies.values())}
         for site, answer in self.carrier(bodies):
             if isinstance(answer, Fault):
@@ -175,35 +183,37 @@ class JournalledChannel:
             elif answer.request != digests[bodies[site]]:
                 yield site, Fault("sent a stale reply, which answers another request"), b""
             elif len(answer.body) > (limit := largest_reply(requests[site], self.plan.agreement)):
-                yield (
-                    site,
-                    Fault(f"sent a reply of {len(answer.body):,} bytes, over {limit:,}"),
-                    b"",
-                )
+                fault = Fault(f"sent a reply of {len(answer.body):,} bytes, over {limit:,}")
+                yield site, fault, b""
             else:
-                reply = _read(requests[site], answer.body)
+                reply = _decode_reply(requests[site], answer.body)
                 if self.transcript and isinstance(reply, Message):
                     write_transcript(self.transcript, site, requests[site], reply)
                 yield site, reply, answer.body
 
     def exchange(self, requests: Mapping[str, Request[Any]]) -> Mapping[str, Message | Fault]:
+        """Send each site its request, and return the replies site by site."""
         bodies = {site: encode(request) for site, request in requests.items()}
 
         def ask() -> Round:
-            came = list(self._replies(requests, bodies))
-            return Round(
-                replies={
-                    k: np.frombuffer(b, np.uint8) for k, r, b in came if isinstance(r, Message)
-                },
-                faults={site: reply.reason for site, reply, _ in came if isinstance(reply, Fault)},
-                sizes={site: len(body) for site, _, body in came},
-            )
+            replies, faults, sizes = {}, {}, {}
+            for site, reply, body in self._replies(requests, bodies):
+                sizes[site] = len(body)
+                if isinstance(reply, Fault):
+                    faults[site] = reply.reason
+                else:
+                    replies[site] = np.frombuffer(body, np.uint8)
+            return Round(replies=replies, faults=faults, sizes=sizes)
 
         finished = self._round({site: _digest(body) for site, body in bodies.items()}, ask)
-        replies = {s: _read(requests[s], body.tobytes()) for s, body in finished.replies.items()}
-        return replies | {site: Fault(reason) for site, reason in finished.faults.items()}
+        decoded = {
+            site: _decode_reply(requests[site], body.tobytes())
+            for site, body in finished.replies.items()
+        }
+        return decoded | {site: Fault(reason) for site, reason in finished.faults.items()}
 
     def add(self, request: Request[Any], quantities: Quantities) -> Total:
+        """Send the sites one request, and return the total of their replies."""
         sites = request.among.sites
         digests = dict.fromkeys(sites, _digest(encode(request)))
         finished = self._round(digests, lambda: self._ask_sum(request, quantities))
@@ -218,7 +228,7 @@ class JournalledChannel:
         )
 
     def _ask_sum(self, request: Request[Any], quantities: Quantities) -> Round:
-        """Sites that are wrongly listed as idle, or not, say so, and the sum is asked once more."""
+        """Ask for a sum, and once more if a site was wrongly listed as idle or as not idle."""
         sites, sealing = request.among.sites, self.plan.sealing
         masked = sealing is not None and len(sites) > 1
         idle, sizes = self._idle.intersection(sites) if masked else frozenset(), Counter[str]()
@@ -253,14 +263,14 @@ class JournalledChannel:
     def _gather(
         self, request: Request[Any], quantities: Quantities, sizes: Counter[str]
     ) -> tuple[Total, frozenset[str]]:
-        """Each reply is added as it comes, and is not kept."""
+        """Add up the replies as they come, keeping none, and name the mislisted sites."""
         sites, total, mislisted = request.among.sites, Total.before(request, quantities), set()
         requests, bodies = dict.fromkeys(sites, request), dict.fromkeys(sites, encode(request))
         for site, reply, body in self._replies(requests, bodies):
             sizes[site] += len(body)
             if isinstance(reply, Fault):
                 total.faults[site] = reply.reason
-            elif isinstance(reply, Standing):
+            elif isinstance(reply, Mislisted):
                 mislisted.add(site)
             elif isinstance(reply, Summand):
                 try:

@@ -26,17 +26,20 @@ from feddose.core.errors import FederationError, InputError, UnwritableError
 from feddose.core.files import new_folder
 from feddose.federation.coordinator import Fault, Federation, SiteDroppedError
 
-#: In seconds. In a job's first round, each site also starts its process and reads its scans.
-_FIRST_ROUND = 600.0
-_SLOW = 5.0
+#: In a job's first round, each site also starts its process and reads its scans.
+_FIRST_ROUND_SECONDS = 600.0
+#: After this long, the status names the sites that a round waits for.
+_SLOW_SECONDS = 5.0
+#: In seconds: how often the sites are looked at, and how often the status is written.
 _LOOK_EVERY = 0.2
+_REPORT_EVERY = 0.2
 
 
-class Line(Protocol):
+class Connection(Protocol):
     """The engine's connection to the sites."""
 
     def call(self, site: str, body: bytes, seconds: float) -> Answer | None:
-        """``None`` if nothing came back. Asking again is safe."""
+        """Send a request, and return ``None`` if nothing came back. Asking again is safe."""
 
     def is_gone(self, site: str) -> bool: ...
 
@@ -45,11 +48,13 @@ class Line(Protocol):
 
 @dataclass
 class PatientCarrier:
-    line: Line
+    """Carries a round to all the sites at once, and keeps asking each until its time is up."""
+
+    connection: Connection
     timeout: float
     #: Told which sites a slow round is waiting for. It may raise, to end the run.
     on_wait: Callable[[tuple[str, ...]], None]
-    first_timeout: float = _FIRST_ROUND
+    first_timeout: float = _FIRST_ROUND_SECONDS
 
     def __call__(self, bodies: Mapping[str, bytes]) -> Iterator[tuple[str, Answer | Fault]]:
         seconds, self.first_timeout = max(self.timeout, self.first_timeout), 0
@@ -57,9 +62,9 @@ class PatientCarrier:
         arrived: queue.SimpleQueue[tuple[str, Answer | Fault]] = queue.SimpleQueue()
 
         def fetch(site: str) -> None:
-            while not over.is_set() and not self.line.is_gone(site):
+            while not over.is_set() and not self.connection.is_gone(site):
                 left = started + seconds - time.monotonic()
-                if answer := self.line.call(site, bodies[site], max(left, _LOOK_EVERY)):
+                if answer := self.connection.call(site, bodies[site], max(left, _LOOK_EVERY)):
                     arrived.put((site, answer))
                     return
                 over.wait(_LOOK_EVERY)
@@ -70,14 +75,14 @@ class PatientCarrier:
         try:
             while awaited:
                 waited = time.monotonic() - started
-                if self.line.is_closed():
+                if self.connection.is_closed():
                     raise FederationError(
                         f"The run stopped: the server ended it while it waited for "
                         f"{', '.join(awaited)}."
                     )
-                self.on_wait(tuple(awaited) if waited > _SLOW else ())
+                self.on_wait(tuple(awaited) if waited > _SLOW_SECONDS else ())
                 for site in awaited:
-                    if self.line.is_gone(site):
+                    if self.connection.is_gone(site):
                         arrived.put((site, Fault("is not connected")))
                     elif waited > seconds:
                         arrived.put((site, Fault(f"did not answer within {seconds:g} s")))
@@ -90,64 +95,66 @@ class PatientCarrier:
             over.set()
 
 
-_REPORT_EVERY = 0.2
-
-
 class _Attempt:
-    def __init__(self, run: RunFolder, line: Line) -> None:
+    """One job's part of a run: it replays the journal, and goes on from there."""
+
+    def __init__(self, run: RunFolder, connection: Connection) -> None:
         run.require_same_code()
         self.run, self.status, self.plan = run, run.recorded(), read_plan(run.plan)
         run.update(code=code_version(), sealed=self.plan.sealing is not None)
-        carrier = PatientCarrier(line, self.status.timeout, self.on_wait)
+        carrier = PatientCarrier(connection, self.status.timeout, self.on_wait)
         transcript = Path(self.status.transcript) if self.status.transcript else None
         self.channel = JournalledChannel(self.plan, carrier, Journal(run.journal), transcript)
         name = RunName(self.plan.digest, self.status.run, self.status.task)
         quorum = self.plan.faults.quorum
         self.federation = Federation(self.channel, self.plan.agreement, str(name), quorum)
-        self.shown: tuple[str, float, float] | None = None
-        self.reported = 0.0
+        self.progress: tuple[str, float, float] | None = None
+        self.reported_at = 0.0
 
     def report(self, **changes: object) -> None:
-        self.reported = time.monotonic()
+        self.reported_at = time.monotonic()
         self.run.update(
             rounds=self.federation.rounds,
             bytes_sent=dict(self.channel.bytes_sent),
             dropped=self.federation.dropped,
-            progress=self.shown,
+            progress=self.progress,
             **changes,
         )
 
     def on_wait(self, awaited: tuple[str, ...]) -> None:
         if self.run.stop_request(self.status.attempt).exists():
             raise FederationError("The run stopped: the lead interrupted it.")
-        if time.monotonic() - self.reported > _REPORT_EVERY:
+        if time.monotonic() - self.reported_at > _REPORT_EVERY:
             self.report(awaited=awaited)
 
     def on_progress(self, task: str, done: float, total: float) -> None:
-        self.shown = task, done, total
+        self.progress = task, done, total
 
     def greet(self) -> None:
+        """Open the run at each site, and pass on the sites' proofs of consent to each other."""
         coordinator = self.federation.coordinator("greet", Split(seed=self.plan.seed))
         greetings = coordinator.collect(Greet())
         self.channel.nonces = {site: greeting.nonce for site, greeting in greetings.items()}
         self.federation.minimum_group = max(each.minimum_group for each in greetings.values())
+
+        def introduction(site: str) -> Introduce:
+            peers = [peer for peer in greetings if site in greetings[peer].consents]
+            return Introduce(consents={peer: greetings[peer].consents[site] for peer in peers})
+
         if self.plan.sealing:
-            proofs = {
-                site: {k: g.consents[site] for k, g in greetings.items() if site in g.consents}
-                for site in greetings
-            }
-            coordinator.collect_each({k: Introduce(consents=own) for k, own in proofs.items()})
+            coordinator.collect_each({site: introduction(site) for site in greetings})
 
     def checked_task(self) -> tuple[Task[Any, Any], str | None]:
-        """The run's task, and why it cites no results, if those that were given prove unfit."""
+        """Build the run's task, with a warning if the results that it should cite prove unfit."""
         scope = {"files": self.run.lead.files(), "epsilon_in_all": self.plan.total_epsilon()}
         make = partial(self.plan.task, self.status.task, **scope)
         if not self.status.figures:
             return make(), None
         try:
-            (task := make(cited_results=self.run.figures)).check()
+            (task := make(cited_results=self.run.cited_results)).check()
         except InputError as error:
-            return make(), f"{UNCITED}: {str(error).replace(str(self.run.figures), 'their file')}"
+            reason = str(error).replace(str(self.run.cited_results), "their file")
+            return make(), f"{UNCITED}: {reason}"
         return task, None
 
     def carry_out(self) -> None:
@@ -157,7 +164,6 @@ class _Attempt:
         with one_thread_each(), new_folder(self.run.result, private=True) as staging:
             self.federation.among_same_sites(self.greet)
             (task, uncited), federation = self.checked_task(), self.federation
-            found = [why_unsealed(self.plan), uncited]
             result = federation.among_same_sites(lambda: task.run(federation, self.on_progress))
             result = result.shareable(federation.minimum_group)
             # A site that leaves now was in every sum, so the results stand.
@@ -165,24 +171,26 @@ class _Attempt:
                 end = federation.coordinator(task.name, task.scope.everybody)
                 end.collect(Close.enclosing(result.for_sites(), end.address))
             task.write(staging, result, None)
-            self.run.update(warnings=tuple(filter(None, [*found, *result.warnings])))
+            warnings = why_unsealed(self.plan), uncited, *result.warnings
+            self.run.update(warnings=tuple(filter(None, warnings)))
             self.plan.write(staging / "plan.json")
 
 
-def conduct(run: RunFolder, attempt: str, line: Line) -> None:
+def conduct(run: RunFolder, attempt: str, connection: Connection) -> None:
+    """Carry the run on, if it still waits for the job named ``attempt``, and record its end."""
     with FileLock(run.lock):
         if run.recorded().attempt != attempt or run.status().state != "starting":
             return
         run.update(state="running")
         try:
-            current = _Attempt(run, line)
+            current = _Attempt(run, connection)
         except InputError as error:
             run.update(state="stopped", reason=str(error))
             return
         try:
             current.carry_out()
         except (FederationError, InputError) as error:
-            silence = current.channel.met_silence or line.is_closed()
+            silence = current.channel.met_silence or connection.is_closed()
             current.report(state="stopped", reason=str(error), silence=silence, awaited=())
         except UnwritableError as error:
             run.reserve.unlink(missing_ok=True)

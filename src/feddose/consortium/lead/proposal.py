@@ -1,7 +1,7 @@
 """The lead's study file, which names no participants, and the plan that follows from it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +12,9 @@ from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
 from feddose.analyses.running import table_of
 from feddose.analyses.task import Resolved
 from feddose.cohort.setup import Agreement
-from feddose.consortium.lead.access import sealed
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.plan import Plan, Tasks, open_plan
-from feddose.consortium.shared.records import Record, read_tables, validated
+from feddose.consortium.shared.plan import LEAST_SEALED, Plan, Sealing, Tasks, open_plan
+from feddose.consortium.shared.records import Record, read_toml, require_version, validated
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
 from feddose.core.options import Table
@@ -27,22 +26,11 @@ from feddose.study.spec.settings import Settings
 from feddose.study.tables.participants import beside
 from feddose.study.tables.selection import names_somebody
 
-_OWN_KEYS = (
-    "format_version",
-    "name",
-    "purpose",
-    "responsible",
-    "ethics",
-    "retention",
-    "ends",
-    "regions",
-    "sites",
-    "seed",
-    "tasks",
-    "faults",
-    "sealing",
-    "privacy",
-)
+#: The keys of the lead's file that go into the plan as they are.
+_PLAN_KEYS = (
+    "name", "purpose", "responsible", "ethics", "retention", "ends", "sites", "seed", "faults",
+)  # fmt: skip
+_OTHER_KEYS = ("format_version", "regions", "tasks", "sealing", "privacy")
 
 _NO_CHOICE = """\
 choose whether the plan is private or exact, under [privacy]. Nothing was sent.
@@ -74,7 +62,52 @@ class _Protections(Record):
     privacy: _Budget = _Budget()
 
 
+def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -> Plan:
+    """Make a plan from the lead's study file. ``keys`` are the members' sealing keys."""
+    tables = read_toml(path, "a lead's study file")
+    require_version(tables, 1, path)
+    _require_known_keys(path, tables.keys())
+    settings = parse_settings(_only(tables, Settings.model_fields), source=str(path))
+    tasks = _resolved_tasks(path, tables.get("tasks", {DEFAULT_TASK: {}}), settings)
+    fields = {
+        "name": path.stem,
+        "sites": sorted(members),
+        "tasks": Tasks({name: task.options for name, task in tasks.items()}),
+        "agreement": _agreement(path, tables, tasks, settings),
+    }
+    if not members:
+        raise InputError("The consortium has no site yet. Run feddose consortium admit first.")
+    protections = validated(_Protections, _only(tables, ["sealing", "privacy"]), path)
+    plan = validated(Plan, fields | _only(tables, _PLAN_KEYS), path)
+    with at(path):
+        if plan.has_ended():
+            raise InputError(f"ends is {plan.ends}, which has passed. Give a later day.")
+        if strangers := [site for site in plan.sites if site not in members]:
+            raise InputError(
+                f"sites names {some(strangers)}, but the members are {some(members, 20)}."
+            )
+        if protections.sealing:
+            plan = with_sealing(plan, keys)
+        plan = _private_or_exact(plan, protections.privacy)
+        require_nobody_named(plan)
+    return plan
+
+
+def _only(tables: Mapping[str, object], keys: Container[str]) -> dict[str, object]:
+    return {key: value for key, value in tables.items() if key in keys}
+
+
+def _require_known_keys(path: Path, keys: Set[str]) -> None:
+    known = [*_PLAN_KEYS, *_OTHER_KEYS, *Settings.model_fields]
+    for key in keys - set(known):
+        if key in _Budget.model_fields:
+            raise InputError(f"{path}: move {key} under a line that says [privacy].")
+        advice = suggestion(key, known) or " Participants, columns and codes are each site's own."
+        raise InputError(f"{path}: a lead's study file has no key {quote(key)}.{advice}")
+
+
 def _atlas(path: Path, tables: dict[str, object]) -> Atlas:
+    """Read the atlas that the key ``regions`` names, or number one of that many regions."""
     if "regions" not in tables:
         raise InputError(
             f'{path}: regions is missing. Add regions = "regions.tsv", or the number of regions.'
@@ -87,8 +120,9 @@ def _atlas(path: Path, tables: dict[str, object]) -> Atlas:
     )
 
 
-def _resolved(path: Path, tables: object, asked: Settings) -> dict[str, Resolved[Table]]:
-    if not (isinstance(tables, dict) and all(isinstance(own, dict) for own in tables.values())):
+def _resolved_tasks(path: Path, tables: object, asked: Settings) -> dict[str, Resolved[Table]]:
+    """Check each task's table, and read the files that it names."""
+    if not (isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())):
         raise InputError(f"{path}: give each task a table, such as [tasks.{DEFAULT_TASK}].")
     resolved = {}
     with at(path):
@@ -103,6 +137,7 @@ def _resolved(path: Path, tables: object, asked: Settings) -> dict[str, Resolved
 def _agreement(
     path: Path, tables: dict[str, object], tasks: Mapping[str, Resolved[Table]], asked: Settings
 ) -> Agreement:
+    """Take the atlas and settings from the lead's file, unless a task's file dictates them."""
     for name, task in tasks.items():
         if fixed := task.agreement:
             given = {"regions", *asked.model_fields_set} & tables.keys()
@@ -112,7 +147,26 @@ def _agreement(
     return Agreement(settings=asked, atlas=_atlas(path, tables))
 
 
-def _as_chosen(plan: Plan, privacy: _Budget) -> Plan:
+def with_sealing(plan: Plan, keys: Mapping[str, str]) -> Plan:
+    """Add the sites' keys and the sets that the tasks sum over, if the plan has enough sites."""
+    if len(plan.sites) < LEAST_SEALED:
+        return plan
+    if keyless := [site for site in plan.sites if site not in keys]:
+        raise InputError(
+            f"the lead has no sealing key of {some(keyless, 20)}. Each runs feddose consortium "
+            "renew with --new-keys, and you admit its request with --replace."
+        )
+    sets, least = [plan.sites], plan.faults.quorum
+    if held_out := max((each.most_held_out for each in plan.mandates.values()), default=0):
+        sets += [tuple(site for site in plan.sites if site != out) for out in plan.sites]
+        # Only the sites know their groups, and any may be held out of those that remain.
+        least = 1 if held_out > 1 else least and max(least - 1, 1)
+    sealing = Sealing(keys={site: keys[site] for site in plan.sites}, sets=sets, any_set_of=least)
+    return plan.model_copy(update={"sealing": sealing})
+
+
+def _private_or_exact(plan: Plan, privacy: _Budget) -> Plan:
+    """Apply the choice under ``[privacy]``, which a plan that sends anything must make."""
     if privacy.exact and privacy.epsilon is not None:
         raise InputError("a plan is private or exact, and [privacy] has both. Keep one.")
     plan = plan.with_budget(privacy.epsilon, privacy.delta, privacy.colluding)
@@ -134,57 +188,19 @@ def require_nobody_named(plan: Plan) -> None:
         )
 
 
-def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -> Plan:
-    """``keys`` are the members' sealing keys."""
-    tables = read_tables(path, "a lead's study file", toml=True)
-    known = [*_OWN_KEYS, *Settings.model_fields]
-    for key in tables.keys() - known:
-        if key in _Budget.model_fields:
-            raise InputError(f"{path}: move {key} under a line that says [privacy].")
-        advice = suggestion(key, known) or " Participants, columns and codes are each site's own."
-        raise InputError(f"{path}: a lead's study file has no key {quote(key)}.{advice}")
-    shared = {key: table for key, table in tables.items() if key in Settings.model_fields}
-    settings = parse_settings(shared, source=str(path))
-    tasks = _resolved(path, tables.get("tasks", {DEFAULT_TASK: {}}), settings)
-    tables["tasks"] = Tasks({name: task.options for name, task in tasks.items()})
-    agreement = _agreement(path, tables, tasks, settings)
-    if not members:
-        raise InputError("The consortium has no site yet. Run feddose consortium admit first.")
-    defaults = {"name": path.stem, "sites": sorted(members)}
-    given: dict[str, object] = {key: tables[key] for key in ("sealing", "privacy") if key in tables}
-    own = {
-        key: tables[key]
-        for key in _OWN_KEYS
-        if key in tables and key not in (*given, "regions", "format_version")
-    }
-    wanted = validated(_Protections, given, path)
-    plan = validated(Plan, defaults | own | {"agreement": agreement}, path)
-    with at(path):
-        if plan.has_ended():
-            raise InputError(f"ends is {plan.ends}, which has passed. Give a later day.")
-        plan = sealed(plan, keys) if wanted.sealing else plan
-        if strangers := [site for site in plan.sites if site not in members]:
-            raise InputError(
-                f"sites names {some(strangers)}, but the members are {some(members, 20)}."
-            )
-        plan = _as_chosen(plan, wanted.privacy)
-        require_nobody_named(plan)
-    return plan
-
-
 def without_paths(plan: Plan, lead: LeadFolder) -> Plan:
-    """With a digest in place of each of the lead's paths, which its folder notes."""
+    """Put a digest in place of each of the lead's paths, and note the path in its folder."""
     tables = {}
     for name, options in plan.tasks.root.items():
         digests = find_analysis(name).task().resolve(options, plan.agreement.settings).digests
         for key, digest in digests.items():
-            write_atomically(lead.file_paths / digest, os.fsencode(getattr(options, key)))
+            write_atomically(lead.file_notes / digest, os.fsencode(getattr(options, key)))
         tables[name] = options.model_copy(update=digests)
     return plan.model_copy(update={"tasks": Tasks(tables)})
 
 
 def with_exposed_sites(plan: Plan, lead: LeadFolder) -> Plan:
-    """A site that joins late has no record of the others' earlier totals, so the plan tells it."""
+    """Name the sites that earlier plans' totals expose. One that joins late cannot know them."""
     exposed = set()
     for path in (*lead.plans.glob("*.json"), *lead.runs.glob("*/plan.json")):
         # A damaged plan, or one of a plug-in that is gone, does not stop a new one.

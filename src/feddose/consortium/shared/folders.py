@@ -1,89 +1,28 @@
 """What lies where in the lead's folder and in a site's."""
 
-import hashlib
 import os
-import re
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Self
 
-from pydantic import Field
-
-from feddose.consortium.shared.records import Record, read_record
+from feddose.consortium.shared.membership import Consortium, Membership, identity_of
+from feddose.consortium.shared.records import read_record
 from feddose.core.errors import DamagedFileError, InputError
-from feddose.core.message import added
-from feddose.core.options import Table
-
-MOST_SITES = 100
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
-
-
-def identity_of(site: str) -> str:
-    """A site's name in certificates, paths and commands, where its own text would not be safe."""
-    return f"site-{hashlib.sha256(site.encode()).hexdigest()[:24]}"
-
-
-def new_identity(site: str) -> str:
-    """Each key has a name of its own, so that shutting a name out shuts out one key."""
-    return f"{identity_of(site)}-{secrets.token_hex(6)}"
-
-
-def is_identity_of(site: str, identity: str) -> bool:
-    return re.fullmatch(f"{identity_of(site)}(-[0-9a-f]{{12}})?", identity) is not None
-
-
-class Credential(Table):
-    identity: str
-    #: The SHA-256 of the public key.
-    key: str
-    expires: str
-
-
-class Revocation(Table):
-    site: Name
-    identity: str
-    sealing_key: str | None
-    time: str
-
-
-class Consortium(Record):
-    checksummed = True
-    host: str
-    port: int
-    #: Of the consortium's root certificate.
-    fingerprint: str
-    sites: tuple[Name, ...] = ()
-    #: The server's own port, where a router forwards ``port`` to another.
-    listen_port: int | None = added(None)
-    #: Version 1 noted none.
-    credentials: dict[Name, Credential] = added({})
-    revoked: tuple[Revocation, ...] = added(())
-
-    def identities(self) -> dict[str, str]:
-        """The name in each member's certificate."""
-        noted = {site: held.identity for site, held in self.credentials.items()}
-        return {site: noted.get(site, identity_of(site)) for site in self.sites}
-
-    def shut_out(self) -> list[str]:
-        """The sites that were revoked, and have no new key."""
-        return sorted({ended.site for ended in self.revoked} - set(self.sites))
-
-
-class Membership(Record):
-    checksummed = True
-    site: Name
-    study: str
-    #: ``--set`` strings for the study file.
-    overrides: tuple[str, ...] = ()
-    device: str = "cpu"
-    #: Seeds the randomness that the coordinator must not be able to replay.
-    secret: str
+from feddose.core.paths import StrPath, user_path
 
 
 @dataclass(frozen=True)
 class LeadFolder:
+    """The lead's keys, its list of members, its plans and its runs."""
+
     root: Path
+
+    @classmethod
+    def open(cls, path: StrPath) -> Self:
+        """Take the folder that a user names, and refuse one that is no lead's."""
+        folder = cls(user_path(path))
+        folder.consortium()
+        return folder
 
     @property
     def record(self) -> Path:
@@ -91,14 +30,17 @@ class LeadFolder:
 
     @property
     def authority(self) -> Path:
+        """The folder of the root key, which signs every certificate."""
         return self.root / "authority"
 
     @property
     def workspace(self) -> Path:
+        """The engine's folder for the server."""
         return self.root / "server"
 
     @property
     def console(self) -> Path:
+        """The engine's folder for the lead's own commands to the server."""
         return self.root / "console"
 
     @property
@@ -107,6 +49,7 @@ class LeadFolder:
 
     @property
     def certificates(self) -> tuple[Path, Path]:
+        """The server's certificate, and the lead's own."""
         return self.workspace / "startup" / "server.crt", self.console / "startup" / "client.crt"
 
     @property
@@ -115,16 +58,20 @@ class LeadFolder:
 
     @property
     def plans(self) -> Path:
-        """Each that was proposed."""
+        """The folder of every plan that was proposed."""
         return self.root / "plans"
 
     @property
-    def file_paths(self) -> Path:
-        """Where each file lies that a plan names by its digest: one note for each."""
+    def file_notes(self) -> Path:
+        """The folder with a note of the path of each file that a plan names by its digest."""
         return self.plans / "files"
 
     def files(self) -> dict[str, str]:
-        return {note.name: os.fsdecode(note.read_bytes()) for note in self.file_paths.glob("*")}
+        """Return the path of each file that a plan names, by its digest."""
+        return {note.name: os.fsdecode(note.read_bytes()) for note in self.file_notes.glob("*")}
+
+    def plan(self, digest: str) -> Path:
+        return self.plans / f"{digest}.json"
 
     def sealing_key(self, site: str) -> Path:
         return self.root / "sealing" / f"{identity_of(site)}.json"
@@ -140,20 +87,34 @@ class LeadFolder:
 
 @dataclass(frozen=True)
 class SiteFolder:
-    """All that is private lies outside ``workspace``, the only part that the engine knows."""
+    """A site's keys, policy, records and results. ``digest`` is always a plan's hash."""
 
     root: Path
+
+    @classmethod
+    def open(cls, path: StrPath) -> Self:
+        """Take the folder that a user names, and refuse one that is no site's."""
+        folder = cls(user_path(path))
+        folder.membership()
+        return folder
 
     @property
     def record(self) -> Path:
         return self.root / "site.json"
 
     @property
-    def key(self) -> Path:
+    def request(self) -> Path:
+        """The request for membership, which is the one file to send to the lead."""
+        return self.root / "request.json"
+
+    @property
+    def pending_keys(self) -> Path:
+        """The folder of new private keys, until the lead's admission arrives."""
         return self.root / "key"
 
     @property
     def workspace(self) -> Path:
+        """The only part that the engine knows. All that is private lies outside it."""
         return self.root / "client"
 
     @property
@@ -181,10 +142,6 @@ class SiteFolder:
         return self.root / "sealing.key"
 
     @property
-    def partners(self) -> Path:
-        return self.root / "company"
-
-    @property
     def audit_log(self) -> Path:
         return self.root / "audit.jsonl"
 
@@ -194,24 +151,34 @@ class SiteFolder:
 
     @property
     def lock(self) -> Path:
-        """Held while a request is answered, and while the policy changes."""
+        """The lock that is held while a request is answered, and while the policy changes."""
         return self.root / "site.lock"
 
+    @property
+    def studies(self) -> Path:
+        """The folder with a folder for each plan that was previewed or approved."""
+        return self.root / "studies"
+
     def study(self, digest: str) -> Path:
-        return self.root / "studies" / digest
+        return self.studies / digest
 
     def plan(self, digest: str) -> Path:
         return self.study(digest) / "plan.json"
 
-    def states(self, digest: str) -> Path:
+    def open_runs(self, digest: str) -> Path:
+        """Return the folder with the state of each run that has not ended."""
         return self.study(digest) / "runs"
 
-    def closed(self, digest: str) -> Path:
-        """Runs that have ended, and whose results the site has yet to write."""
+    def closed_runs(self, digest: str) -> Path:
+        """Return the folder of runs that have ended, and whose results are yet to be written."""
         return self.study(digest) / "closed"
 
+    def undelivered_runs(self) -> list[Path]:
+        """List the closed runs of all plans."""
+        return list(self.studies.glob("*/closed/*"))
+
     def halt(self, digest: str) -> Path:
-        """While it exists, the site answers nothing of this plan."""
+        """Return the file that, while it exists, stops the site from answering this plan."""
         return self.study(digest) / "halted.txt"
 
     def results(self, run: str) -> Path:

@@ -1,15 +1,19 @@
-"""The messages that only deployment needs, and the limits on their size."""
+"""What passes between the lead and a site beside a task's requests: greetings and refusals.
+
+The limits on the size of every message are here too.
+"""
 
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field
 
-from feddose.analyses.task import Close as Close
+from feddose.analyses.task import Close
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.plan import Plan
+from feddose.core.errors import InputError
 from feddose.core.message import Message
 from feddose.federation.request import Done, Formality, Request
 from feddose.study.limits import MEGABYTE
@@ -21,7 +25,7 @@ Reason: TypeAlias = Literal[
     "unknown", "size", "study", "method", "split", "form", "rounds", "run",
     "atlas", "settings", "data", "changed", "error",
     "apart", "key", "code", "set", "unsealed", "consent", "nonce", "bound", "damaged", "version",
-    "guarantee", "budget", "spent", "ledger", "log", "records", "disk", "ended", "terms",
+    "guarantee", "budget", "spent", "ledger", "log", "records", "disk", "ended", "unstated",
     "type", "halted", "unfinishable", "selection", "exact", "outdated",
 ]  # fmt: skip
 #: Nothing else about a failure leaves a site. Each phrase follows the site's name.
@@ -63,33 +67,42 @@ PHRASES: dict[Reason, str] = {
     "disk": "cannot write to its disk, and its own log says where",
     "outdated": "refused a plan from an earlier release, which must be proposed again",
     "ended": "refused a plan whose end date has passed",
-    "terms": "refused a plan without the purpose, person or end date that its policy demands",
+    "unstated": "refused a plan without the purpose, person or end date that its policy demands",
 }
 
 
 class Refusal(Message):
+    """A site's reply to a request that it does not answer."""
+
     reason: Reason
 
 
-class RefusedError(Exception):
-    """``detail`` is for the site's own people, and never leaves."""
+class RefusedError(InputError):
+    """A site refuses. Only ``reason`` goes to the lead, and ``detail`` is for its own people."""
 
     def __init__(self, reason: Reason, detail: str = "") -> None:
         super().__init__(detail or PHRASES[reason])
         self.reason: Reason = reason
 
+    def __reduce__(self) -> tuple[type[Self], tuple[Reason, str]]:
+        return type(self), (self.reason, str(self))
 
-class Standing(Message):
-    """In place of a sealed reply: the request is wrong on whether this site has anybody to add."""
 
+class Mislisted(Message):
+    """A site's reply to a masked sum that is wrong about whether it has anybody to add."""
+
+    wire_name = "Standing"
     idle: bool
 
 
 class Greeting(Message):
+    """A site's first reply in a run."""
+
+    #: A random number that makes the masks of this run new.
     nonce: str
     #: For each other site of a sealed plan, proof that this one approved it.
     consents: dict[str, str]
-    #: The site's, if it adds to exact sums, and else one. The results keep the highest.
+    #: The site's minimum group, if it adds to exact sums, and else one. The highest counts.
     minimum_group: Annotated[int, Field(ge=1)]
 
 
@@ -118,6 +131,7 @@ FORMALITIES: tuple[type[Request[Any]], ...] = (Greet, Introduce, Close)
 class RunName:
     """What a request's address says of its run. Each part is safe in a path."""
 
+    #: The plan's hash.
     study: str
     run: str
     task: str
@@ -140,7 +154,7 @@ class Answer:
 
 
 def largest_message(plan: Plan) -> int:
-    """In bytes: room for the heads or effects, a baseline's weights, or a task's result."""
+    """Return the bytes that hold the heads or effects, a baseline's weights, or a result."""
     settings, (channels, edges) = plan.agreement.settings, plan.agreement.feature_shape
     groups = settings.training.inner_folds + len(settings.reporting.age_bands)
     rows = 8 * (groups + 1)
@@ -150,5 +164,6 @@ def largest_message(plan: Plan) -> int:
 
 
 def largest_reply(request: Request[Any], agreement: Agreement) -> int:
-    """In bytes: the announced arrays in double precision, and a megabyte for the rest."""
-    return MEGABYTE + 8 * sum(math.prod(q.shape) for q in request.quantities(agreement).values())
+    """Return the bytes of the announced arrays in double precision, and a megabyte for the rest."""
+    quantities = request.quantities(agreement).values()
+    return MEGABYTE + 8 * sum(math.prod(quantity.shape) for quantity in quantities)

@@ -5,6 +5,7 @@ release may add fields and change defaults, and every stored plan keeps its hash
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -18,11 +19,10 @@ from pydantic_core import from_json, to_json
 
 import feddose.learning.methods  # noqa: F401  # A site needs PyTorch before one_thread_each.
 from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
-from feddose.analyses.task import Mandate, Scope, Task, options_type
+from feddose.analyses.task import Mandate, Needs, Scope, Task, options_type
 from feddose.cohort.setup import Agreement, Guarantee
-from feddose.consortium.shared.folders import MOST_SITES, Name
+from feddose.consortium.shared.membership import MOST_SITES, Name, PublicKey
 from feddose.consortium.shared.records import Record, read_fields, validated
-from feddose.consortium.shared.sealing import LEAST_SEALED, Sealing, in_fours
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
 from feddose.core.migrations_consortium import migrate_plan
@@ -33,6 +33,11 @@ from feddose.federation.noise import epsilon_of
 from feddose.federation.request import Request
 from feddose.learning.private.budget import fit_rho, guarantee_of
 from feddose.study.limits import REGIONS
+
+#: The fewest sites in a masked sum. With two, each could take its own share from the total.
+LEAST_SEALED = 3
+#: Follows a plan's name, wherever an outdated one is refused.
+OUTDATED = "is from an earlier release, and no longer runs. The lead must propose the plan again."
 
 _Statement = Annotated[str, StringConstraints(strip_whitespace=True)]
 
@@ -69,6 +74,41 @@ class Faults(Table):
         return self
 
 
+class Sealing(Table):
+    """A plan's secure aggregation: the sites' public keys, and the sets that may be summed."""
+
+    keys: dict[Name, PublicKey]
+    sets: Annotated[tuple[tuple[Name, ...], ...], Field(max_length=MOST_SITES + 1)]
+    #: Where the sets cannot be known beforehand: any set of this many sites, or more.
+    any_set_of: Annotated[int, Field(ge=1)] | None = None
+
+    @property
+    def code(self) -> str:
+        """The code that the sites compare among themselves, so that no key can be swapped."""
+        return _as_code(hashlib.sha256(json.dumps(sorted(self.keys.items())).encode()).hexdigest())
+
+    def allows(self, sites: Collection[str]) -> bool:
+        if self.any_set_of is not None and len(set(sites)) >= self.any_set_of:
+            return True
+        return set(sites) in map(set, self.sets)
+
+    def allows_contributors(self, sites: Collection[str], idle: Collection[str]) -> bool:
+        """Whether enough sites add people to a sum. The ``idle`` add nobody, and so hide nobody."""
+        contributors = set(sites) - set(idle)
+        return len(contributors) >= LEAST_SEALED or not contributors or self.allows(contributors)
+
+    def check(self, sites: Collection[str]) -> None:
+        if set(self.keys) != set(sites) or len(set(self.keys.values())) < len(self.keys):
+            raise InputError("its sealing needs one key for each site, all different.")
+        if len(sites) < LEAST_SEALED or not all(set(each) <= set(sites) for each in self.sets):
+            raise InputError(f"its sealing needs {LEAST_SEALED} sites, and sets of those sites.")
+
+
+def _as_code(digest: str) -> str:
+    """Group a digest's first 128 bits in fours, to be read aloud."""
+    return "-".join(digest[start : start + 4] for start in range(0, 32, 4))
+
+
 class Plan(Record):
     """A study's sites, tasks, settings and protections. Two plans with one hash are equal."""
 
@@ -86,8 +126,6 @@ class Plan(Record):
     faults: Faults = Faults()
     agreement: Agreement
     sealing: Sealing | None = None
-    #: Only in a plan of an earlier release: the sites whose missing keys left it unsealed.
-    without_keys: tuple[Name, ...] = ()
     #: What the study is for. It heads the page that each site signs.
     purpose: Annotated[_Statement, Field(max_length=2000)] = ""
     #: Who answers for the study, and how to reach them.
@@ -126,7 +164,7 @@ class Plan(Record):
     @property
     def code(self) -> str:
         """The code that the sites compare. It covers the sealing keys, or else the whole plan."""
-        return self.sealing.code if self.sealing else in_fours(self.digest)
+        return self.sealing.code if self.sealing else _as_code(self.digest)
 
     def write(self, path: Path) -> None:
         write_atomically(path, to_json(from_json(self.stored_json), indent=1))
@@ -146,8 +184,9 @@ class Plan(Record):
         return hash(self.digest)
 
     def __getstate__(self) -> dict[Any, Any]:
-        # Mandates hold functions, which cannot be pickled.
-        vars(self).pop("mandates", None)
+        # These hold functions, which cannot be pickled.
+        for cached in "mandates", "needs":
+            vars(self).pop(cached, None)
         return super().__getstate__()
 
     # Its tasks, and what they ask of a site.
@@ -174,6 +213,15 @@ class Plan(Record):
         """Each task's mandate, by its name. They are built once, as every request reads them."""
         return {task.name: task.mandate() for task in self.all_tasks()}
 
+    @cached_property
+    def needs(self) -> list[Needs]:
+        """What each task reads of a person."""
+        return [task.needs() for task in self.all_tasks()]
+
+    def reads_windows(self) -> bool:
+        """Whether a task cuts windows, and so needs time series and not only matrices."""
+        return any(needs.windows for needs in self.needs)
+
     def all_methods(self) -> tuple[str, ...]:
         names = (name for mandate in self.mandates.values() for name in mandate.methods)
         return tuple(dict.fromkeys(names))
@@ -194,7 +242,7 @@ class Plan(Record):
 
     def summed_columns(self) -> list[str]:
         """List the columns whose cells enter a sum, and so must not change after an approval."""
-        task_columns = [column for task in self.all_tasks() for column in task.needs().columns]
+        task_columns = [column for needs in self.needs for column in needs.columns]
         return [*self.agreement.settings.named_columns(), *task_columns]
 
     def rounds(self, task: str) -> int:
@@ -299,10 +347,6 @@ class Plan(Record):
                 'faults.action = "continue" has no private form: a site that drops out takes its '
                 'noise along. Use "wait" or "stop".'
             )
-
-
-#: Follows a plan's name, wherever an outdated one is refused.
-OUTDATED = "is from an earlier release, and no longer runs. The lead must propose the plan again."
 
 
 def open_plan(path: Path) -> Plan:

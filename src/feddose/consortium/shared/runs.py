@@ -1,4 +1,4 @@
-"""A run's folder at the coordinator, through which the server and the lead's commands meet."""
+"""A run's folder at the lead, through which the server and the lead's commands meet."""
 
 import secrets
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class RunStatus(Record):
+    """How far a run has come. The job writes it, and the lead's commands read it."""
+
     checksummed = True
     run: str
     task: str
@@ -36,18 +38,20 @@ class RunStatus(Record):
     timeout: float = 0
     rounds: int = 0
     bytes_sent: dict[str, int] = Field(default_factory=dict)
+    #: Why each dropped site was dropped.
     dropped: dict[str, str] = Field(default_factory=dict)
     #: The sites that the round has long been waiting for.
     awaited: tuple[str, ...] = ()
+    #: The step's name, the work done, and the total.
     progress: tuple[str, float, float] | None = None
-    #: Which code wrote the journal. The first release did not say.
+    #: Which version of the code wrote the journal.
     code: str = ""
     sealed: bool = False
     #: What the lead should know: why the run is unsealed, or that a solver did not converge.
     warnings: tuple[str, ...] = ()
     #: A folder that keeps every reply.
     transcript: str | None = None
-    #: The hash of its plan. Version 1 did not note it.
+    #: The hash of its plan. It is empty in a run of the first release.
     plan: str = ""
     #: Whether its folder has an evaluation's metrics for the card.
     figures: bool = False
@@ -55,6 +59,8 @@ class RunStatus(Record):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """What lies where in one run's folder, and the reading and writing of its status."""
+
     root: Path
 
     @property
@@ -79,17 +85,17 @@ class RunFolder:
 
     @property
     def lock(self) -> Path:
-        """Held by the job that runs it, so that a killed job is seen to be gone."""
+        """The lock that the run's job holds, so that a killed job is seen to be gone."""
         return self.root / "job.lock"
 
     @property
-    def figures(self) -> Path:
-        """An evaluation's results, for the card of a training."""
+    def cited_results(self) -> Path:
+        """A copy of an evaluation's results, for the card of a training."""
         return self.root / "figures.json"
 
     @property
     def reserve(self) -> Path:
-        """Deleted when the disk is full, to make room for the status that says so."""
+        """A file to delete when the disk is full, to make room for the status that says so."""
         return self.root / "reserve"
 
     def stop_request(self, attempt: str) -> Path:
@@ -99,7 +105,7 @@ class RunFolder:
         return read_record(self.record, RunStatus, "a run's status")
 
     def require_same_code(self) -> None:
-        """Replaying the journal leads back to where the run stopped only under the same code."""
+        """Refuse another version's journal, whose replay would not lead to where it stopped."""
         if any(self.journal.glob("*")) and self.recorded().code != code_version():
             raise InputError(
                 f"{self.root.name} was begun by another version of FedDOSE or its libraries, and "
@@ -111,7 +117,7 @@ class RunFolder:
         self.recorded().model_copy(update=changes).write(self.record)
 
     def status(self) -> RunStatus:
-        """As recorded, unless the job died before it could record its end."""
+        """Return the recorded status, unless the job died before it could record its end."""
         status = self.recorded()
         if status.state == "starting" and self.stop_request(status.attempt).exists():
             return status.model_copy(update={"state": "stopped"})
@@ -131,6 +137,7 @@ class RunFolder:
 
 
 def new_run(lead: LeadFolder, plan: "Plan", task: str, out: Path) -> RunFolder:
+    """Make the folder of a run that has not begun, whose results will go to ``out``."""
     run = RunFolder(lead.runs / f"{task}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
     plan.write(run.plan)
     status = RunStatus(
@@ -145,12 +152,12 @@ def new_run(lead: LeadFolder, plan: "Plan", task: str, out: Path) -> RunFolder:
     return run
 
 
-def _begun(run: RunFolder) -> int:
-    """The plan is written once, when the run is made."""
+def _creation_time(run: RunFolder) -> int:
+    # The plan is written once, when the run is made.
     return (run.plan if run.plan.exists() else run.record).stat().st_mtime_ns
 
 
 def runs_of(lead: LeadFolder) -> list[RunFolder]:
-    """Oldest first."""
+    """List the lead's runs, oldest first."""
     folders = [RunFolder(path.parent) for path in lead.runs.glob("*/status.json")]
-    return sorted(folders, key=_begun)
+    return sorted(folders, key=_creation_time)

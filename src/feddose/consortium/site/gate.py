@@ -2,20 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Thread
 from typing import Any
 
 from filelock import FileLock
 
+from feddose.analyses.task import Close
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import (
     PHRASES,
     Answer,
-    Close,
     Greet,
     Introduce,
     Refusal,
@@ -24,33 +24,48 @@ from feddose.consortium.shared.messages import (
     largest_message,
 )
 from feddose.consortium.shared.plan import Plan
+from feddose.consortium.site.aggregation import SecureAggregation
 from feddose.consortium.site.approval import approved_plan
-from feddose.consortium.site.audit import ANSWERED, AuditLog, LogEntry, Parcel
-from feddose.consortium.site.delivery import compare_at_home, deliver, has_ended, set_aside
-from feddose.consortium.site.errors import HALTED, halting_on_failure, note_error, refusal_of
+from feddose.consortium.site.audit import BrokenLogError, LogEntry, Parcel
 from feddose.consortium.site.holdings import (
-    note_holdings,
-    own_site_data,
+    note_cached_files,
     read_own_cohort,
     require_answerable,
     require_same_people,
+    site_data_of,
     under_policy,
 )
 from feddose.consortium.site.inspection import (
-    inspect,
+    build_request,
     may_leave,
-    require_consent,
-    require_terms,
-    typed,
+    require_acceptable,
+    require_approved,
 )
 from feddose.consortium.site.policy import Approval, Policy, read_policy
-from feddose.consortium.site.run_state import RunState, RunStore
-from feddose.consortium.site.seal import Seal, require_policy
-from feddose.consortium.site.spending import LedgerView
+from feddose.consortium.site.records import SiteRecords
+from feddose.consortium.site.runs import (
+    RunState,
+    RunStore,
+    close_run,
+    compare_with_consortium,
+    deliver,
+    has_ended,
+    log_current_error,
+)
+from feddose.consortium.site.spending import Account
 from feddose.core.compute import one_thread_each
-from feddose.core.errors import DamagedFileError
+from feddose.core.errors import DamagedFileError, UnwritableError
+from feddose.core.files import write_atomically
 from feddose.core.message import Message
-from feddose.core.wire import PROTOCOL_VERSION, OtherProtocolError, checked, decode, encode, unpack
+from feddose.core.wire import (
+    PROTOCOL_VERSION,
+    MalformedMessageError,
+    OtherProtocolError,
+    checked,
+    decode,
+    encode,
+    unpack,
+)
 from feddose.federation.coordinator import check_reply
 from feddose.federation.request import Done, Request, Withheld
 from feddose.federation.simulation import Site
@@ -59,31 +74,30 @@ from feddose.federation.summing import Summand
 from feddose.learning.setup import AskSpread
 from feddose.study.limits import MEGABYTE
 
-
-def _summand(request: Request[Any], digest: str, site: Site, seal: Seal, run: RunState) -> Message:
-    """Computed once. A request that comes again gets the same bytes, from disk."""
-    if stored := run.stored_reply(digest):
-        return decode(stored, [Summand])
-    reply = seal.close(request, site.handle(request), digest)
-    if isinstance(reply, Summand):
-        run.store_reply(digest, encode(reply))
-    return reply
+_HALTED = (
+    "A request failed on this site's data, and errors.log says how. A lead can provoke such "
+    "failures to learn the size of this site's sums, so the site answers no more of the plan. "
+    "If the cause was innocent, approve the plan again."
+)
 
 
 class Gate:
+    """Answers the lead's requests at one site, one at a time."""
+
     def __init__(self, folder: SiteFolder) -> None:
-        self._folder, self._log = folder, AuditLog(folder.audit_log)
+        self._folder, self._records = folder, SiteRecords(folder)
+        # Each of these is by a plan's hash.
         self._plans: dict[str, Plan] = {}
-        self._seals: dict[str, Seal] = {}
+        self._aggregations: dict[str, SecureAggregation] = {}
         self._cohorts: dict[str, Cohort] = {}
-        #: By the plan and the minimum group. Each keeps its spools from round to round.
-        self._data: dict[tuple[str, int], SiteData] = {}
-        #: Results to write once the reply is logged, and those that are being written.
+        #: By the plan and the minimum group. Each keeps its spill files from round to round.
+        self._site_data: dict[tuple[str, int], SiteData] = {}
+        #: Results to write once the reply is logged, and the threads that are writing them.
         self._due: list[Callable[[], None]] = []
         self._deliveries: list[Thread] = []
 
     def answer(self, body: bytes) -> Answer:
-        """Never raises: a failure stays in the site's own log, and a fixed phrase leaves."""
+        """Reply to a request's bytes. It never raises: of a failure, only a fixed phrase leaves."""
         try:
             with FileLock(self._folder.lock), one_thread_each():
                 reply = self._logged_reply(body)
@@ -92,45 +106,48 @@ class Gate:
                     self._deliveries.append(delivery)
         except Exception as error:
             # Nothing that the audit log lacks may leave.
-            note_error(self._folder)
-            reply = encode(refusal_of(error))
+            log_current_error(self._folder)
+            reply = encode(_refusal_of(error))
         return Answer(hashlib.sha256(body).hexdigest(), reply)
 
     def wait(self) -> None:
-        """Until the site's own results of every ended run are written."""
+        """Wait until the site's own results of every ended run are written."""
         while self._deliveries:
             self._deliveries.pop().join()
 
     def _logged_reply(self, body: bytes) -> bytes:
         # Before any work, so that nothing is computed or paid for that could not be logged.
-        self._log.summary()
-        kind, name, protocol = "unread", None, None
+        self._records.log.summary()
+        wire_name, name, protocol = "unread", None, None
         try:
             # Read for each request, so that a withdrawal takes effect at once.
             policy = read_policy(self._folder)
-            kind, fields, name = self._read(body, policy)
+            wire_name, fields, name = self._unpack(body, policy)
             if name is None or name.study not in policy.studies:
                 raise RefusedError("study")
-            reply = self._reply(kind, fields, hashlib.sha256(body).hexdigest(), name, policy)
+            request = self._inspected(wire_name, fields, name, policy)
+            reply = self._paid_reply(request, hashlib.sha256(body).hexdigest(), name, policy)
         except OtherProtocolError as error:
-            note_error(self._folder)
+            log_current_error(self._folder)
             # In the sender's own protocol, so that it can read why.
             reply, protocol = Refusal(reason="unknown"), error.version
         except Exception as error:
-            note_error(self._folder)
-            reply = refusal_of(error)
+            log_current_error(self._folder)
+            reply = _refusal_of(error)
         content = encode(reply, protocol)
         entry = LogEntry(
+            event="refused" if isinstance(reply, Refusal) else "answered",
             study=name.study if name else None,
             run=name.run if name else None,
-            request=Parcel.of(kind, body),
+            request=Parcel.of(wire_name, body),
             reply=Parcel.of(reply.wire_name, content),
-            outcome=PHRASES[reply.reason] if isinstance(reply, Refusal) else ANSWERED,
+            outcome=PHRASES[reply.reason] if isinstance(reply, Refusal) else "answered",
         )
-        self._log.append(entry)
+        self._records.log.append(entry)
         return content
 
-    def _read(self, body: bytes, policy: Policy) -> tuple[str, object, RunName | None]:
+    def _unpack(self, body: bytes, policy: Policy) -> tuple[str, object, RunName | None]:
+        """Return a message's type, its unchecked fields and its run, unless it is too large."""
         for digest in policy.studies.keys() - self._plans.keys():
             # One study's damaged plan does not stop the others.
             with suppress(DamagedFileError):
@@ -138,15 +155,16 @@ class Gate:
         current = [plan for plan in self._plans.values() if not plan.is_outdated]
         if len(body) > max(map(largest_message, current), default=MEGABYTE):
             raise RefusedError("size")
-        kind, fields = unpack(body, PROTOCOL_VERSION)
+        wire_name, fields = unpack(body, PROTOCOL_VERSION)
         # The name goes into the log.
-        if not re.fullmatch(r"[A-Za-z_]\w{0,99}", kind, re.ASCII):
+        if not re.fullmatch(r"[A-Za-z_]\w{0,99}", wire_name, re.ASCII):
             raise RefusedError("unknown")
-        return kind, fields, RunName.parse(checked(Address, fields.get("at")).run)
+        return wire_name, fields, RunName.parse(checked(Address, fields.get("at")).run)
 
-    def _reply(
-        self, kind: str, fields: object, digest: str, name: RunName, policy: Policy
-    ) -> Message:
+    def _inspected(
+        self, wire_name: str, fields: object, name: RunName, policy: Policy
+    ) -> Request[Any]:
+        """Build the request, if the policy and the approval allow it. No data is read."""
         if name.study not in self._plans:
             self._plans[name.study] = approved_plan(self._folder, name.study)
         plan, approval = self._plans[name.study], policy.studies[name.study]
@@ -154,38 +172,49 @@ class Gate:
             raise RefusedError("outdated")
         if name.task not in plan.tasks.names():
             raise RefusedError("study", "The request was refused for its task.")
-        require_consent(plan, name.task, policy, exact=approval.exact)
-        task = plan.task(name.task)
-        inspect(request := typed(kind, fields, task), task, plan, approval)
-        require_terms(plan, policy)
-        require_policy(plan, policy, code_checked=approval.code_checked)
+        require_acceptable(
+            plan, policy, exact=approval.exact, code_checked=approval.code_checked, task=name.task
+        )
+        request = build_request(wire_name, fields, plan, name.task)
+        require_approved(request, plan, name.task, approval)
         if self._folder.halt(name.study).exists():
-            raise RefusedError("halted", HALTED)
-        account = LedgerView(self._folder, plan, name, policy)
+            raise RefusedError("halted", _HALTED)
+        return request
+
+    def _paid_reply(
+        self, request: Request[Any], request_digest: str, name: RunName, policy: Policy
+    ) -> Message:
+        account = Account(self._records, self._plans[name.study], name, policy)
         account.admit(request)
-        state = self._folder.states(name.study) / name.run
-        begins = isinstance(request, Greet) and not state.exists()
+        reply = self._reply(request, request_digest, name, policy)
+        account.pay(request, reply)
+        return reply
+
+    def _reply(
+        self, request: Request[Any], request_digest: str, name: RunName, policy: Policy
+    ) -> Message:
+        plan, approval = self._plans[name.study], policy.studies[name.study]
+        run_folder = self._folder.open_runs(name.study) / name.run
+        begins = isinstance(request, Greet) and not run_folder.exists()
         self._require_rounds(plan, name, approval, begins=begins)
         if isinstance(request, Close) and has_ended(self._folder, name):
             return Done()
-        if name.study not in self._seals:
-            self._seals[name.study] = Seal(self._folder, plan)
-        seal, cohort = self._seals[name.study], self._cohort(name.study, plan, policy)
-        data = self._site(plan, cohort)
-        if begins and task.mandate().is_exact:
+        aggregation, cohort = self._aggregation(plan), self._cohort(plan, policy)
+        data, is_exact = self._data(plan, cohort), plan.mandates[name.task].is_exact
+        if begins and is_exact:
             require_answerable(plan, cohort, data)
-        run = RunState(state, opening=isinstance(request, Greet))
+        run = RunState(run_folder, may_begin=isinstance(request, Greet))
         match request:
             case Greet():
-                adds = task.mandate().is_exact and data.is_large_enough
-                return seal.greeting(run.nonce, data.minimum_group if adds else 1)
+                adds_people = is_exact and data.is_large_enough
+                return aggregation.greeting(run.nonce, data.minimum_group if adds_people else 1)
             case Introduce():
-                seal.meet(request)
+                aggregation.verify_consents(request)
                 return Done()
             case Close():
-                set_aside(self._folder, name, state, request)
+                close_run(self._folder, name, run, request)
                 delivery = partial(deliver, self._folder, name, plan, cohort, data)
-                if task.mandate().is_exact:
+                if is_exact:
                     delivery()
                 else:
                     # How long the results take depends on the people, so no reply waits for them.
@@ -193,23 +222,19 @@ class Gate:
                 return Done()
         if not may_leave(request, plan, approval):
             return Withheld()
-        site = Site(data, RunStore(state))
+        site = Site(data, RunStore(run_folder))
         if request.summed:
-            seal.check(request, run.nonce, policy)
-        with halting_on_failure(self._folder, name.study):
+            aggregation.check_sum(request, run.nonce, policy)
+        with _halting_on_failure(self._folder, plan):
             if request.summed:
-                if isinstance(request, AskSpread):
-                    compare_at_home(request, site, state)
-                reply = _summand(request, digest, site, seal, run)
-            else:
-                check_reply(request, reply := site.handle(request), plan.agreement)
-        account.pay(request, reply)
-        return reply
+                return _summand(request, request_digest, site, aggregation, run)
+            check_reply(request, reply := site.handle(request), plan.agreement)
+            return reply
 
     def _require_rounds(
         self, plan: Plan, name: RunName, approval: Approval, *, begins: bool
     ) -> None:
-        left = approval.most_rounds - self._log.summary().answered.get(name.study, 0)
+        left = approval.most_rounds - self._records.log.summary().answered.get(name.study, 0)
         # A private run that stops halfway has spent its budget for nothing.
         if begins and plan.is_private(name.task) and left < plan.rounds(name.task):
             raise RefusedError(
@@ -220,20 +245,69 @@ class Gate:
         if left <= 0:
             raise RefusedError("rounds")
 
-    def _site(self, plan: Plan, cohort: Cohort) -> SiteData:
-        key = plan.digest, cohort.minimum_group
-        if key not in self._data or self._data[key].people is not cohort.people:
-            self._data[key] = own_site_data(self._folder.membership(), cohort)
-        return self._data[key]
+    def _aggregation(self, plan: Plan) -> SecureAggregation:
+        if plan.digest not in self._aggregations:
+            self._aggregations[plan.digest] = SecureAggregation(self._folder, self._records, plan)
+        return self._aggregations[plan.digest]
 
-    def _cohort(self, digest: str, plan: Plan, policy: Policy) -> Cohort:
-        if digest not in self._cohorts:
-            self._cohorts[digest] = read = read_own_cohort(self._folder.membership(), plan)
-            note_holdings(self._folder, digest, read.people, approved=False, readings=read.readings)
-        cohort = self._cohorts[digest]
+    def _cohort(self, plan: Plan, policy: Policy) -> Cohort:
+        """Return the site's people under the plan, if they are still those that were approved."""
+        if plan.digest not in self._cohorts:
+            self._cohorts[plan.digest] = read_own_cohort(self._folder.membership(), plan)
+            note_cached_files(self._folder, plan, self._cohorts[plan.digest])
+        cohort = self._cohorts[plan.digest]
         try:
             require_same_people(self._folder, plan, cohort.people)
         except RefusedError:
-            del self._cohorts[digest]
+            del self._cohorts[plan.digest]
             raise
         return under_policy(cohort, policy)
+
+    def _data(self, plan: Plan, cohort: Cohort) -> SiteData:
+        key = plan.digest, cohort.minimum_group
+        if key not in self._site_data or self._site_data[key].people is not cohort.people:
+            self._site_data[key] = site_data_of(self._folder.membership(), cohort)
+        return self._site_data[key]
+
+
+def _summand(
+    request: Request[Any], digest: str, site: Site, aggregation: SecureAggregation, run: RunState
+) -> Message:
+    """Compute the site's share of a sum once. A request that comes again gets the same bytes."""
+    if isinstance(request, AskSpread):
+        compare_with_consortium(request, site, run)
+    if stored := run.stored_reply(digest):
+        return decode(stored, [Summand])
+    reply = aggregation.masked(request, site.handle(request), digest)
+    if isinstance(reply, Summand):
+        run.store_reply(digest, encode(reply))
+    return reply
+
+
+@contextmanager
+def _halting_on_failure(folder: SiteFolder, plan: Plan) -> Iterator[None]:
+    """Guard work on the people. Whether it fails tells of them, so it may fail only once."""
+    try:
+        yield
+    except (RefusedError, DamagedFileError, UnwritableError):
+        raise
+    except Exception as error:
+        write_atomically(folder.halt(plan.digest), f"{_HALTED}\n")
+        if isinstance(error, MalformedMessageError):
+            raise RefusedError("bound", f"A reply could not leave: {error}.") from error
+        raise
+
+
+def _refusal_of(error: Exception) -> Refusal:
+    match error:
+        case RefusedError():
+            return Refusal(reason=error.reason)
+        case MalformedMessageError():
+            return Refusal(reason="unknown")
+        case BrokenLogError():
+            return Refusal(reason="log")
+        case DamagedFileError():
+            return Refusal(reason="records")
+        case UnwritableError():
+            return Refusal(reason="disk")
+    return Refusal(reason="error")

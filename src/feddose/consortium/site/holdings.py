@@ -1,7 +1,7 @@
-"""A site's own people under a plan, and the note of who they were when it was approved."""
+"""A site's people under a plan, and the note of who they were when it was approved."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from feddose.cohort.questions import require_answerable_at_site
 from feddose.cohort.setup import DEFAULT_DELTA
 from feddose.connectivity.cache import CachedSummary
 from feddose.connectivity.summary import Features, MeanOfRuns
-from feddose.consortium.shared.folders import Membership, SiteFolder
+from feddose.consortium.shared.folders import SiteFolder
+from feddose.consortium.shared.membership import Membership
 from feddose.consortium.shared.messages import RefusedError
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record, read_record
@@ -24,13 +25,60 @@ from feddose.core.wording import quote, some
 from feddose.study.cells import code
 from feddose.study.load import Study, load_study
 
+# Reading the people.
 
-class Holdings(Record):
-    checksummed = True
-    #: Of the people whom the officer approved for. A change is refused.
-    fingerprint: str = ""
-    #: The files that the study put in the cache, to purge on withdrawal.
-    cached: tuple[str, ...] = ()
+
+def read_own_cohort(membership: Membership, plan: Plan, progress: Progress = silent) -> Cohort:
+    """Read the site's people as the plan needs them.
+
+    It raises ``RefusedError``, whose text may name people and paths.
+    """
+    site, is_private = membership.site, bool(plan.private_tasks())
+    if site not in plan.sites:
+        raise RefusedError(
+            "study", f"The plan is for {some(plan.sites)}, not {quote(site)}. Ask the lead."
+        )
+    try:
+        check_device(membership.device)
+        study = _site_study(membership, plan)
+        with one_thread_each():
+            cohort = read_cohort(
+                selected(study, whole=False, private=is_private).doubting(plan.summed_columns()),
+                jobs=job_count(None),
+                device=membership.device,
+                progress=progress,
+                atlas=plan.agreement.atlas,
+                windows=plan.reads_windows(),
+                # A refusal of a private plan would tell of the people, so nobody need be left.
+                may_be_empty=is_private,
+                kept={kind for needs in plan.needs for kind in needs.kept},
+            )
+    except RefusedError:
+        raise
+    except InputError as error:
+        raise RefusedError("data", str(error)) from None
+    agreement = cohort.agreement.model_copy(update={"guarantee": plan.agreement.guarantee})
+    return replace(cohort, agreement=agreement)
+
+
+def _site_study(membership: Membership, plan: Plan) -> Study:
+    """Load the site's rows of its study file, under the plan's settings."""
+    needs_diagnosis = any(task.needs_diagnosis for task in plan.all_tasks())
+    needs_diagnosis &= not plan.agreement.outcome.is_number
+    study = load_study(
+        Path(membership.study),
+        overrides=membership.overrides,
+        need_diagnosis=needs_diagnosis or "optional",
+    )
+    _require_same_settings(study, plan)
+    _require_strong_guarantee(study, plan)
+    _require_same_atlas(study, plan)
+    return replace(
+        study,
+        settings=plan.agreement.settings,
+        entries=tuple(each for each in study.entries if each.participant.site == membership.site),
+        excluded=tuple(each for each in study.excluded if each.site == membership.site),
+    )
 
 
 def _require_same_settings(study: Study, plan: Plan) -> None:
@@ -46,101 +94,57 @@ def _require_same_settings(study: Study, plan: Plan) -> None:
                 )
 
 
-def _require_own_budget(study: Study, plan: Plan) -> None:
+def _require_strong_guarantee(study: Study, plan: Plan) -> None:
     """An epsilon in a site's file is never passed over in silence."""
-    own, agreed = study.schema.privacy, plan.agreement.guarantee
-    if own.epsilon is None:
+    wanted, offered = study.schema.privacy, plan.agreement.guarantee
+    if wanted.epsilon is None:
         return
-    if (
-        agreed is None
-        or agreed.epsilon > own.epsilon
-        or agreed.delta > (own.delta or DEFAULT_DELTA)
-    ):
+    delta = wanted.delta or DEFAULT_DELTA
+    if offered is None or offered.epsilon > wanted.epsilon or offered.delta > delta:
         raise RefusedError(
             "settings",
-            f"{study.path}: [privacy] asks for epsilon {own.epsilon:g} at delta "
-            f"{own.delta or DEFAULT_DELTA:g}, and the plan's guarantee is weaker or missing. "
-            "Remove it from this file, or ask the lead.",
+            f"{study.path}: [privacy] asks for epsilon {wanted.epsilon:g} at delta {delta:g}, and "
+            "the plan's guarantee is weaker or missing. Remove it from this file, or ask the lead.",
         )
 
 
 def _require_same_atlas(study: Study, plan: Plan) -> None:
     if study.atlas is None:
         return
-    agreed = plan.agreement.atlas
-    own, theirs = ({code(r.id): r.id for r in atlas.regions} for atlas in (study.atlas, agreed))
-    found = []
-    if len(own) != len(theirs):
-        found.append(f"it has {len(own):,} regions, and the plan {len(theirs):,}")
-    if agreed.identified:
-        extra = [f"its region {quote(own[k])} is not in the plan" for k in own if k not in theirs]
-        lacking = [f"it lacks the plan's region {quote(theirs[k])}" for k in theirs if k not in own]
-        found += [*extra[:1], *lacking[:1]]
-    if found:
+    site_ids, plan_ids = (
+        {code(region.id): region.id for region in atlas.regions}
+        for atlas in (study.atlas, plan.agreement.atlas)
+    )
+    differences = []
+    if len(site_ids) != len(plan_ids):
+        differences.append(f"it has {len(site_ids):,} regions, and the plan {len(plan_ids):,}")
+    if plan.agreement.atlas.identified:
+        if extra := [site_ids[key] for key in site_ids if key not in plan_ids]:
+            differences.append(f"its region {quote(extra[0])} is not in the plan")
+        if lacking := [plan_ids[key] for key in plan_ids if key not in site_ids]:
+            differences.append(f"it lacks the plan's region {quote(lacking[0])}")
+    if differences:
         raise RefusedError(
             "atlas",
-            f"{study.path} has another atlas than the plan: {'; '.join(found)}. Use the lead's "
-            "region table, and time series that were extracted with its atlas.",
+            f"{study.path} has another atlas than the plan: {'; '.join(differences)}. Use the "
+            "lead's region table, and time series that were extracted with its atlas.",
         )
-
-
-def _reads_windows(plan: Plan) -> bool:
-    return any(task.needs().windows for task in plan.all_tasks())
-
-
-def read_own_cohort(membership: Membership, plan: Plan, progress: Progress = silent) -> Cohort:
-    """Raises ``RefusedError``, whose text may name people and paths."""
-    # That a private plan is refused would tell of the people, so nobody may be left of it.
-    site, private = membership.site, bool(plan.private_tasks())
-    if site not in plan.sites:
-        raise RefusedError(
-            "study", f"The plan is for {some(plan.sites)}, not {quote(site)}. Ask the lead."
-        )
-    try:
-        check_device(membership.device)
-        need = any(task.needs_diagnosis for task in plan.all_tasks())
-        need &= not plan.agreement.outcome.is_number
-        study = load_study(
-            Path(membership.study),
-            overrides=membership.overrides,
-            need_diagnosis=need or "optional",
-        )
-        _require_same_settings(study, plan)
-        _require_own_budget(study, plan)
-        _require_same_atlas(study, plan)
-        own = replace(
-            study,
-            settings=plan.agreement.settings,
-            entries=tuple(each for each in study.entries if each.participant.site == site),
-            excluded=tuple(each for each in study.excluded if each.site == site),
-        )
-        with one_thread_each():
-            cohort = read_cohort(
-                selected(own, whole=False, private=private).doubting(plan.summed_columns()),
-                jobs=job_count(None),
-                device=membership.device,
-                progress=progress,
-                atlas=plan.agreement.atlas,
-                windows=_reads_windows(plan),
-                may_be_empty=private,
-                kept={kind for task in plan.all_tasks() for kind in task.needs().kept},
-            )
-    except InputError as error:
-        raise RefusedError("data", str(error)) from None
-    agreement = cohort.agreement.model_copy(update={"guarantee": plan.agreement.guarantee})
-    return replace(cohort, agreement=agreement)
 
 
 def under_policy(cohort: Cohort, policy: Policy) -> Cohort:
+    """Raise the cohort's minimum group to the policy's."""
     return replace(cohort, minimum_group=max(cohort.minimum_group, policy.minimum_group))
 
 
-def own_site_data(membership: Membership, cohort: Cohort) -> SiteData:
+def site_data_of(membership: Membership, cohort: Cohort) -> SiteData:
     return replace(cohort.site_data(membership.site, cohort.people), secret=membership.secret)
 
 
 def require_answerable(plan: Plan, cohort: Cohort, data: SiteData) -> None:
-    """Not for a private task: whether this fails depends on single people."""
+    """Refuse a plan that the site's table cannot answer.
+
+    Never call it for a private task, since whether it fails depends on single people.
+    """
     try:
         require_answerable_at_site(cohort)
         for task in plan.all_tasks():
@@ -149,17 +153,30 @@ def require_answerable(plan: Plan, cohort: Cohort, data: SiteData) -> None:
         raise RefusedError("selection", str(error)) from None
 
 
-def _cached(features: Features) -> list[CachedSummary]:
+# The note of who they were.
+
+
+class Holdings(Record):
+    """What a site holds for one plan."""
+
+    checksummed = True
+    #: The fingerprint of the people whom the officer approved for. A change is refused.
+    fingerprint: str = ""
+    #: The files that the plan put in the cache, to purge on withdrawal.
+    cached: tuple[str, ...] = ()
+
+
+def _cached_scans(features: Features) -> list[CachedSummary]:
     if isinstance(features, MeanOfRuns):
-        return [scan for run in features.runs for scan in _cached(run)]
+        return [scan for run in features.runs for scan in _cached_scans(run)]
     return [features] if isinstance(features, CachedSummary) else []
 
 
 def fingerprint(people: People, columns: Sequence[str] = ()) -> str:
-    """``columns`` are those that the plan weights or divides the people by."""
+    """Hash the people's ids, outcomes, covariates and scans, and their cells in ``columns``."""
     digest = hashlib.sha256()
     for person in people.members:
-        row, scans = person.participant, [scan.path.name for scan in _cached(person.features)]
+        row, scans = person.participant, [scan.path.name for scan in _cached_scans(person.features)]
         digest.update(repr((row.participant_id, row.label, person.family, scans)).encode())
         digest.update(repr(person.covariates.tolist()).encode())
     for column in columns:
@@ -171,12 +188,12 @@ def fingerprint(people: People, columns: Sequence[str] = ()) -> str:
     return digest.hexdigest()
 
 
-def _path(folder: SiteFolder, digest: str) -> Path:
+def _holdings_path(folder: SiteFolder, digest: str) -> Path:
     return folder.study(digest) / "holdings.json"
 
 
 def read_holdings(folder: SiteFolder, digest: str) -> Holdings:
-    path = _path(folder, digest)
+    path = _holdings_path(folder, digest)
     try:
         return read_record(path, Holdings, "a site's holdings") if path.exists() else Holdings()
     except InputError:
@@ -185,31 +202,39 @@ def read_holdings(folder: SiteFolder, digest: str) -> Holdings:
         ) from None
 
 
-def require_same_people(folder: SiteFolder, plan: Plan, people: People) -> None:
+def has_same_people(folder: SiteFolder, plan: Plan, people: People) -> bool:
+    """Whether these are the people for whom the plan was approved."""
     approved = read_holdings(folder, plan.digest).fingerprint
-    if fingerprint(people, plan.summed_columns()) != approved:
-        lost = f"{_path(folder, plan.digest)} does not say whom the site approved for"
-        raise RefusedError(
-            "changed",
-            f"{'The usable people or their scans have changed' if approved else lost}. Preview and "
-            "approve the study again. That discards its unfinished runs, so the lead must then "
-            "start a new one.",
-        )
+    return fingerprint(people, plan.summed_columns()) == approved
 
 
-def note_holdings(
-    folder: SiteFolder,
-    digest: str,
-    people: People,
-    *,
-    approved: bool,
-    columns: Sequence[str] = (),
-    readings: Sequence[Path] = (),
-) -> None:
-    before = read_holdings(folder, digest)
-    scans = [scan for person in people.members for scan in _cached(person.features)]
+def require_same_people(folder: SiteFolder, plan: Plan, people: People) -> None:
+    if has_same_people(folder, plan, people):
+        return
+    cause = "The usable people or their scans have changed"
+    if not read_holdings(folder, plan.digest).fingerprint:
+        cause = f"{_holdings_path(folder, plan.digest)} does not say whom the site approved for"
+    raise RefusedError(
+        "changed",
+        f"{cause}. Preview and approve the study again. That discards its unfinished runs, so the "
+        "lead must then start a new one.",
+    )
+
+
+def note_cached_files(folder: SiteFolder, plan: Plan, cohort: Cohort) -> None:
+    """Note what reading the cohort put in the cache, so that a withdrawal can purge it."""
+    holdings = _with_files(read_holdings(folder, plan.digest), cohort.people, cohort.readings)
+    holdings.write(_holdings_path(folder, plan.digest))
+
+
+def note_approved_people(folder: SiteFolder, plan: Plan, people: People) -> None:
+    holdings = _with_files(read_holdings(folder, plan.digest), people)
+    approved = {"fingerprint": fingerprint(people, plan.summed_columns())}
+    holdings.model_copy(update=approved).write(_holdings_path(folder, plan.digest))
+
+
+def _with_files(holdings: Holdings, people: People, readings: Iterable[Path] = ()) -> Holdings:
+    scans = [scan for person in people.members for scan in _cached_scans(person.features)]
     files = {str(path.absolute()) for scan in scans for path in scan.files if path.exists()}
-    Holdings(
-        fingerprint=fingerprint(people, columns) if approved else before.fingerprint,
-        cached=tuple(sorted({*before.cached, *files, *map(str, readings)})),
-    ).write(_path(folder, digest))
+    cached = tuple(sorted({*holdings.cached, *files, *map(str, readings)}))
+    return holdings.model_copy(update={"cached": cached})

@@ -9,54 +9,50 @@ from pathlib import Path
 from filelock import FileLock
 
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.outbox import LARGEST_PLAN, Report, State
+from feddose.consortium.shared.outbox import LARGEST_PLAN, PlanState, SiteReport, intact_plan
 from feddose.consortium.site.audit import AuditLog, LogEntry, Parcel
 from feddose.consortium.site.policy import read_policy
 from feddose.core.files import write_atomically
 
-RECEIVED = "received, to wait for the officer"
 
-
-def arrived(folder: SiteFolder, digest: str) -> Path:
+def inbox_path(folder: SiteFolder, digest: str) -> Path:
     return folder.inbox / f"{digest}.json"
 
 
-def _withdrawn(folder: SiteFolder, digest: str) -> Path:
+def _withdrawal_mark(folder: SiteFolder, digest: str) -> Path:
     return folder.inbox / f"{digest}.withdrawn"
 
 
-def is_whole(path: Path) -> bool:
-    """Whether a plan that arrived still has the hash that is its name."""
-    return path.is_file() and Parcel.of("Plan", path.read_bytes()).sha256 == path.stem
-
-
-def report_of(folder: SiteFolder) -> Report:
-    """A damaged plan is left out, so that the lead's server sends it again."""
-    plans: dict[str, State] = {
-        path.stem: "withdrawn" if _withdrawn(folder, path.stem).exists() else "waiting"
-        for path in sorted(folder.inbox.glob("[0-9a-f]" * 64 + ".json"))
-        if is_whole(path)
+def report_of(folder: SiteFolder) -> SiteReport:
+    """Give the state of each plan. A damaged one is left out, so that the server sends it again."""
+    states: dict[str, PlanState] = {
+        path.stem: "withdrawn" if _withdrawal_mark(folder, path.stem).exists() else "waiting"
+        for path in sorted(folder.inbox.glob("*.json"))
+        if intact_plan(path)
     }
     for digest in read_policy(folder).studies:
-        plans[digest] = "halted" if folder.halt(digest).exists() else "approved"
-    return Report(plans=plans)
+        states[digest] = "halted" if folder.halt(digest).exists() else "approved"
+    return SiteReport(plans=states)
 
 
 def receive(folder: SiteFolder, content: bytes) -> str | None:
-    """The hash under which it now waits, unless it is known, too large, or one too many."""
+    """Store a plan and return its hash, unless it is known, too large, or one too many."""
     parcel = Parcel.of("Plan", content)
     with FileLock(folder.lock):
         report = report_of(folder)
-        if parcel.sha256 in report.plans or not report.has_room or parcel.size > LARGEST_PLAN:
+        if parcel.sha256 in report.plans or not report.has_room:
             return None
-        entry = LogEntry(study=parcel.sha256, request=parcel, outcome=RECEIVED)
+        if not 0 < parcel.size <= LARGEST_PLAN:
+            return None
+        outcome = "received, to wait for the officer"
+        entry = LogEntry(event="received", study=parcel.sha256, request=parcel, outcome=outcome)
         AuditLog(folder.audit_log).append(entry)
-        write_atomically(arrived(folder, parcel.sha256), content, private=True)
+        write_atomically(inbox_path(folder, parcel.sha256), content, private=True)
     return parcel.sha256
 
 
 def note_withdrawn(folder: SiteFolder, digest: str) -> None:
-    """The plan stays, so that it is not delivered again and can still be approved."""
-    if arrived(folder, digest).exists():
+    """Mark a plan as withdrawn. It stays, so that it is not sent again and can be approved."""
+    if inbox_path(folder, digest).exists():
         with suppress(OSError):
-            _withdrawn(folder, digest).touch()
+            _withdrawal_mark(folder, digest).touch()

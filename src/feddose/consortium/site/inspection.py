@@ -1,8 +1,8 @@
-"""Whether a plan and a request are ones that the site agreed to."""
+"""Whether a site's policy accepts a plan, and whether a request is one that the site approved."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from feddose.analyses.task import Task
 from feddose.consortium.shared.messages import (
     FORMALITIES,
     RefusedError,
@@ -17,82 +17,99 @@ from feddose.core.wire import checked
 from feddose.core.wording import quote
 from feddose.federation.request import Request
 
+#: Each rule of a policy that demands a statement from the lead, with the plan's key for it.
+_STATEMENT_RULES = {
+    "require_purpose": "purpose",
+    "require_responsible": "responsible",
+    "require_end": "ends",
+}
 
-def require_consent(plan: Plan, task: str, policy: Policy, *, exact: bool) -> None:
-    """``exact`` is the officer's consent to this plan. What the plan calls itself does not count:
-    a task is exact if it asks anything that no guarantee covers."""
-    if plan.task(task).mandate().is_exact:
+
+def require_acceptable(
+    plan: Plan, policy: Policy, *, exact: bool, code_checked: bool, task: str | None = None
+) -> None:
+    """Raise ``RefusedError`` unless the site may answer the whole plan, or its one ``task``.
+
+    ``exact`` is the officer's consent to exact results, and ``code_checked`` says that they have
+    compared the plan's code with the other sites.
+    """
+    tasks = plan.tasks.names() if task is None else [task]
+    for objection in _objections(plan, policy, tasks, exact=exact, code_checked=code_checked):
+        raise objection
+
+
+def refusal_warnings(plan: Plan, policy: Policy) -> list[str]:
+    """Say why the site refuses a plan, whatever its officer consents to."""
+    objections = _objections(plan, policy, plan.tasks.names(), exact=True, code_checked=True)
+    return list(dict.fromkeys(f"This site will refuse the plan. {each}" for each in objections))
+
+
+def _objections(
+    plan: Plan, policy: Policy, tasks: Iterable[str], *, exact: bool, code_checked: bool
+) -> Iterator[RefusedError]:
+    for task in tasks:
+        yield from _privacy_objections(plan, policy, task, exact=exact)
+    if plan.has_ended():
+        yield RefusedError(
+            "ended",
+            f"The plan ended on {plan.ends}, by this machine's clock. Ask the lead for a new one.",
+        )
+    unmet = {
+        rule: key
+        for rule, key in _STATEMENT_RULES.items()
+        if getattr(policy, rule) and not getattr(plan, key)
+    }
+    if unmet:
+        yield RefusedError(
+            "unstated",
+            f"The policy has {' and '.join(unmet)}. Ask the lead for a plan whose study file "
+            f"gives {' and '.join(unmet.values())}.",
+        )
+    if policy.require_sealing and plan.sealing is None:
+        yield RefusedError("unsealed", "The policy has require_sealing, and the plan is unsealed.")
+    if plan.sealing and not code_checked:
+        yield RefusedError(
+            "code",
+            "The plan is sealed, which protects nothing if the lead swapped the keys. Get its code "
+            "from the other sites, by another route than the lead, and give --code.",
+        )
+
+
+def _privacy_objections(
+    plan: Plan, policy: Policy, task: str, *, exact: bool
+) -> Iterator[RefusedError]:
+    # What the plan calls itself does not count: a task is exact if no guarantee covers it.
+    if plan.mandates[task].is_exact:
         if policy.require_guarantee:
-            raise RefusedError(
+            yield RefusedError(
                 "guarantee", f"The policy has require_guarantee, and the task {task} has none."
             )
         if not exact:
-            raise RefusedError(
+            yield RefusedError(
                 "exact",
                 f"The plan is exact. {EXACT_RISK} To consent to that, read the page that preview "
                 "writes, and approve with --exact. Or ask the lead for a plan with epsilon.",
             )
     guarantee, least = plan.agreement.guarantee, min(policy.least_colluding, len(plan.sites) - 1)
     if guarantee and plan.is_private(task) and guarantee.colluding < least:
-        raise RefusedError(
+        yield RefusedError(
             "guarantee",
             f"The plan's noise allows for {guarantee.colluding} colluding sites, and the policy "
             f"has least_colluding = {policy.least_colluding}.",
         )
 
 
-def consent_warnings(plan: Plan, policy: Policy) -> list[str]:
-    """What the site's policy refuses of a plan, whatever its officer consents to."""
-    found = []
-    for task in plan.tasks.names():
-        try:
-            require_consent(plan, task, policy, exact=True)
-        except RefusedError as error:
-            found.append(f"{error} This site will refuse the plan.")
-    return list(dict.fromkeys(found))
+def build_request(wire_name: str, fields: object, plan: Plan, task: str) -> Request[Any]:
+    """Build a request from a message's fields. A type that the task does not list is not built."""
+    listed = {kind.wire_name: kind for kind in (*plan.mandates[task].request_types, *FORMALITIES)}
+    if wire_name not in listed:
+        raise RefusedError("type", f"The task {task} does not ask {quote(wire_name)}.")
+    return checked(listed[wire_name], fields)
 
 
-def require_terms(plan: Plan, policy: Policy) -> None:
-    if plan.has_ended():
-        raise RefusedError(
-            "ended",
-            f"The plan ended on {plan.ends}, by this machine's clock. Ask the lead for a new one.",
-        )
-    demands = {
-        "purpose": ("require_purpose", policy.require_purpose),
-        "responsible": ("require_responsible", policy.require_responsible),
-        "ends": ("require_end", policy.require_end),
-    }
-    unmet = {
-        key: rule for key, (rule, is_on) in demands.items() if is_on and not getattr(plan, key)
-    }
-    if unmet:
-        raise RefusedError(
-            "terms",
-            f"The policy has {' and '.join(unmet.values())}. Ask the lead for a plan whose study "
-            f"file gives {' and '.join(unmet)}.",
-        )
-
-
-def terms_warnings(plan: Plan, policy: Policy) -> list[str]:
-    try:
-        require_terms(plan, policy)
-    except RefusedError as error:
-        return [f"This site will refuse the plan. {error}"]
-    return []
-
-
-def typed(name: str, fields: object, task: Task[Any, Any]) -> Request[Any]:
-    """Only a type that the task lists is so much as built."""
-    listed = {kind.wire_name: kind for kind in (*task.mandate().request_types, *FORMALITIES)}
-    if name not in listed:
-        raise RefusedError("type", f"The task {task.name} does not ask {quote(name)}.")
-    return checked(listed[name], fields)
-
-
-def inspect(request: Request[Any], task: Task[Any, Any], plan: Plan, approval: Approval) -> None:
+def require_approved(request: Request[Any], plan: Plan, task: str, approval: Approval) -> None:
     """Raise ``RefusedError`` unless this task of the plan may ask this."""
-    mandate = task.mandate()
+    mandate = plan.mandates[task]
     try:
         require(set(mandate.methods) <= set(approval.methods), "task's methods", "method")
         if type(request) in FORMALITIES:
@@ -103,10 +120,10 @@ def inspect(request: Request[Any], task: Task[Any, Any], plan: Plan, approval: A
         raise RefusedError(error.reason, str(error)) from None
     # The whole list, so that a run which would be refused halfway does not begin.
     for kind in mandate.request_types:
-        if not (kind.optional or approval.lists(kind.wire_name)):
+        if not (kind.optional or kind.wire_name in approval.requests):
             raise RefusedError(
                 "type",
-                f"The task {task.name} asks {kind.wire_name}, which this site's approval does not "
+                f"The task {task} asks {kind.wire_name}, which this site's approval does not "
                 "list under requests. To allow it, preview the plan and approve it again.",
             )
     if largest_reply(request, plan.agreement) > largest_message(plan):
@@ -114,10 +131,13 @@ def inspect(request: Request[Any], task: Task[Any, Any], plan: Plan, approval: A
 
 
 def may_leave(request: Request[Any], plan: Plan, approval: Approval) -> bool:
-    """Whether the reply goes into a sum, says nothing of people, or was agreed to go apart."""
-    agreed = plan.site_by_site_requests() if approval.apart is None else approval.apart
+    """Whether the reply goes into a sum, says nothing of people, or may go under the site's name.
+
+    A request that the task cannot do without is refused instead.
+    """
+    site_by_site = plan.site_by_site_requests() if approval.apart is None else approval.apart
     name = request.wire_name
-    if approval.lists(name) and (not request.tells_of_one_site() or name in agreed):
+    if name in approval.requests and (not request.tells_of_one_site() or name in site_by_site):
         return True
     if request.optional:
         return False

@@ -7,19 +7,8 @@ from pydantic import Field, model_validator
 from feddose.cohort.setup import DEFAULT_DELTA, MEANINGFUL_EPSILON
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.records import Record, read_record
+from feddose.core.migrations_consortium import migrate_policy
 from feddose.core.options import Table
-
-#: All that existed before approvals listed their requests. An approval without a list gains none.
-RELEASED_UNLISTED = (
-    "AskCentre", "AskCharacteristics", "AskClassMaps", "AskConcordance", "AskConsistency",
-    "AskCoreEnergy", "AskDependence", "AskDescent", "AskEffects", "AskGradients", "AskGroups",
-    "AskHeadCount", "AskHeldOut", "AskMean", "AskMoments", "AskNewtonTerms", "AskNoisyTally",
-    "AskPermuted", "AskPrivateWeights", "AskResamples", "AskRidgeTerms", "AskShareTrend",
-    "AskSiteFigures", "AskSiteFindings", "AskSiteGain", "AskSiteMaxima", "AskSiteSpread",
-    "AskSpread", "AskTally", "AskTotals", "AskTrainingCount", "AskTrialScores", "AskValidation",
-    "AskWeightedUpdate", "AskWithinSite", "Describe", "KeepScores", "ScoreFrozen", "ScoreHeldOut",
-    "ScoreShuffled", "ScoreVariants", "TrainEpoch", "TrainEpochApart",
-)  # fmt: skip
 
 
 class Approval(Table):
@@ -33,9 +22,8 @@ class Approval(Table):
     #: The replies that the lead may see under this site's name. If it is not set, those that the
     #: plan needs.
     apart: tuple[str, ...] | None = None
-    #: The types of request that were on the signed page. An approval from before release 0.3.0 has
-    #: no list, and covers only the types that existed then.
-    requests: tuple[str, ...] | None = None
+    #: The types of request that were on the signed page. No other is answered.
+    requests: tuple[str, ...] = ()
     #: Whether the sites' keys were confirmed by the plan's code.
     code_checked: bool = False
     #: Whether the officer consented to this plan's exact results, by ``approve --exact``.
@@ -43,9 +31,6 @@ class Approval(Table):
     #: What a private plan may spend over all its runs. Each approval sets it to the cost so far,
     #: plus one run of each task.
     most_rho: Annotated[float, Field(ge=0)] | None = None
-
-    def lists(self, request: str) -> bool:
-        return request in (RELEASED_UNLISTED if self.requests is None else self.requests)
 
 
 class Policy(Record):
@@ -73,9 +58,11 @@ class Policy(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_require_code(cls, table: dict[str, Any]) -> dict[str, Any]:
-        """Earlier releases wrote this key. A sealed plan now always needs its code."""
-        return {key: value for key, value in table.items() if key != "require_code"}
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return migrate_policy(fields)
+
+    def with_approvals(self, approvals: dict[str, Approval]) -> "Policy":
+        return self.model_copy(update={"studies": approvals})
 
 
 def read_policy(folder: SiteFolder) -> Policy:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from feddose.analyses.task import Task
+from feddose.analyses.task import Mandate, Task
 from feddose.cohort.holding import SiteData
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.site.spending import Spending
@@ -23,7 +23,7 @@ from feddose.learning.catalogue import find_method
 
 
 @dataclass(frozen=True)
-class Leaving:
+class ReplySummary:
     """One type of reply, at its largest, and how often the dry run of ``step`` sent it.
 
     A step is a method, or else a task.
@@ -41,31 +41,38 @@ class Leaving:
 
 @dataclass(frozen=True)
 class Preview:
+    """What a plan would mean for one site."""
+
     plan: Plan
     people: int
     minimum_group: int
-    replies: list[Leaving]
+    replies: list[ReplySummary]
     #: Each way in which the lead could get more than the totals of all the sites.
     warnings: tuple[str, ...] = ()
     #: What a private plan would take from the site's ledger.
     spending: Spending | None = None
     #: All this in plain words, to print and sign.
     page: Path | None = None
-    #: Doubts about the site's own data. They may name people, so the page leaves them out.
+    #: Warnings about the site's own data. They may name people, so the page leaves them out.
     data_warnings: tuple[str, ...] = ()
 
 
-def _fields(reply: Message) -> dict[str, tuple[int, ...] | None]:
-    arrays = {place: array.shape for place, array in arrays_in(reply)}
-    plain = [name for name, _ in reply if not any(place[0] == name for place in arrays)]
-    return {**dict.fromkeys(plain), **{".".join(map(str, p)): s for p, s in arrays.items()}}
+def _shapes_of(reply: Message) -> dict[str, tuple[int, ...] | None]:
+    shapes = {place: array.shape for place, array in arrays_in(reply)}
+    plain = [name for name, _ in reply if not any(place[0] == name for place in shapes)]
+    arrays = {".".join(map(str, place)): shape for place, shape in shapes.items()}
+    return {**dict.fromkeys(plain), **arrays}
 
 
 @dataclass(frozen=True)
 class _Recorder(LocalChannel):
+    """A channel to the site itself, which notes each reply that would leave."""
+
     task: Task[Any, Any]
-    seen: dict[tuple[str, str], Leaving]
-    #: Those of the site's own steps, as opposed to what a lead makes of their totals.
+    mandate: Mandate
+    #: By the step and the type of reply.
+    seen: dict[tuple[str, str], ReplySummary]
+    #: The errors of the site's own steps, as opposed to those of a lead's use of their totals.
     errors: list[InputError] = field(default_factory=list)
 
     def answer(self, site: str, request: Request[Any]) -> Message | Fault:
@@ -74,7 +81,7 @@ class _Recorder(LocalChannel):
         except InputError as error:
             self.errors.append(error)
             raise
-        if type(request) in self.task.mandate().request_types:
+        if type(request) in self.mandate.request_types:
             self._note(request, reply)
         # One site may hold a single class, which would stop a whole study.
         return reply.model_copy(update={"cases": None}) if type(reply) is Description else reply
@@ -83,24 +90,26 @@ class _Recorder(LocalChannel):
         scope, leaving = self.task.scope, reply
         if request.summed and not isinstance(reply, Withheld):
             # The size of a word depends on the number of sites.
-            whole = request.model_copy(update={"among": Among(sites=scope.sites)})
-            leaving = summand_of(whole, reply, request.quantities(scope.agreement))
+            among_all = request.model_copy(update={"among": Among(sites=scope.sites)})
+            leaving = summand_of(among_all, reply, request.quantities(scope.agreement))
         step, kind = request.at.method, reply.wire_name
-        method = find_method(step)(scope.agreement) if step in self.task.mandate().methods else None
-        fitting = method is not None and type(request) in method.requests()
-        sealed = scope.sealed and request.summed and not (method and fitting and method.alone)
-        step = step if fitting else self.task.name
-        now = Leaving(step, kind, _fields(reply), len(encode(leaving)), 0, sealed)
-        before = self.seen.get((step, kind), now)
-        largest = max(before, now, key=lambda each: each.size)
-        self.seen[step, kind] = replace(largest, count=before.count + 1)
+        method = find_method(step)(scope.agreement) if step in self.mandate.methods else None
+        is_fitting = method is not None and type(request) in method.requests()
+        sealed = scope.sealed and request.summed and not (method and is_fitting and method.alone)
+        step = step if is_fitting else self.task.name
+        summary = ReplySummary(step, kind, _shapes_of(reply), len(encode(leaving)), 0, sealed)
+        earlier = self.seen.get((step, kind), summary)
+        largest = max(earlier, summary, key=lambda each: each.size)
+        self.seen[step, kind] = replace(largest, count=earlier.count + 1)
 
 
-def dry_run(data: SiteData, plan: Plan, progress: Progress) -> list[Leaving]:
-    seen: dict[tuple[str, str], Leaving] = {}
+def dry_run(data: SiteData, plan: Plan, progress: Progress) -> list[ReplySummary]:
+    """Run each of the plan's tasks on this site alone, and describe the replies."""
+    seen: dict[tuple[str, str], ReplySummary] = {}
     with one_thread_each(), ThreadPoolExecutor(1) as executor:
         for task in plan.all_tasks():
-            recorder = _Recorder({data.name: Site(data)}, executor, task, seen)
+            mandate = plan.mandates[task.name]
+            recorder = _Recorder({data.name: Site(data)}, executor, task, mandate, seen)
             try:
                 task.preview(
                     Federation(recorder, plan.agreement, "preview", minimum_group=1), progress

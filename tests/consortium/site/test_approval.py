@@ -11,11 +11,12 @@ pytest.importorskip("nvflare")
 
 from feddose.consortium import member
 from feddose.consortium.shared import plan as plans
-from feddose.consortium.site.ledger import ledger_path
 from feddose.core.errors import InputError
 
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"\n'
-TERMS = 'purpose = "To compare scanners"\nresponsible = "The study office"\nends = 2999-12-31\n'
+STATEMENTS = (
+    'purpose = "To compare scanners"\nresponsible = "The study office"\nends = 2999-12-31\n'
+)
 HOSTILE = "<script>alert(1)</script><img src=x>"
 
 
@@ -29,13 +30,13 @@ def set_clock(monkeypatch, now):
 
 
 def test_sites_answer_on_the_last_day_and_refuse_from_the_next(direct, monkeypatch):
-    direct.propose(TERMS + CONFOUNDS)
+    direct.propose(STATEMENTS + CONFOUNDS)
     end, folder = datetime(2999, 12, 31, 23, 59, 59, tzinfo=UTC), direct.sites["site01"]
     set_clock(monkeypatch, end)
     assert direct.run().status().state == "complete"
     set_clock(monkeypatch, end + timedelta(seconds=1))
     assert "site site01 refused a plan whose end date has passed" in direct.run().status().reason
-    assert "ended on 2999-12-31" in member.warnings_on(folder.root, direct.plan)[0]
+    assert "ended on 2999-12-31" in member.assess(folder, direct.plan)[0][0]
     with pytest.raises(InputError, match="ended on 2999-12-31"):
         direct.consent(folder.root, direct.plan_file)
 
@@ -53,7 +54,7 @@ def test_sites_answer_on_the_last_day_and_refuse_from_the_next(direct, monkeypat
     ],
     ids=range(7),
 )
-def test_a_lead_is_told_of_terms_that_cannot_stand(direct, line, message):
+def test_a_lead_is_told_of_statements_that_cannot_stand(direct, line, message):
     with pytest.raises(InputError, match=message):
         direct.propose(line)
 
@@ -66,8 +67,8 @@ def test_a_lead_is_told_of_terms_that_cannot_stand(direct, line, message):
         ("require_end", "ends"),
     ],
 )
-def test_a_policy_may_demand_each_term_even_of_a_plan_that_was_approved(direct, rule, key):
-    others = "".join(line for line in TERMS.splitlines(True) if not line.startswith(key))
+def test_a_policy_may_demand_each_statement_even_of_a_plan_that_was_approved(direct, rule, key):
+    others = "".join(line for line in STATEMENTS.splitlines(True) if not line.startswith(key))
     direct.propose(others + CONFOUNDS, approvers=["site01"])
     folder = direct.sites["site01"]
     folder.policy.write_text(folder.policy.read_text().replace(f"{rule} = false", f"{rule} = true"))
@@ -75,14 +76,15 @@ def test_a_policy_may_demand_each_term_even_of_a_plan_that_was_approved(direct, 
     with pytest.raises(InputError, match=f"{rule}.* gives {key}"):
         direct.consent(folder.root, direct.plan_file)
     assert (
-        direct.propose(TERMS + CONFOUNDS, approvers=["site01"]).digest in folder.policy.read_text()
+        direct.propose(STATEMENTS + CONFOUNDS, approvers=["site01"]).digest
+        in folder.policy.read_text()
     )
 
 
 def test_the_page_says_what_an_officer_must_know_and_keeps_the_leads_words_as_text(direct):
-    terms = TERMS.replace("scanners", HOSTILE).replace("office", HOSTILE)
+    statements = STATEMENTS.replace("scanners", HOSTILE).replace("office", HOSTILE)
     cut = '[analysis]\nonly = ["site=site01", "site=site02"]'
-    plan = direct.propose(f'name = "{HOSTILE}"\n{terms}{CONFOUNDS}{cut}', approvers=[])
+    plan = direct.propose(f'name = "{HOSTILE}"\n{statements}{CONFOUNDS}{cut}', approvers=[])
     copy = direct.root / "page.html"
     page = member.preview(direct.sites["site01"].root, direct.plan_file, out=copy).page
     text = page.read_text()
@@ -107,7 +109,7 @@ def test_an_approval_records_who_signed_which_page(tmp_path, synthetic_study, ma
     direct.propose("sealing = false\n[privacy]\nepsilon = 3", approvers=[])
     folder = direct.sites["site01"]
     member.approve(folder.root, direct.plan_file)
-    assert last_entry(folder)["by"].startswith("account ") and "page" not in last_entry(folder)
+    assert last_entry(folder)["by"].startswith("account ") and not last_entry(folder)["page"]
 
     def is_signed():
         try:
@@ -142,22 +144,13 @@ def test_a_broken_log_stops_the_site_until_its_officer_begins_a_new_one(direct):
     folder.audit_log.write_bytes(broken := folder.audit_log.read_bytes()[:-300])
     assert "site01 has an audit log that fails verification" in direct.run().status().reason
     assert "feddose consortium new-log" in folder.error_log.read_text()
-    assert not any(folder.states(digest).iterdir())
+    assert not any(folder.open_runs(digest).iterdir())
 
     kept = member.new_log(folder.root, by="The data officer")
     assert (kept / "audit.jsonl").read_bytes() == broken
     assert last_entry(folder)["request"]["sha256"] == hashlib.sha256(broken).hexdigest()
     assert direct.run().status().state == "complete"
     assert member.verify_log(folder.root).answered == {digest: 2 * rounds}
-
-
-def test_a_new_log_does_not_forget_that_there_is_a_ledger(direct):
-    direct.propose("[privacy]\nepsilon = 3")
-    folder = direct.sites["site01"]
-    folder.audit_log.unlink()
-    member.new_log(folder.root, by="The data officer")
-    ledger_path(folder).unlink()
-    assert "site01 has a damaged privacy ledger" in direct.run().status().reason
 
 
 def test_check_knows_the_people_of_a_plan_that_names_columns(direct):
@@ -173,7 +166,7 @@ def test_a_number_of_regions_in_quotes_is_explained(direct):
 
 def test_another_atlas_is_refused_by_its_first_difference(direct):
     header, *rows = direct.study.with_name("regions.tsv").read_text().splitlines(keepends=True)
-    own, tab, rest = rows[4].partition("\t")
+    region, tab, rest = rows[4].partition("\t")
     (direct.root / "other.tsv").write_text("".join([header, *rows[:4], "99", tab, rest, *rows[5:]]))
-    with pytest.raises(InputError, match=f"region '{own}' is not in the plan; .* region '99'"):
+    with pytest.raises(InputError, match=f"region '{region}' is not in the plan; .* region '99'"):
         direct.propose(regions="'other.tsv'")

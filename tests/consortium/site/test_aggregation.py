@@ -11,15 +11,15 @@ from feddose.consortium.shared.messages import (
     Greet,
     Greeting,
     Introduce,
+    Mislisted,
     Refusal,
     RunName,
-    Standing,
 )
 from feddose.consortium.shared.notices import notices
-from feddose.consortium.site import run_state
+from feddose.consortium.site import runs
 from feddose.consortium.site.policy import read_policy
 from feddose.core.errors import InputError
-from feddose.core.wire import decode, encode
+from feddose.core.wire import PROTOCOL_VERSION, decode, encode
 from feddose.federation.masks import new_private_key, public_key
 from feddose.federation.request import Among, Done, Withheld
 from feddose.federation.state import Address
@@ -56,7 +56,7 @@ class Lead:
 
     def ask(self, site, request):
         body = self.direct.gates[site].answer(encode(request)).body
-        reply = decode(body, [Greeting, Summand, Standing, Refusal, Done, Withheld])
+        reply = decode(body, [Greeting, Summand, Mislisted, Refusal, Done, Withheld])
         return reply.reason if isinstance(reply, Refusal) else reply
 
     def count(self, sites=FOUR, idle=(), **address):
@@ -103,8 +103,8 @@ def test_a_lead_cannot_list_a_site_as_idle_or_count_one_that_is(four):
     four.propose(CONFOUNDS)
     edit_policy(four.sites["site04"], minimum_group=13)
     lead = Lead(four)
-    assert lead.ask("site04", lead.count()) == Standing(idle=True)
-    assert lead.ask("site01", lead.count(idle=("site01",))) == Standing(idle=False)
+    assert lead.ask("site04", lead.count()) == Mislisted(idle=True)
+    assert lead.ask("site01", lead.count(idle=("site01",))) == Mislisted(idle=False)
     assert lead.ask("site01", lead.count(idle=FOUR[2:])) == "unsealed"
     assert lead.people(lead.count(idle=("site04",))) == 36
 
@@ -226,7 +226,7 @@ def test_a_damaged_reply_is_never_computed_again(four, pattern, damage):
     plan = four.propose(CONFOUNDS)
     lead = Lead(four)
     lead.ask("site01", lead.count())
-    damage(next(four.sites["site01"].states(plan.digest).glob(f"*/{pattern}")))
+    damage(next(four.sites["site01"].open_runs(plan.digest).glob(f"*/{pattern}")))
     assert lead.ask("site01", lead.count()) in ("damaged", "run")
     lead.ask("site01", Greet(at=lead.at))
     assert lead.ask("site01", lead.count()) in ("damaged", "run")
@@ -235,7 +235,7 @@ def test_a_damaged_reply_is_never_computed_again(four, pattern, damage):
 def test_a_site_does_not_go_on_with_a_run_under_other_code(four, monkeypatch):
     four.propose(CONFOUNDS)
     lead = Lead(four)
-    monkeypatch.setattr(run_state, "code_version", lambda: "another")
+    monkeypatch.setattr(runs, "code_version", lambda: "another")
     assert lead.ask("site01", lead.count()) == "version"
 
 
@@ -244,8 +244,8 @@ def test_a_site_may_keep_its_own_row_but_not_what_a_method_needs_apart(four):
     folder = four.sites["site02"]
     narrowed = read_policy(folder).studies[plan.digest].model_copy(update={"apart": ("Describe",)})
     edit_policy(folder, studies={plan.digest: narrowed})
-    found = read_results(four.run("evaluate").result / "results.json").confounds
-    assert (found.people, list(found.by_site)) == (48, ["site01", "site03", "site04"])
+    confounds = read_results(four.run("evaluate").result / "results.json").confounds
+    assert (confounds.people, list(confounds.by_site)) == (48, ["site01", "site03", "site04"])
 
     plan = four.propose('[tasks.train]\nmethod = "fedtgp"')
     assert notices(plan) == ["In fedtgp the lead sees each site apart: its update of every round."]
@@ -276,4 +276,4 @@ def test_a_site_on_another_protocol_is_named_before_round_one(four):
     four.tamper = lambda site, body, answer: type(answer)(answer.request, old)
     status = four.run().status()
     assert status.rounds == 0
-    assert "site site01 speaks protocol 1 and the lead 4" in status.reason
+    assert f"site site01 speaks protocol 1 and the lead {PROTOCOL_VERSION}" in status.reason

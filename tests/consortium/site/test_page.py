@@ -1,11 +1,10 @@
 """The page that an officer signs, and that the site holds the lead to it."""
 
-import ast
+import html
 import re
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pytest
 import tomli_w
@@ -18,7 +17,6 @@ from feddose.consortium import member
 from feddose.consortium.lead.proposal import with_exposed_sites
 from feddose.consortium.shared.messages import FORMALITIES, Refusal, RunName
 from feddose.consortium.shared.notices import notices
-from feddose.consortium.site import policy
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_own_cohort
 from feddose.consortium.site.page import request_rows
@@ -31,7 +29,6 @@ from feddose.federation.simulation import LocalChannel, Site
 from feddose.federation.state import Address
 from feddose.learning.catalogue import find_method, is_installed, method_names
 
-SOURCE = Path(feddose.__file__).parent
 PRIVATE = "[privacy]\nepsilon = 3\n"
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"'
 FEDERATED = [name for name in method_names() if is_installed(name) and not find_method(name).pooled]
@@ -77,7 +74,7 @@ def consortium(tmp_path_factory, synthetic_study, make_direct):
         synthetic_study, direct.root / "model", exact=True, method="static-federated", jobs=1
     )
     plan = direct.propose("[tasks.train]\n[tasks.states]", approvers=[])
-    return direct, {k: read_own_cohort(own.membership(), plan) for k, own in direct.sites.items()}
+    return direct, {k: read_own_cohort(site.membership(), plan) for k, site in direct.sites.items()}
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,7 @@ class Noting(LocalChannel):
 
     def answer(self, site, request):
         self.task.mandate().admit(request)
-        self.sent.add(type(request).__name__)
+        self.sent.add(request.wire_name)
         return super().answer(site, request)
 
 
@@ -103,8 +100,8 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
     if name == "validate":
         plan = direct.propose(PLANS[title], approvers=[], settings="", regions=False)
     else:
-        own = {"settings": ""} if re.search("training|baselines", PLANS[title]) else {}
-        plan = direct.propose(PLANS[title], approvers=[], **own)
+        options = {"settings": ""} if re.search("training|baselines", PLANS[title]) else {}
+        plan = direct.propose(PLANS[title], approvers=[], **options)
     task, sent, sites = plan.task(name, files=direct.lead.files()), set(), {}
     for site, cohort in cohorts.items():
         data = replace(cohort, agreement=plan.agreement).site_data(site, cohort.people)
@@ -112,12 +109,12 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
     with ThreadPoolExecutor(1) as executor:
         task.run(Federation(Noting(sites, executor, task, sent), plan.agreement, "run"), silent)
     listed = {row[0] for row in request_rows(plan) if row[1]}
-    assert listed - {kind.__name__ for kind in FORMALITIES} == sent
+    assert listed - {kind.wire_name for kind in FORMALITIES} == sent
 
     grant(direct.sites["site01"], plan, cohorts["site01"].people, exact=True)
     run = str(RunName(plan.digest, f"{name}-1", name))
     at = Address(run=run, method=next(iter(task.mandate().requests)), split=Split(seed=0))
-    for other in {kind.__name__ for kind in every_request} - listed | {"AskSomethingNew"}:
+    for other in {kind.wire_name for kind in every_request} - listed | {"AskSomethingNew"}:
         request = create_model(other, __base__=Message, at=(Address, at))()
         assert (
             decode(direct.gates["site01"].answer(encode(request)).body, [Refusal]).reason == "type"
@@ -141,14 +138,12 @@ def edit_approval(direct, site, edit):
     path.write_text(tomli_w.dumps(tables))
 
 
-def test_an_approval_from_before_the_lists_keeps_its_types_and_gains_none(direct, monkeypatch):
+@pytest.mark.parametrize(
+    "strike", [lambda each: each.pop("requests"), lambda each: each["requests"].pop()]
+)
+def test_a_run_does_not_begin_unless_the_approval_lists_all_its_requests(direct, strike):
     direct.propose(CONFOUNDS)
-    edit_approval(direct, "site02", lambda approval: approval.pop("requests"))
-    assert direct.run().status().state == "complete"
-
-    # As if this type had come with a later release.
-    then = [name for name in policy.RELEASED_UNLISTED if name != "AskNewtonTerms"]
-    monkeypatch.setattr(policy, "RELEASED_UNLISTED", then)
+    edit_approval(direct, "site02", strike)
     status = direct.run().status()
     assert status.rounds == 0
     assert status.reason.count("refused a type of request") == 1 and "site02" in status.reason
@@ -187,32 +182,56 @@ def test_a_site_that_joins_late_is_warned_as_the_others_and_the_lead_are(tmp_pat
     plan = with_exposed_sites(silent_plan, direct.lead)
 
     def warned(site, plan):
-        return " ".join(member.warnings_on(direct.sites[site].root, plan))
+        return " ".join(member.assess(direct.sites[site], plan)[0])
 
     for warnings in (" ".join(notices(plan)), warned("site04", plan), warned("site01", plan)):
         assert "the sums of 'site04'" in warnings and "does not tell them" not in warnings
     assert "The plan does not tell them so" in warned("site01", silent_plan)
 
 
-def test_nothing_of_the_consortium_names_a_task():
-    for path in [
-        *(SOURCE / "consortium").rglob("*.py"),
-        SOURCE / "consortium/site/approval.html.j2",
-    ]:
-        assert not re.search(rf"""["']({"|".join(OUR_ANALYSES)})["']""", path.read_text()), path
-        assert not re.search(
-            rf"feddose\.analyses\.({'|'.join(OUR_ANALYSES)})\b", path.read_text()
-        ), path
+@pytest.mark.parametrize(
+    ("tasks", "said", "unsaid"),
+    [
+        (
+            '[tasks.train]\nmethod = "confounds"\n[reporting]\ncase_name = "ASD"',
+            "tells the ASD group from controls|12 in the ASD group|secure aggregation|"
+            "or connectivity matrices|Masks do not stop|Unlimited",
+            "random noise|--keep-own-results",
+        ),
+        (
+            '[tasks.associate]\nformula = "age"',
+            "could rebuild|--keep-own-results",
+            "train a model|random noise",
+        ),
+        ("[tasks.export]\n[privacy]", "sends nothing", "rebuild|Sums over|Unlimited|epsilon"),
+        (
+            "[tasks.evaluate]\n[privacy]\nepsilon = 3",
+            "is private|5 folds|<b>epsilon 7.12</b> in all|its cap, which is 10",
+            "rebuild|Unlimited|largely recover|--most-epsilon",
+        ),
+        (
+            "[tasks.evaluate]\n[privacy]\nepsilon = 5",
+            "too little to protect much|largely recover|--most-epsilon 12",
+            "rebuild|Unlimited",
+        ),
+    ],
+)
+def test_the_page_follows_the_plan(make_direct, synthetic_study, tmp_path, tasks, said, unsaid):
+    direct = make_direct(tmp_path, synthetic_study)
+    direct.propose(tasks, approvers=[])
+    page = member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
+    page = html.unescape(page)
+    assert [each for each in said.split("|") if each not in page] == []
+    assert [each for each in unsaid.split("|") if each in page] == []
 
 
-def test_only_the_file_of_the_rules_compares_anything_with_the_minimum_group():
-    # The check of a study only foretells what the rules will do.
-    for path in set(SOURCE.rglob("*.py")) - set((SOURCE / "study").rglob("*.py")):
-        compared = [
-            ast.unparse(side)
-            for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.Compare)
-            for side in (node.left, *node.comparators)
-        ]
-        found = [side for side in compared if re.search(r"(^|\.)minimum(_group)?$", side)]
-        assert bool(found) == (path.name == "disclosure.py"), (path, found)
+def test_the_page_of_an_exact_plan_opens_with_the_risk_and_has_the_leads_statements(direct):
+    statements = 'ethics = "Committee 2026/114"\nretention = "Five years"'
+    direct.propose(f'{statements}\n[tasks.train]\nmethod = "confounds"', approvers=[])
+    page = member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
+    words = html.unescape(re.sub(r"<[^>]+>", "", page.partition("<main>")[2])).strip()
+    assert words.startswith(
+        "The lead, or another site, could rebuild the participants' brain connectivity and "
+        "diagnoses."
+    )
+    assert "Ethics approval: Committee 2026/114" in words and "are kept: Five years" in words

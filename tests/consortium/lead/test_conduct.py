@@ -44,12 +44,12 @@ def test_training_gives_the_simulations_model_and_each_site_its_own(direct, simu
     for name, folder in direct.sites.items():
         results = folder.results(run.root.name)
         assert weights(results / "model") == weights(simulated_model)
-        own, shared = (read_model(results / each).model for each in ("site-model", "model"))
-        assert own.weights.offset != shared.weights.offset
+        site_model, shared = (read_model(results / each).model for each in ("site-model", "model"))
+        assert site_model.weights.offset != shared.weights.offset
         table = pd.read_csv(results / "predictions.tsv", sep="\t")
         people = pd.read_csv(direct.study.with_name("participants.tsv"), sep="\t")
         assert set(table.participant_id) == set(people.participant_id[people.site == name])
-        assert not any(folder.states(plan.digest).iterdir())
+        assert not any(folder.open_runs(plan.digest).iterdir())
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_evaluation_gives_the_simulations_figures_and_predictions(direct, tmp_pa
     deployed = read_results(run.result / "results.json")
     simulated = evaluate(direct.study, tmp_path / "simulated", jobs=1, **options)
     for name, expected in simulated.methods.items():
-        found = deployed.methods[name]
-        assert (found.people, found.roc) == (expected.people, expected.roc)
-        assert [m and m.value for m in found.metrics.values()] == [
+        scores = deployed.methods[name]
+        assert (scores.people, scores.roc) == (expected.people, expected.roc)
+        assert [m and m.value for m in scores.metrics.values()] == [
             m and m.value for m in expected.metrics.values()
         ]
-    own = [folder.results(run.root.name) for folder in direct.sites.values()]
-    pd.testing.assert_frame_equal(predictions(own), predictions([tmp_path / "simulated"]))
+    site_results = [folder.results(run.root.name) for folder in direct.sites.values()]
+    pd.testing.assert_frame_equal(predictions(site_results), predictions([tmp_path / "simulated"]))
 
 
 @pytest.mark.parametrize("outcome", [None, "age"])
