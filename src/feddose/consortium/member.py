@@ -29,9 +29,8 @@ from feddose.consortium.site.holdings import (
 from feddose.consortium.site.inbox import inbox_path, report_of
 from feddose.consortium.site.inspection import refusal_warnings, require_acceptable
 from feddose.consortium.site.joining import join, renew, request
-from feddose.consortium.site.page import current_page, write_page
 from feddose.consortium.site.policy import read_policy
-from feddose.consortium.site.preview import Preview, dry_run
+from feddose.consortium.site.preview import Preview, current_page, dry_run, write_page
 from feddose.consortium.site.records import Company, SiteRecords
 from feddose.consortium.site.spending import Spending, cap_warnings, size_warnings, spending_on
 from feddose.core.errors import InputError

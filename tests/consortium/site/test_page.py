@@ -19,7 +19,7 @@ from feddose.consortium.shared.messages import FORMALITIES, Refusal, RunName
 from feddose.consortium.shared.notices import notices
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_own_cohort
-from feddose.consortium.site.page import request_rows
+from feddose.consortium.site.preview import request_rows
 from feddose.core.errors import InputError
 from feddose.core.message import Message
 from feddose.core.progress import silent

@@ -151,7 +151,7 @@ def preview(
     """Site: list what a plan would send, and write a page to sign. Nothing is sent."""
     require_engine()
     from feddose.consortium import member
-    from feddose.consortium.site.page import request_rows
+    from feddose.consortium.site.preview import request_rows
 
     with progress_bars() as progress:
         previewed = member.preview(folder, plan, out=out, progress=progress)
