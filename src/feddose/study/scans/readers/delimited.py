@@ -234,7 +234,8 @@ def _parse(lines: list[str], separator: str, width: int, text_columns: int) -> N
     import pyarrow.compute as pc
 
     numeric = ["".join(_split(line, separator, text_columns)[text_columns:]) for line in lines]
-    if all(map(_is_plain, numeric)):
+    joined = "".join(numeric)
+    if _is_plain(joined):
         rows = pc.ascii_trim(pa.array(numeric), " \t" if separator == " " else " ")
         split = (
             pc.ascii_split_whitespace(rows)
@@ -252,7 +253,7 @@ def _parse(lines: list[str], separator: str, width: int, text_columns: int) -> N
         raise ValueError("The rows differ in length.")
     cells = pc.ascii_trim_whitespace(split.flatten())
     # A comma that separates can stand within a cell only between quotation marks.
-    if any(('"' if separator == "," else ",") in line for line in numeric):
+    if ('"' if separator == "," else ",") in joined:
         cells = pc.replace_substring(cells, ",", ".")
     if pc.min(pc.binary_length(cells)).as_py() <= max(map(len, _MISSING_MARKS)):
         missing = pc.is_in(pc.ascii_lower(cells), pa.array(sorted(_MISSING_MARKS)))
@@ -260,9 +261,9 @@ def _parse(lines: list[str], separator: str, width: int, text_columns: int) -> N
     return np.array(cells.cast(pa.float64())).reshape(len(lines), -1)
 
 
-def _is_plain(line: str) -> bool:
-    """Return whether Arrow splits a line as ``_cells`` would."""
-    return line.isascii() and not any(sign in line for sign in '"\v\f\x1c\x1d\x1e\x1f')
+def _is_plain(text: str) -> bool:
+    """Return whether Arrow splits a text's lines as ``_cells`` would."""
+    return text.isascii() and not any(sign in text for sign in '"\v\f\x1c\x1d\x1e\x1f')
 
 
 def _ascii_cells(line: str, separator: str) -> list[str]:
