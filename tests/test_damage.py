@@ -61,22 +61,22 @@ READERS = {
 def test_a_damaged_model_or_result_is_refused_by_name(made, damages, name):
     path, read = made / name, READERS[name]
     clean = read(path)
-    found = {how: outcome(read, path) for how in damages(path, flips=100)}
-    assert [how for how, each in found.items() if each not in (clean, "refused")] == []
-    assert list(found.values()).count("refused") > 90
+    outcomes = {how: outcome(read, path) for how in damages(path, flips=100)}
+    assert [how for how, each in outcomes.items() if each not in (clean, "refused")] == []
+    assert list(outcomes.values()).count("refused") > 90
 
 
 @pytest.mark.parametrize("name", [name for name in READERS if name.endswith(".json")])
 def test_no_flip_in_the_checksums_name_or_in_the_version_skips_the_check(made, name):
     path, whole = made / name, (made / name).read_bytes()
     version, key = whole.index(b'"format_version": 1') + 18, whole.index(f'"{CHECKSUM}"'.encode())
-    found = []
+    outcomes = []
     for place in (version, *range(key + 1, key + 1 + len(CHECKSUM))):
         for bit in range(8):
             path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
-            found.append(outcome(READERS[name], path))
+            outcomes.append(outcome(READERS[name], path))
     path.write_bytes(whole)
-    assert found == ["refused"] * len(found)
+    assert outcomes == ["refused"] * len(outcomes)
 
 
 def test_a_model_without_checksums_that_is_cut_off_is_refused_too(tmp_path):

@@ -47,8 +47,8 @@ def allocations():
 
 
 def assert_same_tables(folders, name, tolerance):
-    expected, found = (pd.read_csv(folder / name, sep="\t") for folder in folders)
-    pd.testing.assert_frame_equal(found, expected, atol=tolerance, rtol=0)
+    expected, actual = (pd.read_csv(folder / name, sep="\t") for folder in folders)
+    pd.testing.assert_frame_equal(actual, expected, atol=tolerance, rtol=0)
 
 
 def chances(model, study, device="cpu"):
@@ -61,10 +61,10 @@ def test_summaries_are_the_cpu_s(regions):
     rng, settings = np.random.default_rng(0), ConnectivitySettings()
     shapes = (100, 2), (120, 1.5), (64, 2), (400, 0.72)
     scans = [scan_from_array(rng.standard_normal((n, regions)), tr=tr) for n, tr in shapes]
-    found = summarise(scans, settings, torch_backend("cuda"))
-    for own, expected in zip(found, summarise(scans, settings), strict=True):
-        np.testing.assert_allclose(own.channels, expected.channels, atol=2e-5)
-        assert own.residual == pytest.approx(expected.residual, rel=1e-3)
+    on_gpu = summarise(scans, settings, torch_backend("cuda"))
+    for actual, expected in zip(on_gpu, summarise(scans, settings), strict=True):
+        np.testing.assert_allclose(actual.channels, expected.channels, atol=2e-5)
+        assert actual.residual == pytest.approx(expected.residual, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", method_names())

@@ -25,7 +25,7 @@ def test_checking_and_scoring_import_no_pytorch(tmp_path, run_python):
 
 
 def test_the_methods_that_are_scored_without_their_class_are_linear(make_cohort):
-    linear = {own.scores for own in (FedDOSE, PrivateFedDOSE, find_method("static-pooled"))}
+    linear = {kind.scores for kind in (FedDOSE, PrivateFedDOSE, find_method("static-pooled"))}
     for name, channels in LINEAR.items():
         method = find_method(name)(make_cohort().agreement)
         assert type(method).scores in linear and method.channels == channels

@@ -51,15 +51,15 @@ def test_a_matrix_gets_the_probability_of_its_series(studies, model):
 
 @pytest.mark.parametrize("name", ["matrices", "mixed"])
 def test_a_model_of_matrices_is_that_of_their_series(studies, model, tmp_path, name):
-    own = feddose.train(
+    of_matrices = feddose.train(
         studies[name], tmp_path / "own", exact=True, jobs=1, overrides=["training.rounds=2"]
     )
     expected = chances(model, studies["series"])
-    assert chances(own, studies["series"]) == pytest.approx(expected, abs=0.02)
+    assert chances(of_matrices, studies["series"]) == pytest.approx(expected, abs=0.02)
 
 
 def test_matrices_are_evaluated_validated_and_adapted_to_as_their_series(studies, model, tmp_path):
-    found = {}
+    by_kind = {}
     for name in "series", "matrices":
         study, out = studies[name], tmp_path / name
         methods = ["feddose", "static-pooled"]
@@ -67,19 +67,19 @@ def test_matrices_are_evaluated_validated_and_adapted_to_as_their_series(studies
         feddose.validate(model, study, out / "frozen", jobs=1)
         feddose.adapt(model, study, out / "adapted", jobs=1)
         tables = (pd.read_csv(out / n / "predictions.tsv", sep="\t") for n in ("folds", "frozen"))
-        found[name] = [table[table.method != "confounds"].probability for table in tables]
-        found[name].append(chances(out / "adapted", study))
-    for series, matrices in zip(*found.values(), strict=True):
+        by_kind[name] = [table[table.method != "confounds"].probability for table in tables]
+        by_kind[name].append(chances(out / "adapted", study))
+    for series, matrices in zip(*by_kind.values(), strict=True):
         assert list(matrices) == pytest.approx(list(series), abs=0.02)
 
 
 def test_explain_finds_the_planted_pair_and_says_what_it_could_not_test(studies, tmp_path):
-    found = feddose.explain(studies["matrices"], tmp_path / "out", permutations=99, **QUICK)
+    explanation = feddose.explain(studies["matrices"], tmp_path / "out", permutations=99, **QUICK)
     pairs = pd.read_csv(tmp_path / "out" / "network_pairs.tsv", sep="\t").dropna(subset="effect")
     assert set(pairs.measure) == {"strength"}
     best = pairs.loc[pairs.effect.abs().idxmax()]
     assert {best.network_a, best.network_b} == {"Somatomotor", "DorsalAttention"}
-    assert any("whole scan" in text for text in found.warnings)
+    assert any("whole scan" in text for text in explanation.warnings)
 
 
 def test_matrices_train_a_private_model(studies, tmp_path):

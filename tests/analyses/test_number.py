@@ -87,8 +87,10 @@ def test_the_metrics_are_those_of_the_table_of_predictions(aged):
     result = feddose.read_results(out / "results.json").methods["feddose"]
     groups = [("site", result.by_site), ("scanner_vendor", result.by_column["scanner_vendor"])]
     for column, figures in [*groups, ("sex", result.by_sex)]:
-        for name, own in rows.groupby(column):
-            assert figures[name].r.value == pytest.approx(own.age.corr(own.prediction), abs=1e-3)
+        for name, members in rows.groupby(column):
+            assert figures[name].r.value == pytest.approx(
+                members.age.corr(members.prediction), abs=1e-3
+            )
     others = [
         rows.age[(rows.site == s) & (rows.fold != f)].mean()
         for s, f in rows[["site", "fold"]].values
@@ -118,9 +120,11 @@ def test_the_picture_counts_everybody_in_bands_of_the_minimum_size(aged):
     bands = results.methods["feddose"].bands
     assert bands[0].low is None and bands[-1].high is None and len(bands) > 4
     for band in bands:
-        own = rows[rows.age.between(band.low or -np.inf, band.high or np.inf, "left")]
-        assert band.people == len(own) >= 5
-        assert abs(band.predicted[2] - own.prediction.quantile(0.5, interpolation="lower")) < 0.25
+        members = rows[rows.age.between(band.low or -np.inf, band.high or np.inf, "left")]
+        assert band.people == len(members) >= 5
+        assert (
+            abs(band.predicted[2] - members.prediction.quantile(0.5, interpolation="lower")) < 0.25
+        )
 
 
 def test_the_outcome_is_no_covariate_and_the_other_questions_are_answered(aged):
@@ -186,9 +190,9 @@ def test_values_outside_the_range_are_warned_of_but_not_on_the_private_card(else
 def test_init_and_check_need_no_diagnosis(study, tmp_path):
     people = study.with_name("participants.tsv")
     new = feddose.init_study(study.parent, people, out=tmp_path / "study.toml", outcome="srs total")
-    found = feddose.check_study(new.path, out=tmp_path / "check.html", jobs=1)
-    assert (new.to_do, found.problems, found.outcome) == ([], [], "SRS total")
-    assert [own.people for own in found.outcomes.values()] == [34, 40, 40]
+    checked = feddose.check_study(new.path, out=tmp_path / "check.html", jobs=1)
+    assert (new.to_do, checked.problems, checked.outcome) == ([], [], "SRS total")
+    assert [site.people for site in checked.outcomes.values()] == [34, 40, 40]
     assert "114 usable people with a known SRS total" in (tmp_path / "check.html").read_text()
     assert "is constant" in feddose.check_study(study, outcome="same", jobs=1).problems[0]
     twin = feddose.check_study(study, outcome="months", jobs=1).warnings

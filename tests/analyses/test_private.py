@@ -70,8 +70,8 @@ def test_the_folder_depends_on_people_only_through_the_noisy_sums(study, tmp_pat
 
 def test_evaluate_fits_privately_and_says_that_its_figures_are_exact(study, tmp_path):
     results = evaluate(study, tmp_path / "out", epsilon=8, folds=2, jobs=1)
-    found = results.methods["feddose-private"]
-    assert found.metrics["auc"].value > 0.7 and found.leakage.membership_auc < 0.75
+    result = results.methods["feddose-private"]
+    assert result.metrics["auc"].value > 0.7 and result.leakage.membership_auc < 0.75
     assert "--epsilon 8" in results.command
     report = (tmp_path / "out" / "report.html").read_text()
     assert "tells its training people" in report and "files beside it are not" in report

@@ -112,10 +112,16 @@ def test_a_level_of_one_person_and_a_column_that_one_dominates_give_no_estimate(
         numbers = table.drop(columns="people", errors="ignore").select_dtypes("float")
         assert numbers[table.term.isin(withheld)].isna().all(axis=None)
         assert numbers[table.term == "hand[L]"].estimate.notna().any()
-    found = json.loads((root / "associate" / "association.json").read_text())
-    assert [each["term"] for each in found["terms"] if each.get("withheld")] == withheld
+    association = json.loads((root / "associate" / "association.json").read_text())
+    assert [each["term"] for each in association["terms"] if each.get("withheld")] == withheld
     # Of diagnosis, age, two levels and the dose. The share of L would give that of X.
-    assert [each is None for each in found["design"]["centres"]] == [False, False, True, True, True]
+    assert [each is None for each in association["design"]["centres"]] == [
+        False,
+        False,
+        True,
+        True,
+        True,
+    ]
     page = (root / "associate" / "report.html").read_text()
     assert "fewer than 5 people" in page and "one or two people dominate it" in page
 

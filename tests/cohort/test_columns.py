@@ -21,14 +21,14 @@ def study(tmp_path_factory):
 
 
 def kept(study, *only):
-    found = selected(load_study(study, overrides=[f"analysis.only={list(only)}"]))
-    assert len(found.entries) + len(found.excluded) == 24
-    return {(each.participant.site, each.participant.sex) for each in found.entries}
+    chosen = selected(load_study(study, overrides=[f"analysis.only={list(only)}"]))
+    assert len(chosen.entries) + len(chosen.excluded) == 24
+    return {(each.participant.site, each.participant.sex) for each in chosen.entries}
 
 
 def test_values_of_one_column_are_alternatives_and_all_columns_must_match(study):
-    found = kept(study, "Site = SITE01", "site=site03", "sex=m")
-    assert found == {("site01", "M"), ("site03", "M")}
+    ids = kept(study, "Site = SITE01", "site=site03", "sex=m")
+    assert ids == {("site01", "M"), ("site03", "M")}
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_groups_are_a_column_s_values_or_its_thirds(make_cohort):
 
 
 def test_a_confound_is_numbers_or_two_words(make_cohort):
-    found = confound(with_column(make_cohort, ["Yes", "no", "", "yes"]), "x")
-    np.testing.assert_array_equal(found, [1, 0, np.nan, 1])
+    values = confound(with_column(make_cohort, ["Yes", "no", "", "yes"]), "x")
+    np.testing.assert_array_equal(values, [1, 0, np.nan, 1])
     with pytest.raises(InputError, match="with 'low'"):
         confound(with_column(make_cohort, ["1", "2", "low"]), "x")
 
@@ -83,4 +83,4 @@ def test_shares_of_the_training_people_are_nested_and_spare_the_held_out(make_co
     quarter, half, whole = (Split(seed=0, folds=5, quarters=q).training(people) for q in (1, 2, 4))
     assert (quarter <= half).all()
     assert (half <= whole).all()
-    assert [own.sum() for own in (quarter, half, whole)] == [22, 44, 88]
+    assert [mask.sum() for mask in (quarter, half, whole)] == [22, 44, 88]

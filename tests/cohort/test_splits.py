@@ -15,8 +15,8 @@ def test_folds_partition_each_site_and_class_evenly(make_cohort, seed, folds):
     people = make_cohort(confounding=0.3).people
     held = np.array([Split(seed=seed, folds=folds, fold=k).held_out(people) for k in range(folds)])
     assert (held.sum(axis=0) == 1).all()
-    for own in people.by_site().values():
-        for group in (own, own & (people.labels == 0), own & (people.labels == 1)):
+    for members in people.by_site().values():
+        for group in (members, members & (people.labels == 0), members & (people.labels == 1)):
             assert np.ptp(held[:, group].sum(axis=1)) <= 1
 
 

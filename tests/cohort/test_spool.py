@@ -47,7 +47,7 @@ def test_scans_are_read_again_only_for_another_question(site, tmp_path, monkeypa
     shifted = setup.model_copy(update={"mean": setup.mean + 1})
     questions = [(setup, [[1, 2]]), (setup, [[1, 2]]), (setup, [[1, 3]]), (shifted, [[1, 3]])]
     expected, kept = [joined(people, *each) for each in questions], Spool(people, tmp_path)
-    monkeypatch.setattr(People, "mixtures", lambda *own: passes.append(1) or form(*own))
+    monkeypatch.setattr(People, "mixtures", lambda *given: passes.append(1) or form(*given))
     np.testing.assert_array_equal([joined(kept, *each) for each in questions], expected)
     assert len(passes) == 3
 
@@ -59,8 +59,8 @@ def test_a_full_disk_costs_only_time(site, tmp_path, monkeypatch):
 
     (people, setup), file = site, Full()
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: file)
-    found = joined(Spool(people, tmp_path), setup, [[1]])
-    np.testing.assert_array_equal(found, joined(people, setup, [[1]]))
+    mixtures = joined(Spool(people, tmp_path), setup, [[1]])
+    np.testing.assert_array_equal(mixtures, joined(people, setup, [[1]]))
     assert file.closed
 
 

@@ -177,9 +177,11 @@ def test_the_regressor_is_linear_in_the_features_and_takes_routed_metadata():
     regressor = FedDOSERegressor(settings={"training.rounds": 1})
     with sklearn.config_context(enable_metadata_routing=True):
         params = {"sites": SITES, "age": AGES}
-        found = cross_validate(regressor, rows, AGES, cv=3, params=params, return_estimator=True)
-    fitted = found["estimator"][0]
-    assert sklearn.base.is_regressor(fitted) and found["test_score"].mean() > 0.1
+        validated = cross_validate(
+            regressor, rows, AGES, cv=3, params=params, return_estimator=True
+        )
+    fitted = validated["estimator"][0]
+    assert sklearn.base.is_regressor(fitted) and validated["test_score"].mean() > 0.1
     assert fitted.predict(rows) == pytest.approx(rows @ fitted.coef_ + fitted.intercept_, abs=1e-3)
     blind = clone(regressor).fit(rows[20:], AGES[20:], sites=SITES[20:])
     assert np.array_equal(blind.coef_, fitted.coef_), "an age that is y must be no phenotype"

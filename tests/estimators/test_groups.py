@@ -47,7 +47,7 @@ def test_a_private_classifier_keeps_no_person_s_facts():
     kept = pickle.dumps(fitted)
     assert b"secret" not in kept
     for layout in (">f8", "<f8", "<f4"):
-        assert not any(np.array(own, layout).tobytes() in kept for own in (tr, age))
+        assert not any(np.array(fact, layout).tobytes() in kept for fact in (tr, age))
     with pytest.raises(InputError, match="fit was given tr"):
         fitted.predict(X)
 

@@ -32,8 +32,8 @@ def test_planted_rotations_are_recovered_with_each_row_in_its_region(seed, colum
     weights = np.ones((6, 2))
     sites[0, 1], weights[0, 1] = 0, 0
     joined, reference = aligned(sites, weights, steps=5)
-    for own in sites[1:]:
-        np.testing.assert_allclose(joined @ procrustes(own, reference).T, own, atol=0.12)
+    for site in sites[1:]:
+        np.testing.assert_allclose(joined @ procrustes(site, reference).T, site, atol=0.12)
     np.testing.assert_allclose(joined @ joined.mT, truth @ truth.mT, atol=0.3)
     assert np.abs(aligned(sites, weights, steps=1)[0] - sites[1]).max() > 0.5
 

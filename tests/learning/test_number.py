@@ -49,11 +49,11 @@ def test_the_confounds_control_is_a_regression_with_an_intercept_for_each_site(c
     training = cohort.people.take(~SPLIT.held_out(cohort.people))
     columns = [training.covariate(name) for name in ("age", "sex", "mean_fd")]
     design = np.column_stack(
-        [c / c.std() for c in columns] + [1e3 * own for own in training.by_site().values()]
+        [c / c.std() for c in columns] + [1e3 * mask for mask in training.by_site().values()]
     )
     ridge = Ridge(alpha=4, fit_intercept=False).fit(design, training.truth)
-    found = model.weights.slope * model.weights.coefficients[1:]
-    assert found == pytest.approx(ridge.coef_[:3], abs=0.01)
+    slopes = model.weights.slope * model.weights.coefficients[1:]
+    assert slopes == pytest.approx(ridge.coef_[:3], abs=0.01)
 
 
 @pytest.mark.parametrize("method", ["feddose-paper", "fedavg", "fedbn", "centralised", "local"])

@@ -16,5 +16,5 @@ def test_a_usual_tr_raises_no_alarm_beside_training_scans_of_one_tr(drawn, space
     at = COVARIATES.index("tr")
     setup.covariate_mean[at], covariates = 1.9, person.covariates.copy()
     covariates[at] = tr
-    found = misfits(setup, People((replace(person, covariates=covariates),)))
-    assert any("its TR" in each for each in found) == alarmed
+    signs = misfits(setup, People((replace(person, covariates=covariates),)))
+    assert any("its TR" in each for each in signs) == alarmed

@@ -198,8 +198,8 @@ def test_a_model_that_was_adjusted_for_motion_is_not_told_to_be(folder, make_coh
     result = result.model_copy(update=motion)
     for overrides in [], ['analysis.adjust_for=["mean_fd"]']:
         agreement = make_cohort(overrides).agreement
-        (found,) = method_warnings("m", result, agreement, adjustable=True)
-        assert ("--adjust-for" in found) == (not overrides)
+        (warning,) = method_warnings("m", result, agreement, adjustable=True)
+        assert ("--adjust-for" in warning) == (not overrides)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ from feddose.study.scans.scan import seconds
 from feddose.study.spec.settings import Groups, Settings
 
 #: The key of a pickled estimator under which a method that is not installed travels.
-_USERS_METHOD = "_own_method"
+_USERS_METHOD = "_users_method"
 
 
 class _Read(NamedTuple):
@@ -261,10 +261,8 @@ class FedDOSEEstimator(BaseEstimator):  # type: ignore[misc]
         """Read the output of ``DynamicConnectivity``."""
         cosines, timing = settings.connectivity.cosines, Timing.of(self.tr, tr)
         atlas = atlas_of_rows(X, cosines)
-        networks, summaries = (
-            networks_of(self.networks, atlas),
-            summaries_of_rows(X, atlas, cosines),
-        )
+        networks = networks_of(self.networks, atlas)
+        summaries = summaries_of_rows(X, atlas, cosines)
         trs = [np.nan if pd.isna(t) else seconds(t) for t in per_scan(timing.tr, len(people), "tr")]
         empty = [int((~summary.present_regions).sum()) for summary in summaries]
         warnings = people_findings(people, empty, self.minimum_group, Groups())[1]

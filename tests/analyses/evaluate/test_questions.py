@@ -51,12 +51,12 @@ def asked(make_cohort):
 
 def test_dependence_is_spearman_s_within_site_and_class(asked):
     results, rows, _ = asked
-    cells = [own for _, own in rows.groupby(["site", "label"]) if len(own) > 5]
+    cells = [cell for _, cell in rows.groupby(["site", "label"]) if len(cell) > 5]
     for column in ("age", "mean_fd"):
-        rhos = [spearmanr(own.probability, own[column])[0] for own in cells]
-        expected = np.average(rhos, weights=[len(own) - 1 for own in cells])
-        found = results.methods["feddose"].dependence[column].rho
-        assert found.value == pytest.approx(expected, abs=0.01)
+        rhos = [spearmanr(cell.probability, cell[column])[0] for cell in cells]
+        expected = np.average(rhos, weights=[len(cell) - 1 for cell in cells])
+        measured = results.methods["feddose"].dependence[column].rho
+        assert measured.value == pytest.approx(expected, abs=0.01)
 
 
 def test_on_one_machine_the_groups_hold_everybody(asked):
@@ -67,15 +67,15 @@ def test_on_one_machine_the_groups_hold_everybody(asked):
         assert sum(each.people for each in groups.values()) == len(rows)
     expected = roc_auc_score(young.label, young.probability)
     assert result.by_age["under 9"].auc.value == pytest.approx(expected, abs=0.02)
-    ages, found = rows.age[rows.label == 1], results.characteristics["age"]["cases"]
-    assert (found.mean, found.deviation) == pytest.approx((ages.mean(), ages.std()))
+    ages, of_cases = rows.age[rows.label == 1], results.characteristics["age"]["cases"]
+    assert (of_cases.mean, of_cases.deviation) == pytest.approx((ages.mean(), ages.std()))
 
 
 def test_no_class_of_a_few_people_is_described_and_a_few_at_one_site_count(make_cohort):
     def sizes(people):
         with simulate_consortium(replace(make_cohort(), people=people)) as simulation:
-            found = described(simulation.federation.coordinator("", Split(seed=0)))
-        return {group: own.people for group, own in found["age"].items()}
+            by_name = described(simulation.federation.coordinator("", Split(seed=0)))
+        return {group: ages.people for group, ages in by_name["age"].items()}
 
     people = make_cohort().people
     assert sizes(people.take(slice(12, 30))) == {"all": 18}
@@ -84,8 +84,8 @@ def test_no_class_of_a_few_people_is_described_and_a_few_at_one_site_count(make_
 
 def test_a_site_s_gain_is_its_auc_less_its_auc_alone(asked):
     results, rows, alone = asked
-    own, apart = (each[each.site == "site01"] for each in (rows, alone))
-    expected = roc_auc_score(own.label, own.probability)
+    joined, apart = (each[each.site == "site01"] for each in (rows, alone))
+    expected = roc_auc_score(joined.label, joined.probability)
     expected -= roc_auc_score(apart.label, apart.site_probability)
     gain = results.gains["site01"].gain
     assert gain.value == pytest.approx(expected, abs=0.005)

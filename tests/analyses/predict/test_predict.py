@@ -63,17 +63,19 @@ def test_a_saved_model_predicts_what_it_did_before_saving(study, model):
     with simulate_consortium(cohort) as simulation:
         trained, _ = train_on_everyone(simulation.federation, "feddose", 0)
     expected = find_method("feddose")(cohort.agreement).logits(trained, cohort.people)
-    found = [each.probability for each in predict(model, study, jobs=1).scores]
-    np.testing.assert_allclose(logit(found), expected, atol=1e-4)
+    predicted = [each.probability for each in predict(model, study, jobs=1).scores]
+    np.testing.assert_allclose(logit(predicted), expected, atol=1e-4)
 
 
 def test_tables_are_matched_by_label_and_scored_in_a_list(model, scans):
     frame = pd.DataFrame(np.load(scans[0]), columns=range(1, 25))
     given = [frame.to_numpy(), frame.iloc[:, ::-1], frame.assign(csf=frame[1] ** 2), scans[0]]
-    found = predict(model, iter(given), tr=np.float32(2))
+    predicted = predict(model, iter(given), tr=np.float32(2))
     expected = model.score(scans[0], tr=2).probability
-    assert [each.probability for each in found.scores] == pytest.approx([expected] * 4, abs=1e-5)
-    assert "'scans[2]'" in found.warnings[0] and "'csf'" in found.warnings[0]
+    assert [each.probability for each in predicted.scores] == pytest.approx(
+        [expected] * 4, abs=1e-5
+    )
+    assert "'scans[2]'" in predicted.warnings[0] and "'csf'" in predicted.warnings[0]
     with pytest.raises(InputError, match="'x' are not among"):
         model.score(frame.rename(columns={3: "x"}), tr=2)
 
@@ -93,12 +95,12 @@ def test_a_row_for_each_person_without_diagnosis_and_with_runs_joined(study, mod
     copy = edited(study, tmp_path / "new", change)
     short = copy.parent / "series" / "synthetic-site02-024.npy"
     np.save(short, np.load(short)[:10])
-    found = predict(model, copy, tmp_path / "scores.tsv", jobs=1)
+    predicted = predict(model, copy, tmp_path / "scores.tsv", jobs=1)
     table = pd.read_csv(tmp_path / "scores.tsv", sep="\t", index_col="participant_id")
     assert len(table) == 47
     assert "'=1+1" in table.index
     assert list(table.index[table.probability.isna()]) == [short.stem]
-    assert any("too short" in warning for warning in found.warnings)
+    assert any("too short" in warning for warning in predicted.warnings)
 
 
 def test_the_shares_add_up_and_the_planted_pair_carries_the_most(study, model, tmp_path):

@@ -21,8 +21,10 @@ def fitted(make_cohort, fit_model):
 
 
 def harmonised(model, training, people):
-    own = Combat(**model.weights.network).at_site(training, model.setup)
-    return own(people.centred(model.setup, 1)[0][:, 0], preserved_covariates(people, model.setup))
+    harmoniser = Combat(**model.weights.network).at_site(training, model.setup)
+    return harmoniser(
+        people.centred(model.setup, 1)[0][:, 0], preserved_covariates(people, model.setup)
+    )
 
 
 def test_the_fit_from_sums_is_neurocombat_s_on_the_pooled_training_people(fitted):
@@ -32,9 +34,9 @@ def test_the_fit_from_sums_is_neurocombat_s_on_the_pooled_training_people(fitted
     table = {"site": people.sites, "age": people.covariate("age"), "sex": people.covariate("sex")}
     expected = neuroCombat(edges.T, pd.DataFrame(table), "site", continuous_cols=["age", "sex"])
     sites = [site.training(SPLIT) for site in cohort.sites()]
-    found = np.vstack([harmonised(model, own, own) for own in sites])
-    assert np.abs(found - edges).max() > 0.05
-    assert found == pytest.approx(expected["data"].T, abs=1e-4)
+    ours = np.vstack([harmonised(model, local, local) for local in sites])
+    assert np.abs(ours - edges).max() > 0.05
+    assert ours == pytest.approx(expected["data"].T, abs=1e-4)
 
 
 def test_held_out_people_are_harmonised_by_their_site_s_training_people(fitted):

@@ -79,15 +79,15 @@ def test_a_scanner_confounded_with_diagnosis_is_not_taken_for_disease(make_cohor
 
 
 def test_shuffled_labels_give_chance(make_cohort):
-    cohort, found = make_cohort(people_per_site=60), []
+    cohort, measured = make_cohort(people_per_site=60), []
     for seed in range(3):
         labels = np.random.default_rng(seed).permutation(cohort.people.labels).astype(int)
         members = tuple(
             replace(person, participant=replace(person.participant, label=int(label)))
             for person, label in zip(cohort.people.members, labels, strict=True)
         )
-        found += aucs(replace(cohort, people=People(members)), "feddose")
-    assert np.mean(found) == pytest.approx(0.5, abs=0.08)
+        measured += aucs(replace(cohort, people=People(members)), "feddose")
+    assert np.mean(measured) == pytest.approx(0.5, abs=0.08)
 
 
 def test_without_networks_the_modules_are_found_in_the_data(make_cohort, fit_model):
@@ -123,7 +123,7 @@ def test_sites_mean_scores_follow_their_shares_of_cases_and_not_their_scanners(
         cohort = make_cohort(overrides, people_per_site=60, **planted)
         model = fit_model(cohort, split=Split(seed=0))
         logits = find_method("feddose")(cohort.agreement).logits(model, cohort.people)
-        return [logits[own].mean() for own in cohort.people.by_site().values()], logits.std()
+        return [logits[mask].mean() for mask in cohort.people.by_site().values()], logits.std()
 
     means, spread = site_means()
     assert np.ptp(means) < 0.03 * spread

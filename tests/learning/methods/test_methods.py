@@ -82,17 +82,19 @@ def test_local_epochs_are_pytorchs_sgd_on_the_proximal_loss(make_cohort, rounds_
     labels = torch.tensor(people.labels, dtype=torch.float32)
     shape = find_method("fedprox")(cohort.agreement).network(request.setup)
     network, losses = loaded(shape, request.weights), []
-    first = {key: own.detach().clone() for key, own in network.named_parameters()}
+    first = {key: weight.detach().clone() for key, weight in network.named_parameters()}
     optimiser = torch.optim.SGD(network.parameters(), lr=0.05)
     for _ in range(3):
         optimiser.zero_grad()
         loss = torch.nn.BCEWithLogitsLoss()(network.classify(network.embed(channels)), labels)
         losses.append(loss.item())
-        drift = sum((own - first[key]).square().sum() for key, own in network.named_parameters())
+        drift = sum(
+            (weight - first[key]).square().sum() for key, weight in network.named_parameters()
+        )
         (loss + drift).backward()
         optimiser.step()
-    for key, own in network.named_parameters():
-        moved = own.detach() - first[key]
+    for key, weight in network.named_parameters():
+        moved = weight.detach() - first[key]
         np.testing.assert_allclose(reply.change[key] / reply.people, moved, atol=2e-5)
     assert reply.losses["disease"] / reply.people == pytest.approx(np.mean(losses), rel=1e-4)
 
@@ -116,16 +118,19 @@ def test_fedavg_weights_sites_by_their_people(rounds_of):
     seen = rounds_of("fedavg")
     before, after = seen[0][1].weights["head.weight"], seen[3][1].weights["head.weight"]
     replies = [reply for _, _, reply, _ in seen[:3]]
-    own = [before + reply.change["head.weight"] / reply.people for reply in replies]
-    expected = np.average(own, axis=0, weights=[reply.people for reply in replies])
+    by_site = [before + reply.change["head.weight"] / reply.people for reply in replies]
+    expected = np.average(by_site, axis=0, weights=[reply.people for reply in replies])
     np.testing.assert_allclose(after, expected, atol=1e-6)
-    assert not np.allclose(after, np.mean(own, axis=0), atol=1e-5)
+    assert not np.allclose(after, np.mean(by_site, axis=0), atol=1e-5)
 
 
 def test_scaffolds_global_variate_is_the_mean_of_the_sites_and_corrects_the_steps(rounds_of):
     seen, key = rounds_of("scaffold"), "variate:head.weight"
-    own, people = [state[key] for *_, state in seen[3:6]], [each[2].people for each in seen[3:6]]
-    np.testing.assert_allclose(seen[6][1].shared[key], np.average(own, 0, people), atol=1e-5)
+    variates, people = (
+        [state[key] for *_, state in seen[3:6]],
+        [each[2].people for each in seen[3:6]],
+    )
+    np.testing.assert_allclose(seen[6][1].shared[key], np.average(variates, 0, people), atol=1e-5)
     fedavg = rounds_of("fedavg")
     for turn, same in ((0, True), (3, False)):
         changes = [each[turn][2].change["head.weight"] for each in (seen, fedavg)]
@@ -168,8 +173,8 @@ def test_fedtgps_prototypes_are_those_of_pytorchs_layers_under_the_margin():
     for _ in range(100):
         optimiser.zero_grad()
         distances = torch.cdist(torch.tensor(means).float(), layers(torch.arange(2)))
-        own, other = distances[range(5), labels], distances[range(5), 1 - labels]
-        torch.nn.functional.softplus(own + margin - other).mean().backward()
+        same, other = distances[range(5), labels], distances[range(5), 1 - labels]
+        torch.nn.functional.softplus(same + margin - other).mean().backward()
         optimiser.step()
     _, prototypes = train_generator(maker, means, labels, 0.03)
     np.testing.assert_allclose(prototypes, layers(torch.arange(2)).detach(), atol=1e-4)
@@ -190,9 +195,9 @@ def test_fedgmkd_weights_a_site_by_its_share_and_down_by_its_divergence(make_coh
         np.array([reply.extras[name] for _, reply in epochs[:3]])
         for name in ("soft_sums", "class_counts")
     )
-    own, overall = soft / np.maximum(counts, 1)[..., None], soft.sum(0) / counts.sum(0)[:, None]
+    by_site, overall = soft / np.maximum(counts, 1)[..., None], soft.sum(0) / counts.sum(0)[:, None]
     people = np.array([reply.people for _, reply in epochs[:3]])
-    expected = people / people.sum() - 0.2 * rel_entr(own, overall).sum(axis=(1, 2)) + 0.2
+    expected = people / people.sum() - 0.2 * rel_entr(by_site, overall).sum(axis=(1, 2)) + 0.2
     np.testing.assert_allclose([each.weight for each in weighted], expected, rtol=1e-5)
     moved = epochs[3][0].weights["head.weight"] - epochs[0][0].weights["head.weight"]
     mean = sum(each.change["head.weight"] for each in weighted) / expected.sum()

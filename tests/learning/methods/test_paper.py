@@ -52,8 +52,10 @@ def test_the_alignment_follows_the_method_unless_the_study_says(
 def test_each_part_changes_the_filter(change, make_cohort, fit_model):
     # The trial run chooses among 3, 6 and 9 rounds, and the alignment acts from the third.
     filters = [
-        fit_model(make_cohort([*QUICK, "paper.rounds=9", *own], unequal=True), PAPER).edge_filter
-        for own in ([], [change])
+        fit_model(
+            make_cohort([*QUICK, "paper.rounds=9", *changes], unequal=True), PAPER
+        ).edge_filter
+        for changes in ([], [change])
     ]
     assert np.linalg.norm(filters[0] - filters[1]) > 1e-5 * np.linalg.norm(filters[0])
 
@@ -75,12 +77,12 @@ def test_rounds_and_slope_are_scikit_learns_on_the_people_kept_back(make_cohort,
         if isinstance(request, AskTrialScores) and not request.everyone:
             training = site.data.training(split)
             kept = training.take(split.kept_back(training, 4, site.data.minimum_group))
-            own = np.column_stack([method.scores(request.model, kept, "cpu"), kept.labels])
-            tried.setdefault(len(request.model.history["disease"]), []).append(own)
+            rows = np.column_stack([method.scores(request.model, kept, "cpu"), kept.labels])
+            tried.setdefault(len(request.model.history["disease"]), []).append(rows)
         return site.handle(request)
 
     model = fit_model(cohort, PAPER, tap=tap)
-    columns = {rounds: np.concatenate(own) for rounds, own in tried.items()}
+    columns = {rounds: np.concatenate(rows) for rounds, rows in tried.items()}
     assert list(columns) == [1, 2, 3]
     best = max(columns, key=lambda rounds: np.corrcoef(columns[rounds].T)[0, 1])
     oracle = LinearDiscriminantAnalysis(solver="lsqr").fit(

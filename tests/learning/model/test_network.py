@@ -57,15 +57,15 @@ ADVERSARIES = {"nuisance.disease_adversary", "nuisance.phenotype_adversary"}
 )
 def test_each_loss_moves_its_own_parameters_and_no_others(network, batch, term, moved):
     network.losses(network(batch.channels), batch, PROTOTYPES)[term].backward()
-    found = set()
+    reached = set()
     for name, parameter in network.named_parameters():
         if parameter.grad is None:
             continue
         if name == "subspaces.filters":
-            found |= {f"filter {part}" for part in range(3) if parameter.grad[part].any()}
+            reached |= {f"filter {part}" for part in range(3) if parameter.grad[part].any()}
         elif parameter.grad.abs().max() > 1e-7:
-            found.add(".".join(name.split(".")[:2]))
-    assert found == moved
+            reached.add(".".join(name.split(".")[:2]))
+    assert reached == moved
 
 
 def test_gradient_reversal_flips_the_sign_alone():

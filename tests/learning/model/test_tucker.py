@@ -53,8 +53,8 @@ def test_cores_loss_and_gradient_equal_the_full_tensors(between):
     closed_form = block.reconstruction_error(block.gather(channels)) + outside
     torch.testing.assert_close(closed_form, error, rtol=1e-4, atol=0)
     expected = torch.autograd.grad(error, [*block.parameters()])
-    found = torch.autograd.grad(closed_form, [*block.parameters()])
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2)
+    gradients = torch.autograd.grad(closed_form, [*block.parameters()])
+    torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.parametrize("between", [True, False])

@@ -119,11 +119,11 @@ def test_one_person_moves_no_sum_past_its_bound(
     )
     lead = model.with_weights(edge_filter=drawn(sent[2], 1, EDGES)), view, drawn(sent[2], CORE + 1)
     rest = site.people.members[:others]
-    both, without, own = (
+    both, without, of_one = (
         exact_sums(site, people, *lead, sent[1] or 1)
         for people in ((extreme, *rest), rest, (extreme,))
     )
-    for (_, first), (_, second), (_, alone) in zip(both, without, own, strict=True):
+    for (_, first), (_, second), (_, alone) in zip(both, without, of_one, strict=True):
         assert np.linalg.norm(first - second) <= UNIT
         assert np.array_equal(first - second, alone), "the others' rows must not move"
     assert {kind for kind, _ in both} - {AskAdjustedDescent} == {
@@ -190,9 +190,9 @@ def test_kept_scores_are_those_of_the_model_and_of_the_sites_own(cohort, model):
     KeepScores(at=at(), model=model).answer(site, Memory(store, at()))
     kept, held = Memory(store, at()).final(FOLDS[0]), FOLDS[0].held_out(site.people)
     method = find_method(PRIVATE)(site.agreement)
-    own = method.own_model(model, site.people.take(~held), {}, "cpu")
+    site_model = method.own_model(model, site.people.take(~held), {}, "cpu")
     assert held.any()
-    for name, each in ("logit", model), ("site_logit", own):
+    for name, each in ("logit", model), ("site_logit", site_model):
         expected = np.where(held, method.logits(each, site.people), np.nan)
         np.testing.assert_allclose(kept[name], expected, atol=1e-4)
 
@@ -243,9 +243,9 @@ def test_a_fit_spends_its_budget_and_each_total_has_the_noise_that_this_demands(
 
 def lower_bound(without, planted, delta):
     """Of epsilon, at 99% confidence, from an attack whose threshold is fixed at a half."""
-    trials, false, found = len(planted), (without > 0.5).sum(), (planted > 0.5).sum()
+    trials, false, detected = len(planted), (without > 0.5).sum(), (planted > 0.5).sum()
     most_false = beta.ppf(0.995, false + 1, trials - false) if false < trials else 1
-    least_found = beta.ppf(0.005, found, trials - found + 1) if found else 0
+    least_found = beta.ppf(0.005, detected, trials - detected + 1) if detected else 0
     return np.log(max(least_found - delta, 1e-9) / most_false)
 
 
@@ -275,12 +275,12 @@ def test_an_audit_with_a_planted_person_stays_under_epsilon_unless_noise_is_cut(
             def add(self, request, quantities):
                 reply = request.answer(actual[0], Memory(actual[1], request.at))
                 if isinstance(request, PrivateRequest):
-                    rest, own = (
+                    rest, person = (
                         request.exact(d, Memory(s, request.at)) for d, s in (known, target)
                     )
-                    own = own.astype(float)
+                    person = person.astype(float)
                     evidence.append(
-                        request.share * np.array([(reply.total - rest) @ own, own @ own])
+                        request.share * np.array([(reply.total - rest) @ person, person @ person])
                     )
                 total = Total.before(request, quantities)
                 total.add(site.name, summand_of(request, reply, quantities))
@@ -305,9 +305,9 @@ def test_blind_folds_keep_everyone_in_place_when_a_person_leaves(cohort):
 
 @given(strength=st.floats(0, 1e9), regions=st.integers(2, 2000))
 def test_the_rule_gives_usable_settings_at_any_size(strength, regions):
-    found = recipe.Recipe.of(strength, regions)
-    assert 2 <= found.rank <= found.candidates <= min(regions, recipe.MOST_RANK)
-    assert 0 <= found.step_size <= 15
+    sizes = recipe.Recipe.of(strength, regions)
+    assert 2 <= sizes.rank <= sizes.candidates <= min(regions, recipe.MOST_RANK)
+    assert 0 <= sizes.step_size <= 15
 
 
 @pytest.mark.parametrize("atlas", ["networks", "bare", "some positions"])

@@ -75,7 +75,7 @@ def test_where_nobody_s_motion_is_known_the_model_is_not_spoiled(held_out):
 
 def test_the_advice_names_an_option_that_the_method_takes(make_cohort):
     agreement, rho = make_cohort().agreement, Estimate(value=0.5, low=0.4, high=0.6)
-    found = {"mean_fd": Dependence(people=100, rho=rho, false_positives=None)}
+    dependence = {"mean_fd": Dependence(people=100, rho=rho, false_positives=None)}
     for name, option in {PRIVATE: "--adjust-for", "fedavg": "--only"}.items():
         adjusts = find_method(name)(agreement).adjusts
-        assert option in motion_warnings(name, found, agreement.outcome, adjustable=adjusts)[0]
+        assert option in motion_warnings(name, dependence, agreement.outcome, adjustable=adjusts)[0]

@@ -68,7 +68,9 @@ def test_one_value_moves_no_sum_past_its_bound_and_nobody_elses_part(
     first, *rest = site.people.members[: 1 + others]
     lead = model.with_weights(slope=sent[0]), Scale(mean=sent[1], deviation=sent[2])
     extreme, clipped = (replace(first, outcome=y) for y in (value, min(max(value, 0), 100)))
-    sums = (exact_sums(site, own, *lead) for own in ([extreme, *rest], rest, [extreme], [clipped]))
+    sums = (
+        exact_sums(site, some, *lead) for some in ([extreme, *rest], rest, [extreme], [clipped])
+    )
     for at, (both, without, alone, at_bound) in enumerate(zip(*sums, strict=True)):
         assert np.linalg.norm(alone) <= UNIT and np.array_equal(both - without, alone)
         # The last of a tally's parts only asks on which side of the mean the value lies.

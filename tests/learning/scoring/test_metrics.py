@@ -61,22 +61,22 @@ def evaluation(make_cohort):
 def test_the_figures_are_those_of_the_predictions(evaluation):
     rows = pd.DataFrame(evaluation.predictions).query("method == 'feddose'")
     assert rows.groupby(["repeat", "participant_id"]).size().tolist() == [1] * 220
-    guessed, sites = rows.probability >= 0.5, [own for _, own in rows.groupby("site")]
-    own_accuracies = [((own.site_probability >= 0.5) == own.label).mean() for own in sites]
+    guessed, sites = rows.probability >= 0.5, [site for _, site in rows.groupby("site")]
+    site_accuracies = [((site.site_probability >= 0.5) == site.label).mean() for site in sites]
     expected = {
         "accuracy": metrics.accuracy_score(rows.label, guessed),
         "balanced_accuracy": metrics.balanced_accuracy_score(rows.label, guessed),
         "sensitivity": metrics.recall_score(rows.label, guessed),
         "specificity": metrics.recall_score(rows.label, guessed, pos_label=0),
         "auc": metrics.roc_auc_score(rows.label, rows.probability),
-        "site_accuracy": np.mean(own_accuracies),
-        "worst_site_accuracy": min(own_accuracies),
+        "site_accuracy": np.mean(site_accuracies),
+        "worst_site_accuracy": min(site_accuracies),
         "within_site_auc": np.average(
             [metrics.roc_auc_score(s.label, s.probability) for s in sites], None, [*map(len, sites)]
         ),
     }
-    found = evaluation.results.methods["feddose"].metrics
-    assert {name: found[name].value for name in expected} == pytest.approx(expected, abs=5e-4)
+    measured = evaluation.results.methods["feddose"].metrics
+    assert {name: measured[name].value for name in expected} == pytest.approx(expected, abs=5e-4)
 
 
 def test_intervals_resample_people_and_not_their_repeats(evaluation):

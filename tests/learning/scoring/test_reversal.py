@@ -86,8 +86,8 @@ def test_a_validation_shows_it(folder, tmp_path, overrides, cause):
     results = feddose.validate(
         folder / "model", folder / "new" / "study.toml", tmp_path / "out", overrides=overrides
     )
-    found = [each for each in results.warnings if "far worse than chance" in each]
-    assert cause in found[0] if cause else not found
+    reversals = [each for each in results.warnings if "far worse than chance" in each]
+    assert cause in reversals[0] if cause else not reversals
 
 
 def test_an_evaluation_names_the_site(folder, tmp_path):
@@ -108,11 +108,11 @@ def test_noise_is_seldom_called_a_mistake():
     warned = [
         bool(
             reversal_warnings(
-                {None: (own.mean(), variance / 4)}
-                | {site: (auc, variance) for site, auc in zip("ABCD", own, strict=True)},
+                {None: (by_site.mean(), variance / 4)}
+                | {site: (auc, variance) for site, auc in zip("ABCD", by_site, strict=True)},
                 BINARY,
             )
         )
-        for own in aucs
+        for by_site in aucs
     ]
     assert 0 < np.mean(warned) < 0.05
