@@ -210,7 +210,7 @@ def test_nothing_falls_back_from_private_to_exact(study, tmp_path):
     for in_file, given in ("privacy.epsilon=8", {}), ("training.rounds=1", {"epsilon": 8}):
         with pytest.raises(feddose.InputError, match="private or exact"):
             guarantee("c", in_file, exact=True, **given)
-    with pytest.raises(feddose.InputError, match="True or False"):
+    with pytest.raises(feddose.InputError, match="exact is 'no': it should be a valid boolean"):
         guarantee("c", "training.rounds=1", exact="no")
 
 
