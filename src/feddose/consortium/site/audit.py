@@ -216,16 +216,17 @@ class AuditLog:
         return True
 
     def history(self) -> History:
-        with self._lock:
-            paths = [self._path, *self._path.parent.glob(f"{_SET_ASIDE}*/{self._path.name}")]
-            stamps = {path: _stamp(path) for path in paths if path.is_file()}
-            if stamps != self._history_stamps:
-                history = History()
-                for path in stamps:
-                    for line in path.read_bytes().splitlines():
-                        history.add(line)
-                self._history, self._history_stamps = history, stamps
-            return self._history
+        """Return what all the logs tell, reading them again only if one has changed."""
+        paths = [self._path, *self._path.parent.glob(f"{_SET_ASIDE}*/{self._path.name}")]
+        # Stamps come before contents, so without the lock a change meanwhile is seen next time.
+        stamps = {path: _stamp(path) for path in paths if path.is_file()}
+        if stamps != self._history_stamps:
+            history = History()
+            for path in stamps:
+                for line in path.read_bytes().splitlines():
+                    history.add(line)
+            self._history, self._history_stamps = history, stamps
+        return self._history
 
     def set_aside(self, by: str, plans: Collection[str], records: Collection[RecordName]) -> Path:
         """Move what is left into a folder, which is returned, and begin a log that names it.
