@@ -12,11 +12,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from feddose.cohort.columns import selected
 from feddose.cohort.holding import read_cohort
+from feddose.cohort.variables import selected
 from feddose.core.compute import one_thread_each
 from feddose.core.files import write_atomically
-from feddose.study.load import load_study, parse_settings
+from feddose.study.load import load_study
+from feddose.study.spec.study_file import parse_settings
 
 HERE = Path(__file__).resolve().parent
 RESULTS, WORK, DOCS = HERE / "results", HERE / "work", HERE.parent / "docs"

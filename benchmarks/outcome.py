@@ -20,8 +20,8 @@ from feddose.learning.private.budget import PRIVATE, under_guarantee
 from feddose.learning.scoring.metrics import tally_metrics
 from feddose.learning.scoring.results import Protocol
 from feddose.study.fetch.abide import ABIDE1_TABLE
-from feddose.study.load import parse_settings
 from feddose.study.simulate import Scenario
+from feddose.study.spec.study_file import parse_settings
 
 AGE = ["outcome.column=age", "outcome.range=[5, 65]"]
 METHODS = ("feddose", "feddose-paper", "fedavg", "static-federated", "confounds")

@@ -6,9 +6,9 @@ from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.connectivity.summary import summarise
-from feddose.study.load import parse_settings
 from feddose.study.records import Participant, UsableScan
 from feddose.study.scans.scan import scan_from_array
+from feddose.study.spec.study_file import parse_settings
 
 VOLUMES = 100
 

@@ -8,7 +8,7 @@ import numpy as np
 from common import arguments, save
 
 from feddose.connectivity.edges import edges_of
-from feddose.connectivity.resemblance import unlike_consortium
+from feddose.connectivity.site_check import unlike_consortium
 from feddose.study.checks.resemblance import RunningMean, compare, sample
 from feddose.study.checks.screen import screen
 from feddose.study.load import load_study

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 import feddose
 from feddose.analyses.catalogue import OUR_ANALYSES, find_analysis
-from feddose.analyses.predict.call import Predictions, Score, TrainedModel
+from feddose.analyses.predict.scores import Predictions, Score, TrainedModel
 from feddose.cli import make_app
 from feddose.consortium import lead, member, rehearsal, service
 from feddose.consortium.lead import proposal
@@ -186,10 +186,10 @@ def settings_page():
         "settings and the keys below, and only `regions` is required. It has a table for each "
         "task, and without any it trains a model.",
         keys(
-            *key_rows(proposal._Regions, ["regions"]),
+            *key_rows(proposal.RegionsKey, ["regions"]),
             *key_rows(Plan, own),
-            *key_rows(proposal._Protections, ["sealing"]),
-            *key_rows(proposal._Budget, ["epsilon", "delta", "colluding", "exact"], "privacy."),
+            *key_rows(proposal.ProtectionKeys, ["sealing"]),
+            *key_rows(proposal.PrivacyKeys, ["epsilon", "delta", "colluding", "exact"], "privacy."),
         ),
         *section("faults", Faults),
         *(

@@ -52,8 +52,8 @@ def shared_data():
 def make_cohort():
     """A small synthetic cohort. Keywords change the scenario, and ``overrides`` the settings."""
     from feddose.cohort.holding import synthetic_cohort
-    from feddose.study.load import parse_settings
     from feddose.study.simulate import Scenario
+    from feddose.study.spec.study_file import parse_settings
 
     made = {}
 

@@ -1,6 +1,6 @@
 from .analyses.adapt.run import adapt as adapt
 from .analyses.associate.options import associate as associate
-from .analyses.check.call import check_study as check_study
+from .analyses.check.run import check_study as check_study
 from .analyses.evaluate.demo import demo as demo
 from .analyses.evaluate.options import evaluate as evaluate
 from .analyses.explain.options import explain as explain

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from feddose import InputError, simulate
-from feddose.cohort.columns import centred_ranks, confound, group_of, selected, spelled_out
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import centred_ranks, confound, group_of, selected, spelled_out
 from feddose.study.load import load_study
 from feddose.study.spec.settings import Subgroups
 

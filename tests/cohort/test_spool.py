@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from feddose.cohort import spool
+from feddose.cohort import holding as spool
+from feddose.cohort.holding import Spool
 from feddose.cohort.people import People
-from feddose.cohort.spool import Spool
 
 
 @pytest.fixture(scope="module")

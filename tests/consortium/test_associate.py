@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 import feddose
+from feddose.analyses.task import Close
 from feddose.consortium import member
-from feddose.consortium.shared.messages import Close, Refusal, RefusedError
-from feddose.consortium.site.holdings import read_own_cohort, require_same_people
+from feddose.consortium.shared.messages import Refusal, RefusedError
+from feddose.consortium.site.holdings import read_site_cohort, require_same_people
 from feddose.core.errors import InputError
 from feddose.core.wire import decode, encode
 from feddose.stats.formula import Formula
@@ -156,7 +157,7 @@ def test_a_plan_that_cannot_run_is_refused_before_it_is_approved(three, text, me
 
 def test_a_site_notices_a_change_in_a_column_of_the_formula(three, tmp_path):
     plan, folder = three.propose(plan_of("score"), approvers=["site01"]), three.sites["site01"]
-    people = read_own_cohort(folder.membership(), plan).people
+    people = read_site_cohort(folder.membership(), plan).people
     first = people.members[0]
     row = replace(first.participant, columns=first.participant.columns | {"score": "9"})
     changed = replace(people, members=(replace(first, participant=row), *people.members[1:]))

@@ -15,7 +15,7 @@ from feddose.analyses.export.harmonisation import read_harmonisation
 from feddose.consortium import member
 from feddose.consortium.shared.messages import FORMALITIES, RunName
 from feddose.consortium.site.approval import grant
-from feddose.consortium.site.holdings import read_own_cohort
+from feddose.consortium.site.holdings import read_site_cohort
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.runs import WARNINGS
 from feddose.core.errors import InputError
@@ -201,7 +201,7 @@ def answers(direct, plan, tasks, methods=(None,)):
 def approve_without_consent(direct, plan):
     """As a release that asked for no consent would have left the policy."""
     folder = direct.sites["site01"]
-    grant(folder, plan, read_own_cohort(folder.membership(), plan).people)
+    grant(folder, plan, read_site_cohort(folder.membership(), plan).people)
 
 
 def test_a_default_site_answers_nothing_of_it_even_if_the_plan_claims_an_epsilon(ran):

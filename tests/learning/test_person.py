@@ -8,7 +8,7 @@ from feddose.cohort.people import People
 from feddose.cohort.setup import COVARIATES
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
-from feddose.learning.person import misfits
+from feddose.learning.misfits import misfits
 from feddose.learning.setup import measure_setup
 
 

@@ -17,7 +17,7 @@ from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.shared.plan import open_plan
 from feddose.consortium.shared.runs import new_run
 from feddose.core.files import read_json
-from feddose.core.migrations_consortium import migrate_plan
+from feddose.core.migrations import migrate_plan
 from feddose.stats.formula import Formula
 
 pytest.importorskip("nvflare")

@@ -1,20 +1,18 @@
 """Files that version 1 wrote, from a synthetic study. They must go on opening as they are."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from pydantic_core import to_json
 
 import feddose
 from feddose.analyses.train.card import require_matching
 from feddose.cohort.splits import Split
-from feddose.core.migrations_learning import address_as_hashed, agreement_as_hashed
+from feddose.core.migrations import agreement_as_hashed
 from feddose.federation.state import Address
 from feddose.learning.trained import read_model
-from feddose.study.load import parse_settings
+from feddose.study.spec.study_file import parse_settings
 
 STORED = Path(__file__).parent / "v1"
 
@@ -56,8 +54,7 @@ def test_a_checkpoint_s_fingerprint_takes_in_no_later_field_at_its_default():
 def test_a_checkpoint_is_named_as_it_was():
     (stored,) = (STORED / "consortium" / "unfinished" / "feddose-checkpoints").glob("?" * 32)
     address = Address(run="simulation", method="feddose", split=Split(seed=0, folds=2))
-    fit = address_as_hashed(address.model_dump(mode="json", exclude={"round"}))
-    assert hashlib.sha256(to_json(fit)).hexdigest()[:32] == stored.name
+    assert address.fit_key == stored.name
 
 
 def test_an_unfinished_evaluation_says_that_it_cannot_go_on(tmp_path):

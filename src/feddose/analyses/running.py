@@ -11,10 +11,9 @@ from typing import Any
 from feddose.analyses.calls import Analysis, Call, ExactCall, paths_of
 from feddose.analyses.catalogue import require_known_tables
 from feddose.analyses.task import Home, Scope, SomeResult, Task
-from feddose.cohort.columns import selected
 from feddose.cohort.holding import Cohort, read_cohort
-from feddose.cohort.questions import require_adjustable
 from feddose.cohort.setup import Agreement
+from feddose.cohort.variables import require_adjustable, selected
 from feddose.core.compute import check_device, check_seed, job_count, one_thread_each
 from feddose.core.errors import InputError
 from feddose.core.files import (
@@ -99,7 +98,7 @@ def open_task(
     jobs, (draft, study, atlas) = job_count(call.jobs), _draft(analysis, call)
     draft.check()
     needs, rows = draft.needs(), [entry.participant for entry in study.entries]
-    study = selected(study).doubting(list(needs.columns))
+    study = selected(study).with_column_warnings(list(needs.columns))
     draft.check_table(study)
     with one_thread_each():
         cohort = read_cohort(

@@ -24,7 +24,7 @@ import numpy as np
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.setup import Agreement, Guarantee
 from feddose.cohort.splits import Split
-from feddose.connectivity.cache import Kept
+from feddose.connectivity.cache import EntryKind
 from feddose.core.compute import versions
 from feddose.core.files import write_atomically, write_json
 from feddose.core.message import Array, Message, Result, UnfitError, require
@@ -106,7 +106,7 @@ class Needs:
     #: Whether it cuts windows. If not, a connectivity matrix serves as well as a series.
     windows: bool = False
     #: What is computed of each scan, and cached.
-    kept: Set[Kept] = frozenset({"logarithms"})
+    kept: Set[EntryKind] = frozenset({"logarithms"})
     #: The columns of the participants table that enter its sums. A site notices when they change.
     columns: Sequence[str] = ()
     #: The scans that this task alone cannot use. Their people stay in the cohort.

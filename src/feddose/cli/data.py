@@ -118,7 +118,7 @@ def check(
     jobs: JobsOption = None,
 ) -> None:
     """Read a whole study, describe it and list every problem. Exits 2 if it cannot run."""
-    from feddose.analyses.check.call import check_study
+    from feddose.analyses.check.run import check_study
 
     with progress_bars() as progress:
         checked = check_study(

@@ -1,23 +1,28 @@
-"""A study's usable people, from files or from arrays, and each site's part of them."""
+"""A study's usable people, from files or from arrays, and each site's part of them.
+
+That halves a round's work, and memory still does not grow with the site.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feddose.cohort.disclosure import DEFAULT_MINIMUM, enough
 from feddose.cohort.people import People
-from feddose.cohort.setup import Agreement
+from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Split
-from feddose.cohort.spool import Spool
-from feddose.connectivity.cache import USUAL, FeatureCache, Kept
+from feddose.connectivity.cache import DEFAULT_ENTRIES, EntryKind, FeatureCache
+from feddose.connectivity.edges import Floats
 from feddose.connectivity.summary import summarise
-from feddose.core.cache import cache_folder
+from feddose.core.cache import Spill, cache_folder
 from feddose.core.errors import InputError
 from feddose.core.files import format_table
 from feddose.core.progress import Progress, silent
@@ -28,6 +33,54 @@ from feddose.study.records import Atlas, Exclusion, Region, UsableScan
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.simulate import Scenario, synthetic_scans
 from feddose.study.spec.settings import Settings
+
+#: Some systems allow a process only 256 open files. Any further site forms its mixtures afresh.
+_MOST_OPEN = 128
+_open: WeakSet["Spool"] = WeakSet()
+
+
+class Spool:
+    """The last mixtures asked of some people. Without a folder, or room in it, none is kept."""
+
+    def __init__(self, people: People, folder: Path | None) -> None:
+        self._people, self._folder = people, folder
+        self._spill: Spill | None = None
+        #: All that the spilled mixtures depend on.
+        self._asked: list[Floats] = []
+
+    def mixtures(self, setup: Setup, mixing: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Yield the same bits as ``People.mixtures``."""
+        asked = [setup.mean, setup.scale, setup.unseen_edges, mixing]
+        if not self._asked or not all(map(np.array_equal, asked, self._asked)):
+            self._fill(setup, mixing)
+            self._asked = asked
+        if self._spill is None:
+            yield from self._people.mixtures(setup, mixing)
+            return
+        first = 0
+        for values in self._spill:
+            yield slice(first, first + len(values)), values
+            first += len(values)
+
+    def _fill(self, setup: Setup, mixing: Floats) -> None:
+        self.close()
+        if self._folder is None or len(_open) >= _MOST_OPEN:
+            return
+        self._spill = Spill(self._folder)
+        _open.add(self)
+        try:
+            for _, values in self._people.mixtures(setup, mixing):
+                self._spill.append(values)
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        if self._spill is not None:
+            # On a full disk, closing fails once more on what could not be written.
+            with suppress(OSError):
+                self._spill.close()
+        self._spill, self._asked = None, []
+        _open.discard(self)
 
 
 @dataclass(frozen=True)
@@ -155,7 +208,7 @@ def read_cohort(
     atlas: Atlas | None = None,
     windows: bool | None = None,
     may_be_empty: bool = False,
-    kept: Collection[Kept] = USUAL,
+    kept: Collection[EntryKind] = DEFAULT_ENTRIES,
 ) -> Cohort:
     """Read a study's scans, and cache what is ``kept``. The other keywords are ``screen``'s."""
     cache = FeatureCache(study.settings.connectivity, device, kept=kept)

@@ -35,8 +35,8 @@ from feddose.study.records import Scan
 from feddose.study.spec.settings import ConnectivitySettings
 
 #: What can be kept of a scan. Each kind has a file of its own, and is computed only if asked for.
-Kept: TypeAlias = Literal["logarithms", "correlations", "series"]
-USUAL: tuple[Kept, ...] = ("logarithms",)
+EntryKind: TypeAlias = Literal["logarithms", "correlations", "series"]
+DEFAULT_ENTRIES: tuple[EntryKind, ...] = ("logarithms",)
 
 _SUMMARY, _FISHER_Z, _SERIES, WINDOWS = ".f32", ".z32", ".series", ".windows"
 #: Part of every name, by which checkpoints and approvals know a scan. Raise it when the summary's
@@ -139,7 +139,7 @@ class FeatureCache:
         settings: ConnectivitySettings,
         device: str = "cpu",
         folder: Path | None = None,
-        kept: Collection[Kept] = USUAL,
+        kept: Collection[EntryKind] = DEFAULT_ENTRIES,
     ) -> None:
         self._settings, self._kept = settings, kept
         self._folder, self._device = folder or cache_folder(), device

@@ -21,7 +21,7 @@ from feddose.consortium.site.audit import AuditLog, LogSummary
 from feddose.consortium.site.checkup import check
 from feddose.consortium.site.holdings import (
     note_cached_files,
-    read_own_cohort,
+    read_site_cohort,
     require_answerable,
     site_data_of,
     under_policy,
@@ -237,7 +237,7 @@ def _described(site: SiteFolder, plan: Plan, cohort: Cohort) -> Preview:
 
 def _read_people(site: SiteFolder, plan: Plan, progress: Progress) -> Cohort:
     """Read the site's cohort, and refuse a plan that its keys or its table cannot serve."""
-    cohort = read_own_cohort(site.membership(), plan, progress)
+    cohort = read_site_cohort(site.membership(), plan, progress)
     read_keyring(site, plan)
     note_cached_files(site, plan, cohort)
     cohort = under_policy(cohort, read_policy(site))

@@ -1,4 +1,4 @@
-"""The cache on disk: its folder, and the one form of its entries.
+"""What is kept on disk only to save time or memory: the cache's entries, and spill files.
 
 An entry is a file that is named by a digest of what it was computed from, and that ends in a
 checksum. It holds either bare numbers, which can be read in part, or named fields. Any entry may
@@ -8,9 +8,14 @@ be deleted between runs, and is then computed again.
 import logging
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any
+from weakref import finalize
 
+import numpy as np
+from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from feddose.core.files import write_atomically
@@ -79,3 +84,29 @@ def read_fields(path: Path, stamp: str = "") -> dict[str, Any] | None:
 
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+class Spill:
+    """A nameless file in ``folder``, which the system deletes on closing, also after a crash.
+
+    The first ``bytes_in_memory`` need no file. A full disk raises ``OSError``.
+    """
+
+    def __init__(self, folder: Path | None, bytes_in_memory: int = 1) -> None:
+        place = None if folder is None else str(folder)
+        self._file = SpooledTemporaryFile(bytes_in_memory, dir=place)  # noqa: SIM115
+        self._shapes: list[tuple[int, ...]] = []
+        self.close = finalize(self, self._file.close)
+
+    def append(self, values: NDArray[np.float32]) -> None:
+        self._file.write(np.ascontiguousarray(values, np.float32).data)
+        self._file.flush()
+        self._shapes.append(values.shape)
+
+    def __iter__(self) -> Iterator[NDArray[np.float32]]:
+        """Each array as it was appended. Read one pass at a time, and append nothing after it."""
+        self._file.seek(0)
+        for shape in self._shapes:
+            values = np.empty(shape, np.float32)
+            self._file.readinto(values.data)
+            yield values

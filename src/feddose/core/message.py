@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, InstanceOf
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, InstanceOf
 
 from feddose.core.wording import for_readers
 
@@ -45,11 +45,6 @@ class Result(Message):
     def for_sites(self) -> Self:
         """As much of a shareable result as one message to each site can hold."""
         return self
-
-
-def added(default: Any, **constraints: Any) -> Any:
-    """A field that a released format lacked. At its default it is left out, so old hashes hold."""
-    return Field(default, exclude_if=lambda value: value == default, **constraints)
 
 
 class UnfitError(ValueError):

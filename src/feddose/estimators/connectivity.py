@@ -21,9 +21,9 @@ from feddose.estimators.scans import (
     nobody,
     summarise_scans,
 )
-from feddose.study.load import parse_settings
 from feddose.study.records import Atlas, Region
 from feddose.study.spec.settings import ConnectivitySettings
+from feddose.study.spec.study_file import parse_settings
 
 
 class DynamicConnectivity(TransformerMixin, BaseEstimator):  # type: ignore[misc]

@@ -67,10 +67,10 @@ from feddose.learning.private.budget import (
 )
 from feddose.learning.trained import convergence_warnings
 from feddose.study.checks.findings import families, people_findings
-from feddose.study.load import parse_settings
 from feddose.study.records import Atlas, Participant, UsableScan
 from feddose.study.scans.scan import seconds
 from feddose.study.spec.settings import Groups, Settings
+from feddose.study.spec.study_file import parse_settings
 
 #: The key of a pickled estimator under which a method that is not installed travels.
 _USERS_METHOD = "_users_method"

@@ -22,7 +22,7 @@ from feddose.study.checks.findings import Findings, Inspector, Traits, traits_of
 from feddose.study.checks.resemblance import Matrix
 from feddose.study.records import Atlas, Participant, Scan
 from feddose.study.scans.discovery import Outline, discover_atlas, outline, require_same_regions
-from feddose.study.scans.in_memory import is_path, read_given, turned_doubt
+from feddose.study.scans.in_memory import is_path, read_given, transposed_note
 from feddose.study.scans.readers.raw import RawSeries
 from feddose.study.scans.reading import ScanReader
 from feddose.study.scans.scan import seconds
@@ -127,7 +127,7 @@ def atlas_of_scans(
                 f"The scans all have {len(raw.values)} rows but differ in their columns, so they "
                 "may be transposed. Pass every scan as volumes x regions, in one atlas."
             )
-    elif len(shapes) == 1 and not way_round_known and (hint := turned_doubt(raw)):
+    elif len(shapes) == 1 and not way_round_known and (hint := transposed_note(raw)):
         notes.append(f"In X, {hint}")
     warn(notes)
     headers = Counter(item.labels for item in outlines if item.labels)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from feddose.cohort.columns import column_of
 from feddose.cohort.disclosure import (
     also_withheld,
     as_printed,
@@ -15,6 +14,7 @@ from feddose.cohort.disclosure import (
 from feddose.cohort.holding import SiteData, one_class_error
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import column_of
 from feddose.core.errors import InputError
 from feddose.core.message import Message, require
 from feddose.federation.coordinator import Federation

@@ -8,7 +8,7 @@ from typing import Protocol
 from feddose.cohort.splits import Count, Split
 from feddose.core.files import read_checked, write_checked
 from feddose.core.message import Arrays, Message
-from feddose.core.migrations import address_as_first_stored
+from feddose.core.migrations import address_as_hashed
 from feddose.core.wire import decode_fields, encode_fields
 
 _STATE_VERSION = 3
@@ -27,7 +27,7 @@ class Address(Message):
     @property
     def fit_key(self) -> str:
         """Names the fit, whatever the round. An evaluation's finished folds are stored under it."""
-        fields = address_as_first_stored(self.model_dump(mode="json", exclude={"round"}))
+        fields = address_as_hashed(self.model_dump(mode="json", exclude={"round"}))
         fit = json.dumps(fields, separators=(",", ":"), ensure_ascii=False)
         return hashlib.sha256(fit.encode()).hexdigest()[:32]
 

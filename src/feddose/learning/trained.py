@@ -18,7 +18,7 @@ from feddose.cohort.setup import Agreement, Setup
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import read_object, with_checksum, write_atomically
 from feddose.core.message import Array, Arrays, Message, arrays_in, require
-from feddose.core.migrations_learning import current_model_file
+from feddose.core.migrations import current_model_file
 from feddose.core.wire import require_finite
 from feddose.core.wording import some
 from feddose.federation.request import Allowed

@@ -14,12 +14,12 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from feddose.cohort.columns import column_of
 from feddose.cohort.disclosure import few
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import families_of, has_relatives
+from feddose.cohort.variables import column_of
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message, require
 from feddose.core.wording import quote, some

@@ -19,7 +19,7 @@ from feddose.study.cells import column_key, number
 from feddose.study.records import Atlas, Exclusion
 from feddose.study.spec.schema import SiteSchema
 from feddose.study.spec.settings import OutcomeSettings, Settings
-from feddose.study.spec.study_file import parse_settings, read_study_file
+from feddose.study.spec.study_file import read_study_file
 from feddose.study.tables.columns import (
     CHOOSE_A_VISIT,
     cell,
@@ -38,7 +38,6 @@ LEAST_PEOPLE = 10
 #: Sums of squares stay exact between these sizes.
 LARGEST, _LEAST_SPREAD = 1e12, 1e-9
 
-__all__ = ["parse_settings", "read_atlas"]
 
 #: The headings of what may differ between the runs of one visit.
 _OF_A_RUN = re.compile(
@@ -68,7 +67,7 @@ class Study:
     #: Those of the ``warnings`` that depend on the settings, and on whom they select.
     reviewed: tuple[str, ...] = ()
 
-    def doubting(self, columns: Sequence[str]) -> "Study":
+    def with_column_warnings(self, columns: Sequence[str]) -> "Study":
         """Return the study with the warnings about these columns too."""
         warnings = _column_warnings(self.entries, self.columns, columns)
         return replace(self, warnings=tuple(dict.fromkeys([*self.warnings, *warnings])))
@@ -225,7 +224,7 @@ def _column_warnings(
     for meaning in used.values():
         column = f"The column {quote(meaning.heading)}"
         general = f"{column} has cells that may be misread. feddose check shows them."
-        warnings += [Caution(doubt, general) for doubt in meaning.doubts]
+        warnings += [Caution(doubt, general) for doubt in meaning.warnings]
         changed = sum(_changes(scans, meaning) for scans in several)
         if changed and meaning.kind == "number" and meaning.name != "mean_fd":
             changes = f"{column} changes between the visits or runs of"

@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 from feddose import InputError
 from feddose.analyses.evaluate.chance import permutation_test
 from feddose.analyses.evaluate.simulated import evaluate_cohort
-from feddose.cohort.questions import with_groups_spelled_out
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import with_groups_spelled_out
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.scoring import histograms
 from feddose.learning.scoring.base import widened, widening

@@ -44,7 +44,7 @@ from feddose.consortium.shared.membership import MembershipRequest
 from feddose.consortium.shared.plan import read_plan
 from feddose.consortium.shared.runs import new_run
 from feddose.consortium.site.approval import grant
-from feddose.consortium.site.holdings import read_own_cohort
+from feddose.consortium.site.holdings import read_site_cohort
 from feddose.consortium.site.records import Ledger, SiteRecords
 from feddose.core.errors import FederationError, InputError
 from feddose.core.progress import silent
@@ -330,7 +330,7 @@ def test_a_plan_that_has_ended_is_refused_by_the_lead_and_by_the_sites(cluster):
     plan.write(cluster.root / "ended.json")
     for folder in cluster.sites.values():
         # As an approval of 2019 would have left it.
-        grant(folder, plan, read_own_cohort(folder.membership(), plan).people, exact=True)
+        grant(folder, plan, read_site_cohort(folder.membership(), plan).people, exact=True)
     with pytest.raises(InputError, match="ended on 2020-01-01"):
         lead.run(cluster.hub.root, cluster.root / "ended.json", "train", cluster.root / "late")
     with pytest.raises(FederationError, match="Propose a new plan") as stopped:

@@ -8,7 +8,7 @@ from feddose.analyses.validate.task import ScoreFrozen
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.shared.messages import RefusedError
-from feddose.consortium.site.holdings import fingerprint, read_own_cohort
+from feddose.consortium.site.holdings import fingerprint, read_site_cohort
 from feddose.consortium.site.inspection import require_approved
 from feddose.consortium.site.policy import read_policy
 from feddose.federation.state import Address
@@ -86,7 +86,7 @@ def test_a_deployed_evaluation_answers_as_the_simulation_does(make_direct, tmp_p
     assert deployed.gains["site02"].gain.value == simulated.gains["site02"].gain.value
     listed = member.preview(direct.sites["site01"].root, direct.plan_file).replies
     assert {"RidgeTerms", "SiteGain", "GroupTally"} <= {each.type for each in listed}
-    people = read_own_cohort(direct.sites["site01"].membership(), plan).people
+    people = read_site_cohort(direct.sites["site01"].membership(), plan).people
     assert fingerprint(people, ["age"]) != fingerprint(people, ["sex"])
 
 

@@ -13,7 +13,7 @@ from feddose.consortium.shared.outbox import (
 from feddose.consortium.site.inbox import receive, report_of
 from feddose.consortium.site.policy import read_policy
 from feddose.core.errors import InputError
-from feddose.study.load import read_atlas
+from feddose.study.tables.regions import read_atlas
 
 CONFOUNDS = '[tasks.train]\nmethod = "confounds"'
 

@@ -18,7 +18,7 @@ from feddose.consortium.lead.proposal import with_exposed_sites
 from feddose.consortium.shared.messages import FORMALITIES, Refusal, RunName
 from feddose.consortium.shared.notices import notices
 from feddose.consortium.site.approval import grant
-from feddose.consortium.site.holdings import read_own_cohort
+from feddose.consortium.site.holdings import read_site_cohort
 from feddose.consortium.site.preview import request_rows
 from feddose.core.errors import InputError
 from feddose.core.message import Message
@@ -74,7 +74,9 @@ def consortium(tmp_path_factory, synthetic_study, make_direct):
         synthetic_study, direct.root / "model", exact=True, method="static-federated", jobs=1
     )
     plan = direct.propose("[tasks.train]\n[tasks.states]", approvers=[])
-    return direct, {k: read_own_cohort(site.membership(), plan) for k, site in direct.sites.items()}
+    return direct, {
+        k: read_site_cohort(site.membership(), plan) for k, site in direct.sites.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from scipy import stats
 
 from feddose.cohort.holding import read_cohort
 from feddose.core.errors import InputError
-from feddose.study.checks.design import _of_category, _of_number
+from feddose.study.checks.confounds import _of_category, _of_number
 from feddose.study.checks.screen import screen
 from feddose.study.load import load_study
 from feddose.study.scans import reading

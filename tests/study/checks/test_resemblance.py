@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from feddose import check_study
-from feddose.connectivity.resemblance import unlike_consortium
+from feddose.connectivity.site_check import unlike_consortium
 from feddose.connectivity.summary import summarise
 from feddose.study.checks.resemblance import RunningMean, compare, sample
 from feddose.study.checks.screen import screen

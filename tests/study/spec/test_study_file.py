@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from feddose.core.errors import InputError
-from feddose.study.load import load_study, parse_settings
+from feddose.study.load import load_study
+from feddose.study.spec.study_file import parse_settings
 
 
 def test_a_minimal_study_has_every_default(lab):

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feddose import check_study
-from feddose.cohort.columns import column_of, confound, group_of, selected, spelled_out
 from feddose.cohort.people import People
+from feddose.cohort.variables import column_of, confound, group_of, selected, spelled_out
 from feddose.core.errors import InputError
-from feddose.study.load import load_study, parse_settings
+from feddose.study.load import load_study
 from feddose.study.spec.settings import Subgroups
+from feddose.study.spec.study_file import parse_settings
 from feddose.study.tables.meanings import likely_codes
 
 
@@ -208,7 +209,7 @@ def test_types_and_levels_come_from_the_study_file_then_the_sidecar_then_the_cel
     a, b, c, d = (column_of(cohort, name) for name in "abcd")
     assert [each.meaning.kind for each in (a, b, c, d)] == ["number", *["factor"] * 3]
     assert (a.meaning.reading, a.numbers().tolist()) == ("1 to 7 mg", [1, 2, 7])
-    assert "'b' = [7] under [gaps]" in b.meaning.doubts[0]
+    assert "'b' = [7] under [gaps]" in b.meaning.warnings[0]
     assert (d.levels(), d.places(d.levels()).tolist()) == (["NA", "EU"], [0, 1, 1])
     with pytest.raises(InputError, match="numbers or two levels"):
         confound(cohort, "c")

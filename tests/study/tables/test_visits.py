@@ -2,8 +2,8 @@
 
 import pytest
 
-from feddose.cohort.columns import column_of, confound, selected, spelled_out
 from feddose.cohort.holding import read_cohort
+from feddose.cohort.variables import column_of, confound, selected, spelled_out
 from feddose.consortium.site.holdings import fingerprint
 from feddose.core.errors import InputError
 from feddose.core.wording import for_readers

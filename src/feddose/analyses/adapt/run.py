@@ -16,8 +16,8 @@ from feddose.analyses.adapt.fit import (
     to_labels,
     to_prevalence,
 )
-from feddose.cohort.columns import selected
 from feddose.cohort.holding import Cohort, read_cohort
+from feddose.cohort.variables import selected
 from feddose.core.compute import check_device, check_seed, job_count, one_thread_each
 from feddose.core.errors import InputError
 from feddose.core.files import new_folder, require_free, write_atomically, write_json

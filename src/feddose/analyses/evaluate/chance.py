@@ -11,12 +11,12 @@ from typing import Annotated, Generic
 import numpy as np
 from pydantic import Field
 
-from feddose.cohort.columns import confound_ranks
 from feddose.cohort.holding import SiteData
 from feddose.cohort.networks import find_networks, networks_in_words, pairs_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Count, Split, permuted_labels
+from feddose.cohort.variables import confound_ranks
 from feddose.core.compute import generator
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Arrays, Message, require

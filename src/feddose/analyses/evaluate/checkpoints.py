@@ -14,7 +14,7 @@ from feddose.core.compute import code_version
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import read_checked, write_atomically, write_checked
 from feddose.core.message import Arrays, Message
-from feddose.core.migrations_learning import address_as_hashed, agreement_as_hashed
+from feddose.core.migrations import agreement_as_hashed
 from feddose.core.wire import MalformedMessageError, decode_stored, encode
 from feddose.core.wording import counted
 from feddose.federation.state import Address
@@ -84,8 +84,7 @@ class Checkpoints:
             )
 
     def _path(self, address: Address) -> Path:
-        fit = address_as_hashed(address.model_dump(mode="json", exclude={"round"}))
-        return self._folder / f"{hashlib.sha256(to_json(fit)).hexdigest()[:32]}.fold"
+        return self._folder / f"{address.fit_key}.fold"
 
     def _content(self, path: Path) -> bytes:
         """Return a fold's bytes, or none unless the file is whole and of this evaluation."""

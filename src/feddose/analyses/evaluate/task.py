@@ -29,8 +29,8 @@ from feddose.analyses.scoring import (
 )
 from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Needs, Requests, Task
 from feddose.cohort.holding import Cohort
-from feddose.cohort.questions import with_groups_spelled_out
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import with_groups_spelled_out
 from feddose.core.errors import InputError
 from feddose.core.progress import Progress
 from feddose.core.wording import Line, counted

@@ -11,12 +11,12 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field
 
-from feddose.cohort.columns import confound, varies
 from feddose.cohort.disclosure import class_sizes
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import COVARIATES, Agreement
 from feddose.cohort.splits import Count, Split
+from feddose.cohort.variables import confound, varies
 from feddose.core.message import Array, Message, require
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory

@@ -35,7 +35,7 @@ from feddose.stats.families.network_pairs import DRIFT
 from feddose.stats.least_squares import ratio, solve
 from feddose.stats.requests import DesignRequest
 from feddose.stats.robust import Sample
-from feddose.study.checks.design import auc
+from feddose.study.checks.confounds import auc
 
 #: At which a coupling map is given, evenly through the scan.
 _TIME_POINTS = 10

@@ -31,11 +31,11 @@ from feddose.analyses.explain.effects import (
 )
 from feddose.analyses.explain.model import class_maps, coupling_of
 from feddose.analyses.explain.result import NOMINAL_Z, Coupling
-from feddose.cohort.columns import varies
 from feddose.cohort.disclosure import dominated_estimate, has_small_class
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
+from feddose.cohort.variables import varies
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, Message, require
 from feddose.federation.fixed_point import counts

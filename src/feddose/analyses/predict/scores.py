@@ -24,7 +24,7 @@ from feddose.core.paths import expanded, user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import at, counted
 from feddose.learning.catalogue import scorer_of
-from feddose.learning.person import UNLIKE, misfits, unlike_warnings
+from feddose.learning.misfits import UNLIKE, misfits, unlike_warnings
 from feddose.learning.trained import Model, SavedModel, read_model
 from feddose.study.checks.findings import note_warnings
 from feddose.study.load import load_study

@@ -7,12 +7,12 @@ from typing import Generic
 import numpy as np
 
 from feddose.analyses.states.windows import SiteWindows, places, runs_of, unit_windows, windows_at
-from feddose.cohort.columns import centred_ranks
 from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.networks import pairs_of
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import families_of
+from feddose.cohort.variables import centred_ranks
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts

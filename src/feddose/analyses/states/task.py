@@ -40,7 +40,7 @@ from feddose.analyses.states.windows import LEAST_WINDOWS, too_short
 from feddose.analyses.task import Home, Mandate, Needs, Resolved
 from feddose.cohort.holding import Cohort
 from feddose.cohort.setup import Agreement
-from feddose.connectivity.cache import Kept
+from feddose.connectivity.cache import EntryKind
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.files import format_table, write_atomically
@@ -131,7 +131,7 @@ class States(RegressionTask[StatesToUse, BrainStates]):
         super().check()
 
     def needs(self) -> Needs:
-        kept: set[Kept] = {"series"} if self.known_networks() else {"series", *_EDGES.kept}
+        kept: set[EntryKind] = {"series"} if self.known_networks() else {"series", *_EDGES.kept}
         return replace(super().needs(), windows=True, kept=kept, exclusions=self._too_short)
 
     def approved(self) -> tuple[object, ...]:

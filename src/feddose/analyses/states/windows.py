@@ -17,9 +17,9 @@ from feddose.connectivity.cache import CachedSeries, CachedSummary
 from feddose.connectivity.edges import CPU
 from feddose.connectivity.logarithm import unit_columns
 from feddose.connectivity.summary import MeanOfRuns
+from feddose.core.cache import Spill
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays
-from feddose.core.spill import Spill
 from feddose.study.records import Scan
 from feddose.study.scans.scan import window_starts, window_volumes
 from feddose.study.spec.settings import ConnectivitySettings

@@ -21,9 +21,9 @@ from feddose.analyses.validate.options import ValidateOptions
 from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.outcome import Scale
-from feddose.cohort.questions import with_groups_spelled_out
 from feddose.cohort.setup import COVARIATES, Agreement, Setup
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import with_groups_spelled_out
 from feddose.core.compute import versions
 from feddose.core.errors import InputError
 from feddose.core.message import arrays_in, require
@@ -36,7 +36,7 @@ from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method, scorer_of
 from feddose.learning.method import Account, Inputs, finite
-from feddose.learning.person import misfits, unlike_warnings
+from feddose.learning.misfits import misfits, unlike_warnings
 from feddose.learning.scoring.characteristics import NAMES, AskCharacteristics, described, flow_of
 from feddose.learning.scoring.metrics import blank_result, scoring_of, tallies, tally_metrics
 from feddose.learning.scoring.results import (

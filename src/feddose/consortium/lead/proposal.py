@@ -20,10 +20,11 @@ from feddose.core.files import write_atomically
 from feddose.core.options import Table
 from feddose.core.wording import at, listed, quote, some, suggestion
 from feddose.study.limits import REGIONS
-from feddose.study.load import parse_settings, read_atlas
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
+from feddose.study.spec.study_file import parse_settings
 from feddose.study.tables.participants import beside
+from feddose.study.tables.regions import read_atlas
 from feddose.study.tables.selection import names_somebody
 
 #: The keys of the lead's file that go into the plan as they are.
@@ -40,12 +41,12 @@ choose whether the plan is private or exact, under [privacy]. Nothing was sent.
                 connectivity and diagnoses, so each site's officer must consent."""
 
 
-class _Regions(Record):
+class RegionsKey(Record):
     #: The path of the region table, or the number of regions in an atlas without one.
     regions: str | Annotated[int, Field(ge=2, le=REGIONS)]
 
 
-class _Budget(Table):
+class PrivacyKeys(Table):
     #: Makes each fit differentially private. Every site pays for it from its ledger.
     epsilon: Annotated[float, Field(strict=True)] | None = None
     #: The guarantee's delta, which is 1e-5 unless it is given.
@@ -56,10 +57,10 @@ class _Budget(Table):
     exact: Annotated[bool, Field(strict=True)] = False
 
 
-class _Protections(Record):
+class ProtectionKeys(Record):
     #: False turns secure aggregation off, so that the lead sees each site's sums.
     sealing: bool = True
-    privacy: _Budget = _Budget()
+    privacy: PrivacyKeys = PrivacyKeys()
 
 
 def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -> Plan:
@@ -77,7 +78,7 @@ def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -
     }
     if not members:
         raise InputError("The consortium has no site yet. Run feddose consortium admit first.")
-    protections = validated(_Protections, _only(tables, ["sealing", "privacy"]), path)
+    protections = validated(ProtectionKeys, _only(tables, ["sealing", "privacy"]), path)
     plan = validated(Plan, fields | _only(tables, _PLAN_KEYS), path)
     with at(path):
         if plan.has_ended():
@@ -100,7 +101,7 @@ def _only(tables: Mapping[str, object], keys: Container[str]) -> dict[str, objec
 def _require_known_keys(path: Path, keys: Set[str]) -> None:
     known = [*_PLAN_KEYS, *_OTHER_KEYS, *Settings.model_fields]
     for key in keys - set(known):
-        if key in _Budget.model_fields:
+        if key in PrivacyKeys.model_fields:
             raise InputError(f"{path}: move {key} under a line that says [privacy].")
         advice = suggestion(key, known) or " Participants, columns and codes are each site's own."
         raise InputError(f"{path}: a lead's study file has no key {quote(key)}.{advice}")
@@ -112,7 +113,7 @@ def _atlas(path: Path, tables: dict[str, object]) -> Atlas:
         raise InputError(
             f'{path}: regions is missing. Add regions = "regions.tsv", or the number of regions.'
         )
-    regions = validated(_Regions, {"regions": tables["regions"]}, path).regions
+    regions = validated(RegionsKey, {"regions": tables["regions"]}, path).regions
     if isinstance(regions, str) and regions.isdecimal() and not beside(path, regions).exists():
         raise InputError(f"{path}: regions is in quotes, so it names a file. Remove the quotes.")
     return (
@@ -165,7 +166,7 @@ def with_sealing(plan: Plan, keys: Mapping[str, str]) -> Plan:
     return plan.model_copy(update={"sealing": sealing})
 
 
-def _private_or_exact(plan: Plan, privacy: _Budget) -> Plan:
+def _private_or_exact(plan: Plan, privacy: PrivacyKeys) -> Plan:
     """Apply the choice under ``[privacy]``, which a plan that sends anything must make."""
     if privacy.exact and privacy.epsilon is not None:
         raise InputError("a plan is private or exact, and [privacy] has both. Keep one.")

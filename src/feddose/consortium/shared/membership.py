@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Base64Bytes, Field, model_validator
 
 from feddose.consortium.shared.records import Record
-from feddose.core.migrations_consortium import migrate_members
+from feddose.core.migrations import migrate_members
 from feddose.core.options import Table
 
 MOST_SITES = 100

@@ -25,7 +25,7 @@ from feddose.consortium.shared.membership import MOST_SITES, Name, PublicKey
 from feddose.consortium.shared.records import Record, read_fields, validated
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
-from feddose.core.migrations_consortium import migrate_plan
+from feddose.core.migrations import migrate_plan
 from feddose.core.options import Table
 from feddose.core.wire import PROTOCOL_VERSION
 from feddose.core.wording import at

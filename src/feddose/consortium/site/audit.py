@@ -19,7 +19,7 @@ from pydantic import Field, ValidationError, model_validator
 from feddose.consortium.shared.records import Record, read_record
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import writing
-from feddose.core.migrations_consortium import migrate_audit_entry, records_in_old_entry
+from feddose.core.migrations import migrate_audit_entry, records_in_old_entry
 from feddose.core.options import Table
 from feddose.core.wording import in_a_command
 

@@ -12,7 +12,7 @@ from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.plan import OUTDATED
 from feddose.consortium.site.aggregation import read_keyring
 from feddose.consortium.site.approval import approved_plan
-from feddose.consortium.site.holdings import read_own_cohort, require_same_people
+from feddose.consortium.site.holdings import read_site_cohort, require_same_people
 from feddose.consortium.site.inspection import require_acceptable
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.records import Company, Ledger, SiteRecords
@@ -116,6 +116,6 @@ def _study(site: SiteFolder, digest: str, progress: Progress) -> str:
     approval = policy.studies[digest]
     require_acceptable(plan, policy, exact=approval.exact, code_checked=approval.code_checked)
     read_keyring(site, plan)
-    people = read_own_cohort(site.membership(), plan, progress).people
+    people = read_site_cohort(site.membership(), plan, progress).people
     require_same_people(site, plan, people)
     return f"Its {len(people):,} people are those approved, and their scans read."

@@ -29,7 +29,7 @@ from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import BrokenLogError, LogEntry, Parcel
 from feddose.consortium.site.holdings import (
     note_cached_files,
-    read_own_cohort,
+    read_site_cohort,
     require_answerable,
     require_same_people,
     site_data_of,
@@ -253,7 +253,7 @@ class Gate:
     def _cohort(self, plan: Plan, policy: Policy) -> Cohort:
         """Return the site's people under the plan, if they are still those that were approved."""
         if plan.digest not in self._cohorts:
-            self._cohorts[plan.digest] = read_own_cohort(self._folder.membership(), plan)
+            self._cohorts[plan.digest] = read_site_cohort(self._folder.membership(), plan)
             note_cached_files(self._folder, plan, self._cohorts[plan.digest])
         cohort = self._cohorts[plan.digest]
         try:

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from feddose.cohort.columns import cells, selected
 from feddose.cohort.holding import Cohort, SiteData, read_cohort
 from feddose.cohort.people import People
-from feddose.cohort.questions import require_answerable_at_site
 from feddose.cohort.setup import DEFAULT_DELTA
+from feddose.cohort.variables import require_answerable_at_site, selected
 from feddose.connectivity.cache import CachedSummary
 from feddose.connectivity.summary import Features, MeanOfRuns
 from feddose.consortium.shared.folders import SiteFolder
@@ -24,11 +23,12 @@ from feddose.core.progress import Progress, silent
 from feddose.core.wording import quote, some
 from feddose.study.cells import code
 from feddose.study.load import Study, load_study
+from feddose.study.tables.columns import cells
 
 # Reading the people.
 
 
-def read_own_cohort(membership: Membership, plan: Plan, progress: Progress = silent) -> Cohort:
+def read_site_cohort(membership: Membership, plan: Plan, progress: Progress = silent) -> Cohort:
     """Read the site's people as the plan needs them.
 
     It raises ``RefusedError``, whose text may name people and paths.
@@ -43,7 +43,9 @@ def read_own_cohort(membership: Membership, plan: Plan, progress: Progress = sil
         study = _site_study(membership, plan)
         with one_thread_each():
             cohort = read_cohort(
-                selected(study, whole=False, private=is_private).doubting(plan.summed_columns()),
+                selected(study, whole=False, private=is_private).with_column_warnings(
+                    plan.summed_columns()
+                ),
                 jobs=job_count(None),
                 device=membership.device,
                 progress=progress,

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from feddose.cohort.setup import DEFAULT_DELTA, MEANINGFUL_EPSILON
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.records import Record, read_record
-from feddose.core.migrations_consortium import migrate_policy
+from feddose.core.migrations import migrate_policy
 from feddose.core.options import Table
 
 

@@ -15,14 +15,14 @@ from pydantic import ValidationError
 
 from feddose.analyses.task import Close, Home, result_type
 from feddose.cohort.holding import Cohort, SiteData
-from feddose.connectivity.resemblance import unlike_consortium
+from feddose.connectivity.site_check import unlike_consortium
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import RefusedError, RunName
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.holdings import (
-    read_own_cohort,
+    read_site_cohort,
     require_same_people,
     site_data_of,
     under_policy,
@@ -202,7 +202,7 @@ def deliver_leftovers(folder: SiteFolder) -> None:
             continue
         try:
             plan, membership = approved_plan(folder, name.study), folder.membership()
-            cohort = under_policy(read_own_cohort(membership, plan), read_policy(folder))
+            cohort = under_policy(read_site_cohort(membership, plan), read_policy(folder))
             require_same_people(folder, plan, cohort.people)
             deliver(folder, name, plan, cohort, site_data_of(membership, cohort))
         except InputError:

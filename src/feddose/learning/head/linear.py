@@ -12,11 +12,11 @@ from typing import Generic
 import numpy as np
 import torch
 
-from feddose.cohort.columns import confound_ranks, unexplained
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import confound_ranks, unexplained
 from feddose.core.message import Array, Message, require
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity

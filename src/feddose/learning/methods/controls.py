@@ -7,7 +7,7 @@ from feddose.cohort.people import People
 from feddose.cohort.setup import COVARIATES, PHENOTYPES, Agreement, Setup
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Message, require
-from feddose.core.migrations_learning import site_intercepts
+from feddose.core.migrations import site_intercepts
 from feddose.core.wording import listed
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity

@@ -15,8 +15,13 @@ from feddose.federation.coordinator import Coordinator
 from feddose.federation.request import RequestTypes
 from feddose.learning.factors import AskCoreEnergy, AskMoments, layout_of, start_factors
 from feddose.learning.method import Inputs, register_method
-from feddose.learning.model.baseline import BaselineNetwork, BatchNorm, StaticEncoder, TuckerEncoder
-from feddose.learning.model.network import Batch
+from feddose.learning.model.network import (
+    BaselineNetwork,
+    Batch,
+    BatchNorm,
+    StaticEncoder,
+    TuckerEncoder,
+)
 from feddose.learning.rounds import Learner, RoundMethod, Shapes, TrainEpoch, Training, Update
 from feddose.learning.setup import measure_setup
 from feddose.learning.tensors import loaded, to_array, weights_of

@@ -20,8 +20,7 @@ from feddose.federation.request import Allowed, Quantities, RequestTypes, Withhe
 from feddose.federation.state import Memory
 from feddose.learning.method import register_method
 from feddose.learning.methods.fedavg import FedAvg, FedAvgLearner
-from feddose.learning.model.baseline import BaselineNetwork
-from feddose.learning.model.network import Batch, class_sums
+from feddose.learning.model.network import BaselineNetwork, Batch, class_sums
 from feddose.learning.rounds import (
     PEOPLE_TRAINED,
     Shapes,

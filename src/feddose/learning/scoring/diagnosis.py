@@ -6,13 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from feddose.cohort.columns import centred_ranks
 from feddose.cohort.disclosure import few, joined_bins, require_both_classes
 from feddose.cohort.holding import Cohort
 from feddose.cohort.outcome import BINARY, Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Setup
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import centred_ranks
 from feddose.core.compute import generator
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import Array

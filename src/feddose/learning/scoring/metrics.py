@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from feddose.cohort.columns import confound
 from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Binary, Continuous, Outcome
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import confound
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Message
 from feddose.federation.coordinator import Coordinator

@@ -6,13 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from feddose.cohort.columns import centred_ranks, unexplained
 from feddose.cohort.disclosure import joined_bins
 from feddose.cohort.holding import Cohort
 from feddose.cohort.outcome import CONTINUOUS, Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Split
+from feddose.cohort.variables import centred_ranks, unexplained
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import Array
 from feddose.core.wording import counted

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feddose.cohort.columns import group_of
 from feddose.cohort.disclosure import shareable_parts
 from feddose.cohort.people import People
+from feddose.cohort.variables import group_of
 from feddose.core.message import Array
 from feddose.learning.scoring.results import GroupMetrics
 from feddose.study.spec.settings import ReportingSettings

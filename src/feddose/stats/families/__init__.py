@@ -15,7 +15,7 @@ from pydantic import Field
 
 from feddose.cohort.networks import named_networks
 from feddose.cohort.setup import Agreement
-from feddose.connectivity.cache import Kept
+from feddose.connectivity.cache import EntryKind
 from feddose.core.message import require
 from feddose.federation.request import Allowed
 from feddose.stats.responses import Responses
@@ -79,9 +79,9 @@ class Family(Responses):
         return False
 
     @property
-    def kept(self) -> set[Kept]:
+    def kept(self) -> set[EntryKind]:
         """What must be computed of each scan, and cached."""
-        kept: set[Kept] = {"logarithms"} if self.reads_windows else set()
+        kept: set[EntryKind] = {"logarithms"} if self.reads_windows else set()
         return kept | {"correlations" if self.measure == "correlation" else "logarithms"}
 
     def check(self, allowed: Allowed) -> None:

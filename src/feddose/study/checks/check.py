@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from feddose.core.errors import InputError
 from feddose.core.options import Overrides
 from feddose.core.progress import Progress
-from feddose.study.checks.design import Confound, people
+from feddose.study.checks.confounds import Confound, people
 from feddose.study.checks.screen import Survey, survey
 from feddose.study.load import Study, load_with_problems, require_learnable, with_outcome
 from feddose.study.records import Exclusion, Participant, Scan, UsableScan
@@ -119,7 +119,7 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
         by_site[scan.participant.site].append(scan)
     sites = {site: _classes(s.participant for s in scans) for site, scans in by_site.items()}
     ids = [entry.participant.participant_id for entry in surveyed.entries]
-    codes = [text for column in study.columns for text in column.doubts if LIKELY_CODES in text]
+    codes = [text for column in study.columns for text in column.warnings if LIKELY_CODES in text]
     outcome = study.settings.outcome.column
     values = {site: _values(scans) for site, scans in by_site.items() if outcome}
     check = StudyCheck(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from feddose.core.wording import Caution, counted, quote, shareable, some
 from feddose.study.checks import resemblance
-from feddose.study.checks.design import (
+from feddose.study.checks.confounds import (
     Confound,
     confounds,
     design_warnings,

@@ -115,7 +115,7 @@ def _labels(index: Any) -> tuple[str, ...]:
     )
 
 
-def turned_doubt(raw: RawSeries) -> str | None:
+def transposed_note(raw: RawSeries) -> str | None:
     """Return a note if a series may be transposed, for use where no atlas or label tells."""
     volumes, regions = raw.values.shape
     if regions <= _WIDE * volumes or raw.rows != "volumes":
@@ -138,6 +138,6 @@ def scan_as_given(series: object, tr: float) -> Scan:
     notes = signal_notes(scan, raw.column_labels or range(raw.values.shape[1]))
     if strange := list(filter(is_nuisance, raw.column_labels or ())):
         notes.append(f"by name, it holds more than regions: {some(strange, 3)}. Drop those.")
-    if hint := turned_doubt(raw):
+    if hint := transposed_note(raw):
         notes.append(hint)
     return replace(scan, notes=tuple(notes))

@@ -91,7 +91,7 @@ class ColumnMeaning:
     #: In order, where the study file makes the column a factor.
     levels: tuple[str, ...] = ()
     #: Warnings for a study that uses the column.
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     declared_factor: bool = False
 
     def form(self, text: str) -> str:
@@ -330,7 +330,7 @@ class Meanings:
             unit=unit,
             converted=self.converted(key),
             levels=self._levels.get(key, ()),
-            doubts=tuple(self._column_warnings(key, cells, texts, labels))
+            warnings=tuple(self._column_warnings(key, cells, texts, labels))
             if may_be_misread
             else (),
             declared_factor=key in self._levels or self._types.get(key) == "factor",

@@ -341,7 +341,7 @@ class _RosterReader:
             if name in self.places and name in self.changing and name != "timeseries":
                 self.roster.warnings.append(warning)
             elif name not in self.places:
-                self.columns[name] = replace(meaning, doubts=(*meaning.doubts, warning))
+                self.columns[name] = replace(meaning, warnings=(*meaning.warnings, warning))
 
     def _unwanted(self, diagnosis: str | None) -> tuple[str, str] | None:
         """Return the kind of exclusion and its reason, if the diagnosis is one to leave out."""
