@@ -10,9 +10,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from statistics import median
+from statistics import median_low
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -20,8 +20,8 @@ Outcome = TypeVar("Outcome")
 
 #: In seconds. Work that will end sooner is not shared out, since a process takes one to start.
 _PROCESSES_FROM = 3.0
-#: The pace is that of up to so many of the latest items, so that a short stall starts no pool.
-_PACED_ITEMS = 128
+#: The pace is that of up to so many of the latest batches, so that a short stall starts no pool.
+_PACED_BATCHES = 8
 #: The items in one message to a worker.
 _CHUNK = 8
 #: The chunks that wait for each worker. More would only hold outcomes in memory.
@@ -92,23 +92,24 @@ def workers(work: Callable[[Item], Outcome], count: int) -> Iterator[Workers[Ite
 def in_order(
     work: Callable[[Item], Outcome], items: Sequence[Item], jobs: int
 ) -> Generator[Outcome, None, None]:
-    """Yield the outcome of each item, from up to ``jobs`` processes.
+    """Yield the outcome of each item, computed on up to ``jobs`` cores.
 
-    The caller's own thread works until the rest is worth starting a pool for, which a small or a
-    cached study never is. So it must not matter in which process ``work`` is called.
+    Threads work until the rest is worth starting processes for, which a small or a cached study
+    never is. So it must not matter in which thread or process ``work`` is called.
     """
-    may_share = jobs > 1 and may_start_workers()
-    recent_seconds = deque[float](maxlen=_PACED_ITEMS)
-    for done, item in enumerate(items):
-        # The median, since one slow item may be only an import.
-        seconds_left = median(recent_seconds) * (len(items) - done) if done >= _CHUNK else 0
-        if may_share and seconds_left > _PROCESSES_FROM:
-            yield from _from_pool(work, items[done:], jobs)
-            return
-        begun = time.perf_counter()
-        outcome = work(item)
-        recent_seconds.append(time.perf_counter() - begun)
-        yield outcome
+    may_share, batch = jobs > 1 and may_start_workers(), _CHUNK * jobs
+    seconds_per_item = deque[float](maxlen=_PACED_BATCHES)
+    # A cached scan is mostly hashed, which frees Python's lock: one thread is a tenth slower.
+    with ThreadPoolExecutor(jobs) as threads:
+        for done in range(0, len(items), batch):
+            # The lower median of two or more, since one slow batch may be only an import.
+            pace = median_low(seconds_per_item) if len(seconds_per_item) > 1 else 0
+            if may_share and pace * (len(items) - done) > _PROCESSES_FROM:
+                yield from _from_pool(work, items[done:], jobs)
+                return
+            begun = time.perf_counter()
+            yield from threads.map(work, items[done : done + batch])
+            seconds_per_item.append((time.perf_counter() - begun) / batch)
 
 
 def _from_pool(

@@ -25,6 +25,7 @@ from feddose.study.checks.findings import (
     families,
     related_pairs,
 )
+from feddose.study.files import ignoring_library_warnings
 from feddose.study.load import Study
 from feddose.study.records import Atlas, Exclusion, Result, Scan, Screening, UsableScan
 from feddose.study.scans.discovery import discover_atlas, require_same_regions
@@ -160,7 +161,8 @@ def _each_entry(
     study: Study, work: Callable[[Entry], Outcome], jobs: int, progress: Progress, task: str
 ) -> Generator[tuple[Entry, Outcome], None, None]:
     """Yield each entry with the outcome of ``work``, and report progress as ``task``."""
-    with closing(in_order(work, study.entries, jobs)) as outcomes:
+    # Here too, since the threads that read cannot set the filters of warnings themselves.
+    with ignoring_library_warnings(), closing(in_order(work, study.entries, jobs)) as outcomes:
         for done, pair in enumerate(zip(study.entries, outcomes, strict=True), 1):
             progress(task, done, len(study.entries))
             yield pair
