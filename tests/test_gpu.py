@@ -81,7 +81,7 @@ def test_a_number_and_an_adjustment_predict_as_on_the_cpu(study, on_both, option
 
 @pytest.mark.parametrize("method", ["feddose", "fedavg"])
 def test_a_model_from_either_device_scores_alike_on_both(study, on_both, method):
-    here, there = on_both(feddose.train, study, method=method, overrides=SHORT)
+    here, there = on_both(feddose.train, study, exact=True, method=method, overrides=SHORT)
     expected = pytest.approx(chances(here, study), abs=0.01)
     assert chances(there, study) == expected
     assert chances(here, study, "cuda") == expected
