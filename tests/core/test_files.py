@@ -31,7 +31,14 @@ def test_a_file_is_on_disk_before_its_rename_and_its_name_after(tmp_path, synced
     assert synced == [(tmp_path / "file").stat().st_ino, "moved", tmp_path.stat().st_ino]
 
 
-def test_so_is_all_of_a_new_folder(tmp_path, synced):
+def test_writing_a_file_makes_no_folder_that_a_readers_walk_could_lose(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda _: seen.extend(map(Path.is_dir, tmp_path.iterdir())))
+    write_atomically(tmp_path / "file", "text")
+    assert seen == [False, False]
+
+
+def test_all_of_a_new_folder_is_on_disk_before_its_rename(tmp_path, synced):
     with new_folder(tmp_path / "out") as staging:
         (staging / "file").write_text("text")
     moved = synced.index("moved")

@@ -12,8 +12,9 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
@@ -32,10 +33,6 @@ _TRIAL_BYTES = 65_536
 _Schema = TypeVar("_Schema", bound=BaseModel)
 #: For each destination that this process has claimed, the folder in which its work is staged.
 _claims: dict[Path, Path] = {}
-
-
-def _scratch_in(folder: Path) -> "TemporaryDirectory[str]":
-    return TemporaryDirectory(_PARTIAL, ".", folder, ignore_cleanup_errors=True)
 
 
 @contextmanager
@@ -74,13 +71,17 @@ def write_atomically(
     """
     with writing(path):
         _make_folder(path.parent, 0o700 if private else 0o777)
-        with _scratch_in(path.parent) as scratch:
-            temporary = Path(scratch, "file")
+        # Not from tempfile, whose files ignore the umask, and whose folders trip a reader's walk.
+        temporary = path.with_name(f".{uuid4().hex}{_PARTIAL}")
+        try:
             temporary.touch(0o600 if private else 0o666)
             temporary.write_bytes(content.encode() if isinstance(content, str) else content)
             if durable:
                 _sync(temporary)
             temporary.replace(path)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
         if durable:
             _sync(path.parent)
 
