@@ -144,8 +144,13 @@ def run_python():
 @pytest.fixture(scope="session")
 def every_request():
     """All the package's types of request."""
-    import feddose.analyses.catalogue  # noqa: F401
+    import feddose.consortium.shared.messages  # noqa: F401
+    from feddose.analyses.catalogue import OUR_ANALYSES, find_analysis
     from feddose.federation.request import Request
+
+    # The catalogue imports a task, and so its requests, only when it is asked for.
+    for name in OUR_ANALYSES:
+        find_analysis(name).task()
 
     def below(base):
         for kind in base.__subclasses__():

@@ -1,4 +1,4 @@
-"""All that keeps the files of earlier releases usable. Each function takes and gives plain values.
+"""All that keeps the files of earlier releases usable.
 
 Each function takes a file's content as plain dicts, and returns a new one.
 """
