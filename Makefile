@@ -24,7 +24,7 @@ test-all: install
 	$(PYTEST)
 
 lint: install docs
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
