@@ -27,10 +27,27 @@ class Person:
     family: str
     features: Features
     covariates: NDArray[np.float64]
-    #: The rows of the runs after the first, which is ``participant``.
-    later_runs: tuple[Participant, ...] = ()
+    #: The runs, whose results are ``Features``. The first one's row is ``participant``.
+    scans: tuple[UsableScan[Any], ...]
     #: Where the study predicts a number: its mean over the runs.
     outcome: float | None = None
+
+    @classmethod
+    def of(cls, runs: Sequence[UsableScan[Any]]) -> "Person":
+        """Join one person's runs, by the mean of their features, covariates and outcome."""
+        first, results = runs[0], tuple(run.result for run in runs)
+        table = np.array([_covariates(run) for run in runs], dtype=np.float64)
+        known = np.isfinite(table).sum(axis=0)
+        covariates = np.nansum(table, axis=0) / np.where(known, known, np.nan)
+        numbers = [run.participant.outcome for run in runs if run.participant.outcome is not None]
+        outcome = statistics.mean(numbers) if numbers else None
+        features = first.result if len(runs) == 1 else MeanOfRuns(results)
+        return cls(first.participant, first.family, features, covariates, tuple(runs), outcome)
+
+    @property
+    def later_runs(self) -> tuple[Participant, ...]:
+        """The rows of the runs after the first."""
+        return tuple(scan.participant for scan in self.scans[1:])
 
     @cached_property
     def empty_edges(self) -> NDArray[np.intp]:
@@ -53,18 +70,6 @@ def _covariates(scan: UsableScan[Any]) -> list[float | None]:
     return [values[name] if name in values else getattr(row, name) for name in COVARIATES]
 
 
-def _person(runs: Sequence[UsableScan[Any]]) -> Person:
-    """Join one person's runs, by the mean of their features, covariates and outcome."""
-    features = runs[0].result if len(runs) == 1 else MeanOfRuns(tuple(run.result for run in runs))
-    table = np.array([_covariates(run) for run in runs], dtype=np.float64)
-    known = np.isfinite(table).sum(axis=0)
-    covariates = np.nansum(table, axis=0) / np.where(known, known, np.nan)
-    first, *later = (run.participant for run in runs)
-    numbers = [row.outcome for row in (first, *later) if row.outcome is not None]
-    outcome = statistics.mean(numbers) if numbers else None
-    return Person(first, runs[0].family, features, covariates, tuple(later), outcome)
-
-
 @dataclass(frozen=True)
 class People:
     """People in a fixed order, which every array about them follows.
@@ -81,7 +86,7 @@ class People:
         runs = defaultdict(list)
         for scan in scans:
             runs[scan.participant.site, scan.participant.participant_id].append(scan)
-        return cls(tuple(_person(runs[key]) for key in sorted(runs)))
+        return cls(tuple(Person.of(runs[key]) for key in sorted(runs)))
 
     def __len__(self) -> int:
         return len(self.members)

@@ -4,7 +4,6 @@ Some faults, such as one id with two diagnoses, count only among the rows that a
 they are sought here, and not while the table is read.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from statistics import mean
 from feddose.core.errors import InputError
 from feddose.core.options import Overrides
 from feddose.core.wording import Caution, counted, quote, refuse, some
-from feddose.study.cells import column_key, number
+from feddose.study.cells import number
 from feddose.study.records import Atlas, Exclusion
 from feddose.study.spec.schema import SiteSchema
 from feddose.study.spec.settings import OutcomeSettings, Settings
@@ -31,19 +30,13 @@ from feddose.study.tables.meanings import ColumnMeaning
 from feddose.study.tables.participants import Entry, Need, Roster, beside, read_roster
 from feddose.study.tables.regions import read_atlas
 from feddose.study.tables.selection import Selection
+from feddose.study.tables.visits import may_differ_between_runs
 
 NO_OUTCOME = "no outcome"
 #: With fewer, nothing can be fitted or judged.
 LEAST_PEOPLE = 10
 #: Sums of squares stay exact between these sizes.
 LARGEST, _LEAST_SPREAD = 1e12, 1e-9
-
-
-#: The headings of what may differ between the runs of one visit.
-_OF_A_RUN = re.compile(
-    r"^(tr|dir|task|acq|scan|rest|series)(id|no|nr|num|number|name)?$|timeseries|outlier|run|echo"
-    r"|flip|file|path|fd|motion|dvars|volume|censor|snr|qc|quality|direction|encoding|note|comment"
-)
 
 
 @dataclass(frozen=True)
@@ -183,7 +176,7 @@ def _merged_visit_warnings(entries: Iterable[Entry], columns: Sequence[ColumnMea
 
     Scans are of two visits if their files say so, or their rows differ as runs' do not.
     """
-    telling = [each for each in columns if not _OF_A_RUN.search(column_key(each.name))]
+    telling = [each for each in columns if not may_differ_between_runs(each.name)]
     merged, changed = [], dict[str, None]()
     for scans in _by_person(entries):
         differing = [each.heading for each in telling if _changes(scans, each)]

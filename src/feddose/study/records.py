@@ -137,6 +137,8 @@ class UsableScan(Generic[Result]):
     tr: float
     family: str
     result: Result
+    #: The session that the file's path names.
+    session: str | None = None
 
 
 @dataclass(frozen=True)

@@ -120,9 +120,8 @@ class TrainedModel:
             read = read_scan_file(path, tr=tr, atlas=atlas, settings=settings, kind=kind)
         else:
             read = self._from_memory(raw, tr, kind)
-        usable = UsableScan(
-            Participant(name, "", None), read.tr, name, *summarise([read], settings)
-        )
+        (summary,) = summarise([read], settings)
+        usable = UsableScan(Participant(name, "", None), read.tr, name, summary)
         return self._scores(People.from_scans([usable]), shares)[0], read.notes
 
     def _from_memory(self, raw: RawSeries, tr: float | None, kind: Kind) -> Scan:

@@ -141,7 +141,8 @@ def survey(
                 person = with_facts(person, outcome.facts)
                 result = outcome.result if portable else compute(outcome.result)
                 entries.append(replace(entry, participant=person))
-                usable.append(UsableScan(person, outcome.tr, person.participant_id, result))
+                family = person.participant_id
+                usable.append(UsableScan(person, outcome.tr, family, result, entry.session))
                 inspector.add(person, outcome.traits, outcome.correlations)
 
     excluded = _exclusions(study, left_out, {scan.participant.participant_id for scan in usable})

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from feddose.core.errors import InputError
 from feddose.core.wording import counted, quote, some, suggestion
-from feddose.study.cells import column_key, is_missing, number
+from feddose.study.cells import column_key, is_missing, number, value_key
 from feddose.study.records import Participant
 from feddose.study.tables.meanings import ColumnMeaning, kind_of
 
@@ -62,6 +63,26 @@ def cells(rows: Sequence[Participant], column: str) -> list[str | None]:
     """Return each row's text in a column, or ``None`` for a missing value."""
     name = _meaning(rows, column).name
     return [cell(row, name) for row in rows]
+
+
+def own_names(rows: Sequence[Participant], asked: Iterable[str]) -> set[str]:
+    """Return the columns' own names, however they were ``asked`` for. Unknown ones are skipped."""
+    names = set()
+    for column in asked:
+        with suppress(InputError):
+            names.add(_meaning(rows, column).name)
+    return names
+
+
+def changing_columns(rows: Sequence[Participant]) -> dict[str, list[str | None]]:
+    """Return the columns in which one person's rows differ, with each row's value in one form."""
+    changing = {}
+    for name in dict.fromkeys([*_UNDERSTOOD, *(name for row in rows for name in row.columns)]):
+        form = rows[0].meanings[name].form if name in rows[0].meanings else value_key
+        forms = [text and form(text) for text in (cell(row, name) for row in rows)]
+        if len(set(forms) - {None}) > 1:
+            changing[name] = forms
+    return changing
 
 
 def _filled(rows: Iterable[Participant], name: str) -> list[str]:

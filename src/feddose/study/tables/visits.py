@@ -24,6 +24,11 @@ _IN_PATH = [
 ]
 _BEFORE_A_NUMBER = re.compile(rf"^(?:{_VISIT}|v|t)(?=\d+$)")
 _RUN = re.compile(r"_?(?:(?:dir|acq|echo)-[a-z\d]+|(?:run|rest|scan)[_-]?\d+)", re.IGNORECASE)
+#: The headings of what may differ between the runs of one visit.
+_OF_A_RUN = re.compile(
+    r"^(tr|dir|task|acq|scan|rest|series)(id|no|nr|num|number|name)?$|timeseries|outlier|run|echo"
+    r"|flip|file|path|fd|motion|dvars|volume|censor|snr|qc|quality|direction|encoding|note|comment"
+)
 #: A column with more values names no visit, and is not sought in every path.
 _MOST_VISITS = 50
 
@@ -32,6 +37,11 @@ def visit_key(text: str) -> str:
     """Return a form in which ``ses-01`` is ``1`` and ``V1``, and ``year_2`` is ``ses-Year2``."""
     bare = re.sub(r"^ses-", "", code(text))
     return code(_BEFORE_A_NUMBER.sub("", re.sub(r"[\W_]", "", code(bare))))
+
+
+def may_differ_between_runs(column: str) -> bool:
+    """Return whether a column, by its name, describes a run and not a visit."""
+    return bool(_OF_A_RUN.search(column_key(column)))
 
 
 def session_of(path: str) -> str | None:
