@@ -158,3 +158,57 @@ def test_ids_that_collide_are_refused(lab, ids, on_disk):
 def test_ids_that_differ_in_zeros_on_both_sides_stay_apart(lab):
     study = by_pattern(lab, ["1", "01"], ["1", "01"])
     assert [entry.file.parent.name for entry in study.entries] == ["sub-01", "sub-1"]
+
+
+def stacked(lab, rows, tables=""):
+    rows = [{key: row[key] for key in row if key != "timeseries"} for row in rows]
+    return lab.study(rows, f'scans.stack = "all.mat"\n{tables}')
+
+
+def test_each_row_keeps_its_place_in_a_stack(lab):
+    p0, p1, p2, p3 = lab.rows()
+    study = load_study(stacked(lab, [p3, p1, p0, p0, p2], 'exclude.participants = ["p1"]'))
+    layers = [(entry.participant.participant_id, entry.layer) for entry in study.entries]
+    assert layers == [("p0", (2, 5)), ("p0", (3, 5)), ("p2", (4, 5)), ("p3", (0, 5))]
+    assert {entry.file for entry in study.entries} == {lab.folder / "all.mat"}
+    assert not study.warnings
+
+
+@pytest.mark.parametrize("row", ["", "\t\t\t\t\t", "# p9 withdrew"])
+def test_a_stack_is_refused_where_a_row_names_nobody(lab, row):
+    path = stacked(lab, lab.rows())
+    table = lab.folder / "participants.tsv"
+    table.write_text(table.read_text().replace("p2\t", f"{row}\np2\t"))
+    with pytest.raises(InputError, match="row 4: it names nobody"):
+        load_study(path)
+
+
+@pytest.mark.parametrize("name", ["p1.tsv", "p1*", "./p1.*", "{folder}/p1.tsv"])
+def test_a_single_scan_is_left_out_by_its_name(lab, name):
+    rows = lab.rows()
+    rows[1] = rows[0] | {"timeseries": "p1.tsv"}
+    name = name.format(folder=lab.folder.name)
+    study = load_study(lab.study(rows, f'exclude.scans = ["{name}", "p3.tsv"]'))
+    assert [entry.file.name for entry in study.entries] == ["p0.tsv", "p2.tsv"]
+    assert [(each.participant_id, each.reason[:13]) for each in study.excluded] == [
+        ("p0", "only the scan"),
+        ("p3", "p3.tsv is und"),
+    ]
+    with pytest.raises(InputError, match=r"'1\.tsv', which matches no scan.*'p1\.tsv'"):
+        load_study(lab.study(rows, 'exclude.scans = ["1.tsv"]'))
+
+
+@pytest.mark.parametrize(
+    ("tables", "expected"),
+    [
+        ("", ["scanner", "DeviceSerialNumber"]),
+        ('columns.scanner = "Room"', ["room"]),
+        ('columns.scanner = ""', []),
+        ('columns.site = "scanner"', ["DeviceSerialNumber"]),
+    ],
+)
+def test_further_columns_name_the_scanner_and_keep_their_headings(lab, tables, expected):
+    more = {"scanner": "Trio", "DeviceSerialNumber": "12", "room": "east", "scanner_noise": "3"}
+    study = load_study(lab.study([row | more for row in lab.rows()], tables))
+    assert [each.name for each in study.columns if each.role == "scanner"] == expected
+    assert all(study.entries[0].participant.columns[name] == more[name] for name in expected)

@@ -46,7 +46,7 @@ class Columns(Table):
     site: str | None = None
     #: A code that is listed under ``[diagnosis]``.
     diagnosis: str | None = None
-    #: The path of the scan, unless ``scans.files`` finds it. A row without one is left out.
+    #: The path of the scan, unless ``[scans]`` says where it is. A row without one is left out.
     timeseries: str | None = None
     #: The repetition time in seconds, unless a sidecar or ``scans.tr`` gives it.
     tr: str | None = None
@@ -62,6 +62,9 @@ class Columns(Table):
     mean_fd: str | None = None
     #: The scanner's maker.
     scanner_vendor: str | None = None
+    #: A further column that identifies the scanner. By default it is any with a heading such as
+    #: ``scanner``, ``scanner_model`` or ``DeviceSerialNumber``. It keeps its own heading.
+    scanner: str | None = None
     #: In tesla.
     field_strength: str | None = None
     #: In seconds.
@@ -143,9 +146,13 @@ class Scans(Table):
 
     #: A pattern that finds the scans, such as ``"series/sub-{participant_id}_*.tsv"``.
     files: Text | None = None
+    #: One file that holds a scan for each row of the participants table, in the order of the rows.
+    stack: Text | None = None
     #: What a file holds: ``"series"`` (the default), or a matrix of ``"correlation"`` or
     #: ``"fisher-z"``. It may be given by site, as in ``{ NYU = "correlation" }``.
     kind: Annotated[dict[str, Kind], BeforeValidator(_for_every_file)] = Field(default_factory=dict)
+    #: Declares that the matrices are shrunk estimates, such as Ledoit and Wolf's.
+    shrunk: Annotated[bool, Field(strict=True)] = False
     #: The visit whose scans are used, such as ``{ session_id = "ses-baseline" }``.
     visit: dict[str, Codes] = Field(default_factory=dict)
     #: The repetition time in seconds. Give one number, or a table whose keys are sites or file
@@ -164,6 +171,12 @@ class Scans(Table):
         """Return what a site's files hold."""
         kinds = {code(key): kind for key, kind in self.kind.items()}
         return kinds.get(code(site), kinds.get("*", "series"))
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.files and self.stack:
+            raise ValueError("files and stack each say where the scans are; keep one")
+        return self
 
     @field_validator("files")
     @classmethod
@@ -201,6 +214,9 @@ class Exclude(Table):
     sites: Codes = ()
     #: These people, by id. An id that is not in the table is an error.
     participants: Codes = ()
+    #: These scans, by a file's name or the end of its path, in which ``*`` is any text. One that
+    #: matches no scan is an error.
+    scans: Codes = ()
     #: Scans with more head motion than this, in millimetres.
     mean_fd_above: Positive | None = None
     #: Scans that are shorter than this after censoring. A time series always needs one window.

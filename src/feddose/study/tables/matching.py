@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from feddose.core.wording import counted, quote, some
@@ -105,6 +106,14 @@ def _expression(pattern: str, ids: Collection[str] = ()) -> re.Pattern[str]:
         else:
             parts.append(("[^/]*?" if ids else "[^/]*") if token[0] == "*" else re.escape(token))
     return re.compile("".join(parts))
+
+
+def is_named(file: Path, pattern: str) -> bool:
+    """Return whether ``pattern``, in which ``*`` is any text, is a file's name or ends its path."""
+    end = glob.escape(pattern.replace("\\", "/").removeprefix("./")).replace("[*]", "*")
+    if "/" not in end:
+        return fnmatchcase(file.name, end)
+    return fnmatchcase(f"/{file.as_posix()}", f"*/{end.removeprefix('/')}")
 
 
 def are_copies(first: Path, second: Path) -> bool:

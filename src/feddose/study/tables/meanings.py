@@ -17,6 +17,7 @@ from feddose.study.cells import (
     NUMBERS,
     UNITS,
     code,
+    column_key,
     is_missing,
     number,
     parse_number,
@@ -25,6 +26,7 @@ from feddose.study.cells import (
     usual_spellings,
     value_key,
 )
+from feddose.study.scanners import SCANNER
 from feddose.study.spec.schema import ColumnKind, Columns, SiteSchema
 from feddose.study.tables.codebook import Codebook
 from feddose.study.tables.sheets import Sheet
@@ -55,6 +57,10 @@ SEX_WORDS = {
 _CODED = "site", "diagnosis", "sex", "scanner_vendor"
 #: SAS exports a special missing value as one capital letter or an underscore.
 _SAS_MISSING = re.compile("[A-Z_]")
+_SCANNER_HEADING = re.compile(
+    r"(mri?)?scanner(id|name|model|type|label|code|no|nr|num|number|serial|serialnumber)?"
+    r"|manufacturers?model(name)?|deviceserialnumber"
+)
 _LISTED_CODES = 200
 LIKELY_CODES = "These look like codes for a missing value"
 #: Up to this many different numbers may be codes for levels.
@@ -105,7 +111,7 @@ class Meanings:
     def __init__(
         self, sheet: Sheet, standard: dict[str, int], schema: SiteSchema, codebook: Codebook
     ) -> None:
-        taken = {*Columns.model_fields} - {"family"} | {*standard}
+        taken = {*Columns.model_fields} - {"family", SCANNER} | {*standard}
         self.others = {
             f"{heading} (unused)" if heading in taken else heading: place
             for place, heading in enumerate(sheet.header)
@@ -322,7 +328,7 @@ class Meanings:
         return ColumnMeaning(
             name=key,
             heading=heading,
-            role=None if key in self.others else key,
+            role=self._role(key),
             reading=reading,
             gaps=cells.total() - texts.total(),
             codes=tuple(codes[:_LISTED_CODES]),
@@ -335,6 +341,13 @@ class Meanings:
             else (),
             declared_factor=key in self._levels or self._types.get(key) == "factor",
         )
+
+    def _role(self, key: str) -> str | None:
+        if key not in self.others:
+            return key
+        if (named := self._schema.columns.scanner) is None:
+            return SCANNER if _SCANNER_HEADING.fullmatch(column_key(key)) else None
+        return SCANNER if named and self._sheet.find(named) == self.places[key] else None
 
     def _kind(self, key: str, texts: Collection[str], labels: Collection[str]) -> ColumnKind:
         if key not in self.others:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
@@ -12,10 +13,11 @@ from feddose.core.paths import expanded
 from feddose.core.wording import at, counted, quote, some, suggestion
 from feddose.study.cells import NUMBERS, code, is_missing, number
 from feddose.study.records import Exclusion, Participant
+from feddose.study.scanners import SCANNER
 from feddose.study.spec.schema import Columns, SiteSchema
 from feddose.study.tables.codebook import read_codebook
 from feddose.study.tables.families import family_warnings, unused_family_warnings
-from feddose.study.tables.matching import PLACEHOLDER, find_scans, id_key, match_ids
+from feddose.study.tables.matching import PLACEHOLDER, find_scans, id_key, is_named, match_ids
 from feddose.study.tables.meanings import FEMALE, MALE, ColumnMeaning, Meanings
 from feddose.study.tables.sheets import Row, Sheet, read_sheet
 from feddose.study.tables.visits import Visits, session_of
@@ -29,7 +31,9 @@ _PERSONAL = "participant_id", "site", "diagnosis", "sex", "age", "iq", "family"
 #: Of those, what another row fills even if it changes between some people's visits.
 _IDENTITY = "participant_id", "site", "diagnosis", "sex", "family"
 #: What a table of people to predict may lack, though the study file names it.
-_TO_TRAIN = "diagnosis", "family"
+_TO_TRAIN = "diagnosis", "family", SCANNER
+#: The standard columns that are not sought under their own name.
+_IF_NAMED = "family", SCANNER
 #: Whether a diagnosis is needed. If "optional", it is read where the study file declares one.
 Need: TypeAlias = bool | Literal["optional"]
 _LABELS = {"case": 1, "control": 0}
@@ -48,11 +52,16 @@ class Entry:
     outliers: Path | None
     #: The session that the file's path names.
     session: str | None = None
+    #: Where ``file`` is a stack: the row's place from 0, and the number of the table's rows.
+    layer: tuple[int, int] | None = None
 
 
 @dataclass
 class Roster:
-    """What a participants table came to. Nobody is in both ``entries`` and ``excluded``."""
+    """What a participants table came to.
+
+    Somebody is in both ``entries`` and ``excluded`` only where ``exclude.scans`` names their scan.
+    """
 
     entries: list[Entry] = field(default_factory=list)
     excluded: list[Exclusion] = field(default_factory=list)
@@ -69,6 +78,12 @@ class _Record:
     cells: dict[str, str]
     others: dict[str, str]
     files: tuple[Path, ...]
+    layer: tuple[int, int] | None
+
+    @property
+    def scans(self) -> tuple[object, ...]:
+        """What the rows that share their scans have in common. It is empty without a scan."""
+        return (*self.files, self.layer) if self.files else ()
 
 
 def read_roster(study_path: Path, schema: SiteSchema, *, need_diagnosis: Need) -> Roster:
@@ -134,8 +149,9 @@ class _RosterReader:
             place = f"row{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}"
             more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
             self.roster.problems.append(f"{self.sheet.path}, {place}{more}: {mistake}")
-        self.roster.entries.sort(key=lambda entry: (entry.participant.participant_id, entry.file))
+        self.roster.entries.sort(key=lambda e: (e.participant.participant_id, e.file, e.layer))
         self._drop_partial_exclusions()
+        self._exclude_scans()
         self._check_names_in_study_file(records)
         self._note_shared_rows(records)
         if self.need_diagnosis:
@@ -152,15 +168,15 @@ class _RosterReader:
             required.add("diagnosis")
         if self.need_diagnosis and not self.schema.site:
             required.add("site")
-        if not self.schema.scans.files:
+        if not (self.schema.scans.files or self.schema.scans.stack):
             required.add("timeseries")
         places, lacking = {}, []
         for key in Columns.model_fields:
             heading = getattr(self.schema.columns, key)
-            if (heading == "" and key not in required) or (key == "family" and not heading):
+            if (heading == "" and key not in required) or (key in _IF_NAMED and not heading):
                 continue
             if (place := sheet.find(heading or key)) is not None:
-                places[key] = place
+                places |= {} if key == SCANNER else {key: place}
             elif key in required or (heading and (self.need_diagnosis or key not in _TO_TRAIN)):
                 hint = suggestion(heading or key, sheet.header)
                 lacking.append(f"no column is named {quote(heading or key)}.{hint}")
@@ -178,12 +194,31 @@ class _RosterReader:
             return {key: text for key, text in texts if text is not None}
 
         cells = [filled(row, self.places) for row in self.sheet.rows]
+        layers = self._layers() if self.schema.scans.stack else {}
         return [
-            _Record(row, row_cells, filled(row, self.meanings.others), tuple(files) * at_visit)
+            _Record(
+                row,
+                row_cells,
+                filled(row, self.meanings.others),
+                tuple(files) * at_visit,
+                layers.get(row.line),
+            )
             for row, row_cells, files, at_visit in zip(
                 self.sheet.rows, cells, self._files(cells), self._at_visit(), strict=True
             )
         ]
+
+    def _layers(self) -> dict[int, tuple[int, int]]:
+        """Return each row's place in the stack and the number of rows, by the row's line."""
+        rows = {row.line: row for row in self.sheet.rows}
+        for above, below in pairwise(rows.values()):
+            line = above.line + 1 + sum(cell.count("\n") for cell in above.cells)
+            if below.line > line and not self.sheet.problems:
+                raise InputError(
+                    f"{self.sheet.path}, row {line}: it names nobody, so it is unclear which scans "
+                    "of scans.stack belong to the rows below. Fill it in, or delete it."
+                )
+        return {line: (place, len(rows)) for place, line in enumerate(rows)}
 
     def _name(self, key: str, column: str) -> str:
         """Return the name of the ``column`` that the study file's ``key`` refers to."""
@@ -215,6 +250,8 @@ class _RosterReader:
 
     def _files(self, rows: Sequence[dict[str, str]]) -> Sequence[Sequence[Path]]:
         """Return each row's scans."""
+        if stack := self.schema.scans.stack:
+            return [[beside(self.study_path, stack)]] * len(rows)
         if self.schema.scans.files is None:
             return [[file] if (file := self._path(cells, "timeseries")) else [] for cells in rows]
         pattern = expanded(self.schema.scans.files)
@@ -293,7 +330,7 @@ class _RosterReader:
 
         by_scans = defaultdict(list)
         for record in rows:
-            by_scans[record.files].append(record)
+            by_scans[record.scans].append(record)
         scanless = by_scans.pop((), [])
         if code(site) in self.excluded_sites:
             leave_out("excluded site", "the site is under exclude.sites")
@@ -437,7 +474,7 @@ class _RosterReader:
         for file in first.files:
             trs = (*in_table, *self._trs_in_study_file(site, file))
             outliers, session = self._path(cells, "outliers"), session_of(self._shown(file))
-            entry = Entry(participant, first.row.line, file, trs, outliers, session)
+            entry = Entry(participant, first.row.line, file, trs, outliers, session, first.layer)
             self.roster.entries.append(entry)
 
     def _mistake(self, record: _Record, mistake: str) -> None:
@@ -491,9 +528,22 @@ class _RosterReader:
                 f"used. Of another, {partly[0].reason}."
             )
 
+    def _exclude_scans(self) -> None:
+        """Leave out the scans that ``exclude.scans`` names."""
+        entries, patterns = self.roster.entries, self.schema.exclude.scans
+        named = {e.file for e in entries if any(is_named(e.file, each) for each in patterns)}
+        self.roster.entries = [entry for entry in entries if entry.file not in named]
+        used = {entry.participant.participant_id for entry in self.roster.entries}
+        for entry in (entry for entry in entries if entry.file in named):
+            row, reason = entry.participant, f"{entry.file.name} is under exclude.scans"
+            if row.participant_id in used:
+                reason = f"only the scan {reason}; the person's others are used"
+            exclusion = Exclusion(row.participant_id, row.site, "excluded scan", reason)
+            self.roster.excluded.append(exclusion)
+
     def _note_shared_rows(self, records: Sequence[_Record]) -> None:
         """Warn of repeated rows, and of rows that were merged."""
-        distinct = {record.row.cells: record for record in records}
+        distinct = {(record.row.cells, record.layer): record for record in records}
         if repeats := len(records) - len(distinct):
             self.roster.warnings.append(
                 f"{self.sheet.path.name} has {counted(repeats, 'duplicate row')}, used once."
@@ -501,7 +551,7 @@ class _RosterReader:
         scans = defaultdict(list)
         for record in distinct.values():
             if record.files or not self.visit_column:
-                scans[record.cells.get("participant_id")].append(record.files)
+                scans[record.cells.get("participant_id")].append(record.scans)
         used = {entry.participant.participant_id for entry in self.roster.entries}
         if merged := sum(len(set(filter(None, scans[name]))) < len(scans[name]) for name in used):
             self.roster.warnings.append(
@@ -518,6 +568,14 @@ class _RosterReader:
                 f"{self.study_path}: say which codes mean a case and which a control, as case = "
                 f"[...] and control = [...] under [diagnosis]. The table has {some(held)}."
             )
+        files = {file for record in records for file in record.files}
+        for place, name in enumerate(self.schema.exclude.scans):
+            if not any(is_named(file, name) for file in files):
+                hint = suggestion(name, (f.name for f in files)) if place < _SUGGESTED_NAMES else ""
+                self.roster.problems.append(
+                    f"{self.study_path}: exclude.scans lists {quote(name)}, which matches no scan "
+                    f"of the study.{hint or ' Remove it.'}"
+                )
         for key, column, form in (
             ("sites", "site", code),
             ("participants", "participant_id", id_key),
