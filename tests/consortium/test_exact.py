@@ -265,11 +265,13 @@ def test_a_warning_that_names_people_is_for_the_officer_and_in_no_result(make_di
     table = pd.read_table(study.with_name("participants.tsv"))
     shutil.copy(*(study.parent / scan for scan in table.timeseries[:2]))
     direct, person = make_direct(tmp_path, study), table.participant_id[0]
-    direct.propose('[tasks.associate]\nformula = "age"\npermutations = 20')
+    direct.propose('[tasks.train]\n[tasks.associate]\nformula = "age"\npermutations = 20')
     preview = member.preview(direct.sites["site01"].root, direct.plan_file)
     assert person in " ".join(preview.data_warnings) and person not in preview.page.read_text()
-    written = (homes(direct, direct.run("associate"))[0] / WARNINGS).read_text()
+    written = (homes(direct, direct.run("train"))[0] / WARNINGS).read_text()
     assert "near-identical scans" in written and person not in written
+    of_regression = homes(direct, direct.run("associate"))[0] / WARNINGS
+    assert not of_regression.exists() or "near-identical" not in of_regression.read_text()
 
 
 def replies_of_a_small_site(direct, task, table):

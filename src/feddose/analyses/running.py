@@ -116,7 +116,8 @@ def open_task(
     command = " ".join([draft.scope.command, *(f"--only {shlex.quote(each)}" for each in only)])
     sites = tuple(site.name for site in cohort.sites())
     scope = replace(draft.scope, agreement=cohort.agreement, sites=sites, command=command)
-    return type(draft)(options, scope), cohort
+    task = type(draft)(options, scope)
+    return task, replace(cohort, warnings=task.data_warnings(cohort))
 
 
 def _require_free_or_unfinished(out: Path) -> None:

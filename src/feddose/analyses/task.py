@@ -31,14 +31,16 @@ from feddose.core.message import Array, Message, Result, UnfitError, require
 from feddose.core.options import Table
 from feddose.core.progress import Progress
 from feddose.core.wire import SomeMessage, decode_stored, encode
-from feddose.core.wording import Line
+from feddose.core.wording import Caution, Line
 from feddose.federation.coordinator import Federation
 from feddose.federation.request import Allowed, Done, Formality, Request, RequestTypes
 from feddose.federation.simulation import Simulation, Site
 from feddose.federation.state import Address
+from feddose.study.checks.omitted import omission_warnings
 from feddose.study.load import Study
 from feddose.study.records import Exclusion
 from feddose.study.spec.settings import Settings
+from feddose.study.tables.columns import own_names
 
 SomeOptions = TypeVar("SomeOptions", bound=Table)
 SomeResult = TypeVar("SomeResult", bound=Result)
@@ -109,6 +111,9 @@ class Needs:
     kept: Set[EntryKind] = frozenset({"logarithms"})
     #: The columns of the participants table that enter its sums. A site notices when they change.
     columns: Sequence[str] = ()
+    #: Those of them whose effects it tests, for the warnings on what its formula lacks. By default
+    #: it is the first, if the task has the option ``formula``.
+    tested: Sequence[str] = ()
     #: The scans that this task alone cannot use. Their people stay in the cohort.
     exclusions: Callable[[Cohort], Iterable[Exclusion]] = lambda cohort: ()
 
@@ -174,7 +179,8 @@ class Task(ABC, Generic[SomeOptions, SomeResult]):
     """A new analysis needs ``name``, ``mandate`` and ``run``. The rest has defaults."""
 
     name: ClassVar[str]
-    #: If not, a diagnosis is read where the study has one, and else every label is NaN.
+    #: Whether it predicts. If not, a diagnosis is read where the study has one, and else every
+    #: label is NaN.
     needs_diagnosis: ClassVar[bool] = True
     #: Whether its result is a model to hand on. It then needs epsilon or exact, even on one
     #: machine, and no table of people is put beside it.
@@ -208,6 +214,19 @@ class Task(ABC, Generic[SomeOptions, SomeResult]):
     def review(self, site: SiteData) -> list[str]:
         """Warnings for a site's officer. Raise ``InputError`` if its table cannot answer."""
         return []
+
+    def data_warnings(self, cohort: Cohort) -> tuple[str, ...]:
+        """Return those warnings about these people's data that bear on this task."""
+        needs, predicts = self.needs(), self.needs_diagnosis
+        rows = [scan.participant for person in cohort.people.members for scan in person.scans]
+        tested = needs.tested or (needs.columns[:1] if hasattr(self.options, "formula") else ())
+        modelled = own_names(rows, self.settings.analysis.adjust_for if predicts else needs.columns)
+        return tuple(
+            warning
+            for warning in (*cohort.warnings, *omission_warnings(rows, tested))
+            if not isinstance(warning, Caution)
+            or warning.bears(predicts=predicts, modelled=modelled)
+        )
 
     # The run.
 

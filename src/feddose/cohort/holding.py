@@ -1,7 +1,4 @@
-"""A study's usable people, from files or from arrays, and each site's part of them.
-
-That halves a round's work, and memory still does not grow with the site.
-"""
+"""A study's usable people, from files or from arrays, and each site's part of them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -40,7 +37,10 @@ _open: WeakSet["Spool"] = WeakSet()
 
 
 class Spool:
-    """The last mixtures asked of some people. Without a folder, or room in it, none is kept."""
+    """The last mixtures asked of some people. Without a folder, or room in it, none is kept.
+
+    That halves a round's work, and memory still does not grow with the site.
+    """
 
     def __init__(self, people: People, folder: Path | None) -> None:
         self._people, self._folder = people, folder
@@ -229,7 +229,7 @@ def read_cohort(
         study.minimum_group,
         device,
         screening.excluded,
-        confidential(screening.warnings),
+        tuple(each for each in confidential(screening.warnings) if each.bears_on != "check"),
         cache_folder(),
         screening.cached,
     )

@@ -107,7 +107,8 @@ def preview(
     page = write_page(site, cohort, described)
     if out is not None:
         write_atomically(out, page.read_bytes(), private=True)
-    return replace(described, replies=replies, page=page, data_warnings=tuple(cohort.warnings))
+    warnings = dict.fromkeys(w for task in proposed.all_tasks() for w in task.data_warnings(cohort))
+    return replace(described, replies=replies, page=page, data_warnings=tuple(warnings))
 
 
 def approve(

@@ -1,11 +1,11 @@
-"""The wording that many messages share, and which warnings a report may repeat."""
+"""The wording that many messages share, and which warnings a run shows and a report repeats."""
 
 import difflib
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
-from typing import NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from feddose.core.errors import InputError
 
@@ -89,23 +89,58 @@ def reading_as(kind: str) -> Iterator[None]:
         ) from None
 
 
-class Caution(str):
-    """A warning that may name a person or a file, or describe a few people.
+#: The runs that show a warning. "prediction" is those that train or score a model, "diagnosis" is
+#: those and any formula with the diagnosis, and "check" is none.
+BearsOn: TypeAlias = Literal["any run", "prediction", "diagnosis", "check"]
 
-    ``for_readers`` takes its place in shareable files. Without those words it is only counted.
+
+class Caution(str):
+    """A warning about a study's data, with who may read it and which runs it bears on.
+
+    It may name a person or a file, or describe a few people. ``for_readers`` takes its place in
+    shareable files, and without those words it is only counted.
+
+    ``check`` shows every warning, and a run only those that bear on it. ``bears_on`` gives the
+    kind of run. With ``reading``, a formula must also have that column, which a predicting model
+    is taken to. With ``lacking``, the model must not allow for that column. Both are a column's
+    own name, such as ``mean_fd``. A plain string bears on any run. ``Task.data_warnings`` chooses,
+    on one machine and at a site alike.
     """
 
     for_readers: str
+    bears_on: BearsOn
+    reading: str
+    lacking: str
 
-    def __new__(cls, text: str, for_readers: str = "") -> Self:
+    def __new__(
+        cls,
+        text: str,
+        for_readers: str = "",
+        *,
+        bears_on: BearsOn = "any run",
+        reading: str = "",
+        lacking: str = "",
+    ) -> Self:
         caution = super().__new__(cls, text)
-        caution.for_readers = for_readers
+        caution.for_readers, caution.bears_on = for_readers, bears_on
+        caution.reading, caution.lacking = reading, lacking
         return caution
 
+    def bears(self, *, predicts: bool, modelled: Collection[str]) -> bool:
+        """Return whether a run shows it. ``modelled`` are the columns that its model allows for."""
+        by_kind = {"any run": True, "prediction": predicts, "check": False}
+        return (
+            by_kind.get(self.bears_on, predicts or "diagnosis" in modelled)
+            and (predicts or not self.reading or self.reading in modelled)
+            and self.lacking not in modelled
+        )
 
-def shareable(text: str) -> Caution:
+
+def shareable(
+    text: str, *, bears_on: BearsOn = "any run", reading: str = "", lacking: str = ""
+) -> Caution:
     """Mark a warning about the data as one that a report may repeat as it is."""
-    return Caution(text, text)
+    return Caution(text, text, bears_on=bears_on, reading=reading, lacking=lacking)
 
 
 def confidential(warnings: Iterable[str]) -> tuple[Caution, ...]:

@@ -177,9 +177,9 @@ def deliver(folder: SiteFolder, name: RunName, plan: Plan, cohort: Cohort, data:
     state, results = folder.closed_runs(name.study) / name.run, folder.results(name.run)
     try:
         with one_thread_each(), new_folder(results, private=True) as staging:
-            if warnings := for_readers([*_read_warnings(state), *cohort.warnings]):
-                _write_warnings(staging, warnings)
             task = plan.task(name.task)
+            if warnings := for_readers([*_read_warnings(state), *task.data_warnings(cohort)]):
+                _write_warnings(staging, warnings)
             excluded = task.needs().excluding(cohort).excluded_table()
             write_atomically(staging / "excluded.tsv", excluded)
             request = decode_stored(read_checked(state / _CLOSING_REQUEST), [Close])

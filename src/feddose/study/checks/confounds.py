@@ -23,7 +23,7 @@ _REVEALING_AUC = 0.95
 #: A confound is worth a warning when it is unlikely by chance, and not negligible.
 _NOTABLE_P = 0.01
 _NOTABLE_STRENGTH = 0.1
-#: Every command shows these warnings, so they name no option.
+#: Several commands show these warnings, so they name no option.
 MAY_REFLECT = "A result that does not allow for it may reflect that."
 
 #: A column that the model sees gives the outcome away from this rank correlation.
@@ -49,12 +49,17 @@ class Confound:
         return self.p_value < _NOTABLE_P and self.strength >= _NOTABLE_STRENGTH
 
     def caution(self, subject: str, advice: str = MAY_REFLECT) -> Caution:
-        """Return the warning.
+        """Return the warning for a prediction. A formula has those of ``omission_warnings``.
 
         Readers get it without the comparison, which may be of a small group.
         """
         finding = f"{subject} is confounded with {self.variable}"
-        return Caution(f"{finding}: {self.comparison}. {advice}", f"{finding}. {advice}")
+        return Caution(
+            f"{finding}: {self.comparison}. {advice}",
+            f"{finding}. {advice}",
+            bears_on="prediction",
+            lacking="mean_fd" if self.variable == "motion" else self.variable,
+        )
 
 
 def people(rows: Iterable[Participant]) -> list[Participant]:
@@ -89,7 +94,7 @@ def design_warnings(rows: Sequence[Participant], minimum_group: int, groups: Gro
                 + " Its scanner is confounded with diagnosis."
                 * (len(sites) > 1)
             )
-            warnings.append(Caution(text) if is_small else shareable(text))
+            warnings.append(Caution(text, "" if is_small else text, bears_on="diagnosis"))
         if is_small:
             usable = counted(counts.total(), "usable person", "usable people")
             risk = "chance alone can confound so small a site with diagnosis."
@@ -97,12 +102,13 @@ def design_warnings(rows: Sequence[Participant], minimum_group: int, groups: Gro
                 f"Site {quote(site)} has only {usable}. Groups under {minimum_group} "
                 f"(privacy.minimum_group) are withheld, and {risk}"
             )
-            warnings.append(Caution(text, f"Site {quote(site)} has few people, and {risk}"))
+            general = f"Site {quote(site)} has few people, and {risk}"
+            warnings.append(Caution(text, general, bears_on="prediction"))
     for name, how in revealing_columns(everyone, PHENOTYPES).items():
         finding = f"The column {quote(name)} gives the diagnosis away"
         fix = f'so fill it in for everyone, or drop it with {name} = "" under [columns].'
         text = f"{finding}: {how}. A model may see it, {fix}"
-        warnings.append(Caution(text, f"{finding}, and a model may see it."))
+        warnings.append(Caution(text, f"{finding}, and a model may see it.", bears_on="prediction"))
     return warnings
 
 
@@ -116,7 +122,7 @@ def unused_column_warnings(everyone: Sequence[Participant]) -> list[str]:
     name, how = next(iter(revealing.items()))
     finding = f"These columns give the diagnosis away: {some(revealing, 30)}."
     fix = "The model does not see them; do not map one to a phenotype under [columns]."
-    return [Caution(f"{finding} For {quote(name)}, {how}. {fix}", f"{finding} {fix}")]
+    return [Caution(f"{finding} For {quote(name)}, {how}. {fix}", bears_on="check")]
 
 
 def revealing_columns(everyone: Sequence[Participant], names: Iterable[str]) -> dict[str, str]:
@@ -278,7 +284,8 @@ def number_findings(
             shareable(
                 f"The column {quote(name)} all but repeats the outcome. The model and the "
                 "confounds control see it, so make it the outcome, or drop it with "
-                f'{name} = "" under [columns].'
+                f'{name} = "" under [columns].',
+                bears_on="prediction",
             )
             for name, confound in numbers.items()
             if confound and confound.strength >= _REPEATS_OUTCOME

@@ -184,28 +184,33 @@ def _empty_region_warnings(empty: Sequence[int]) -> list[str]:
     if not counts:
         return []
     text = f"Empty regions are masked in {counted(len(counts), 'scan')}, at most {max(counts)}."
-    return [Caution(text, "Some scans have empty regions, which are masked.")]
+    return [
+        Caution(text, "Some scans have empty regions, which are masked.", bears_on="prediction")
+    ]
 
 
 def _duplicate_warnings(duplicates: Sequence[tuple[Participant, Participant]]) -> list[str]:
-    warnings = []
-    for one, other in duplicates[:_LISTED]:
+    """Warn of each pair, those across sites first. A regression clusters the others."""
+    warnings, general = list[str](), "Some people have near-identical scans (duplicates)."
+    for one, other in sorted(duplicates, key=lambda pair: pair[0].site == pair[1].site)[:_LISTED]:
         labels = " with opposite diagnoses" if {one.label, other.label} == {0, 1} else ""
-        outcome = (
-            "In cross-validation they share a fold."
-            if one.site == other.site
-            else "They are at two sites, so they count as two independent people: "
-            "list one under exclude.participants."
-        )
-        warnings.append(
+        finding = (
             f"{quote(one.participant_id)} and {quote(other.participant_id)} have near-identical "
-            f"scans (duplicates){labels}. {outcome}"
+            f"scans (duplicates){labels}."
         )
+        if one.site == other.site:
+            text = f"{finding} In cross-validation they share a fold."
+            warnings.append(Caution(text, general, bears_on="prediction"))
+        else:
+            text = (
+                f"{finding} They are at two sites, so they count as two independent people: "
+                "list one under exclude.participants."
+            )
+            warnings.append(Caution(text, general))
     if len(duplicates) > _LISTED:
-        warnings.append(f"There are {len(duplicates):,} pairs of near-identical scans in all.")
-    return [
-        Caution(each, "Some people have near-identical scans (duplicates).") for each in warnings
-    ]
+        text = f"There are {len(duplicates):,} pairs of near-identical scans in all."
+        warnings.append(Caution(text, general))
+    return warnings
 
 
 def sketch(scan: Scan) -> NDArray[np.float32]:
