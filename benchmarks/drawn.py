@@ -29,6 +29,18 @@ def drawn_people(sizes, rng):
     )
 
 
+def drawn_visits(people, rng, most=3):
+    """A row for each of a person's one to ``most`` visits, about a year apart."""
+    table = people.assign(participant_id=people["family"])
+    table = table.loc[table.index.repeat(rng.integers(1, most + 1, len(table)))]
+    visit = table.groupby(level=0).cumcount().to_numpy()
+    table = table.reset_index(drop=True)
+    years = visit + rng.uniform(-0.2, 0.2, len(table)) * (visit > 0)
+    return table.assign(
+        visit=visit, age=table["age"] + years, mean_fd=rng.lognormal(-2, 0.5, len(table))
+    )
+
+
 def drawn_edges(count, rng, networks=NETWORKS):
     """(people x 5 x edges): Fisher z, and the four channels. A person's edges go together."""
     edges = len(networks) * (len(networks) - 1) // 2
@@ -36,16 +48,20 @@ def drawn_edges(count, rng, networks=NETWORKS):
 
 
 def drawn_cohort(table, edges, present=None, networks=NETWORKS):
-    """``present`` (people x regions) marks the regions that each person has."""
+    """``present`` (scans x regions) marks the regions that each scan has.
+
+    A row is a person, unless the table has a ``participant_id``.
+    """
     layout, scans = edges_of(len(networks)), []
     present = np.ones((len(table), len(networks)), bool) if present is None else present
     for at, row in enumerate(table.to_dict("records")):
         row = {name: None if pd.isna(value) else value for name, value in row.items()}
         person = Participant(
-            f"{at:05d}",
+            row.get("participant_id", f"{at:05d}"),
             row["site"],
             row["diagnosis"],
             **{name: row[name] for name in ("age", "sex", "mean_fd", "family")},
+            **{name: row.get(name) for name in ("scanner_vendor", "field_strength")},
             columns={name: None if value is None else str(value) for name, value in row.items()},
         )
         known = layout.among(present[at])[layout.between]

@@ -14,7 +14,8 @@ from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.core.message import UnfitError
 from feddose.federation.state import Address
-from feddose.stats.requests import AskMeans, about
+from feddose.stats.centring import AskMeans
+from feddose.stats.requests import about
 
 HARMONISE = '[tasks.export]\nharmonise = true\nkeep = ["age"]\n'
 

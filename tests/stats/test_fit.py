@@ -175,11 +175,12 @@ def test_blocks_chunks_and_batches_change_nothing(study, draw, fitted, monkeypat
         np.testing.assert_allclose(values, whole.table[name], 1e-5, 1e-9, err_msg=name)
 
 
-@pytest.mark.parametrize(("factor", "shift"), [(1e9, 0), (1e-9, 0), (1, 2e6)])
+@pytest.mark.parametrize(("factor", "shift"), [(1e25, 0), (1e-13, 0), (1, 1e9), (1e-9, 1)])
 def test_a_columns_units_change_only_its_estimate(study, draw, fitted, fit, factor, shift):
     table = study[0].assign(size=study[0]["age"] * factor + shift)
     other = fitted(draw.cohort(table, *study[1:3]), FORMULA.replace("age", "size"))
-    np.testing.assert_allclose(other.columns["p_value"], fit.columns["p_value"], 1e-3)
+    for name in "p_value", "effect":
+        np.testing.assert_allclose(other.columns[name], fit.columns[name], 1e-3)
     np.testing.assert_allclose(
         other.columns["estimate"][2] * factor, fit.columns["estimate"][2], 1e-3
     )

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from feddose.core.errors import InputError
 from feddose.stats.estimability import require_estimable
-from feddose.stats.formula import Formula, rows_of
+from feddose.stats.formula import Formula
+from feddose.stats.values import rows_of, with_levels
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,9 @@ from feddose.stats.formula import Formula, rows_of
             "ADOS total + a-b + x+y + ados.2 + größe",
         ),
         ("C(hand) + as.factor(arm)", "hand + arm"),
+        ("sex * Spline( age ) + LOG(x)^2", "sex + spline(age) + log(x)^2 + sex:spline(age)"),
+        ("within(log(a)) + between(log(A))", "within(log(a)) + between(log(a))"),
+        ("spline(dose, -1, 0.5, 20)", "spline(dose)"),
     ],
 )
 def test_a_formula_as_people_type_it(text, terms):
@@ -40,7 +44,18 @@ def test_a_formula_as_people_type_it(text, terms):
         ("age + (1|site)", "own intercept"),
         ("diagnosis*Site", "own intercept"),
         ("y ~ age", "left side"),
-        ("log(age)", "No function is run"),
+        ("age + (1|family)", r"random effects are not fitted.*family = .* under \[columns\]"),
+        ("age + (age || id)", "random effects are not fitted"),
+        ("C(dose) + age + dose:age", "'dose' both inside and outside C"),
+        ("factor(dose) + log(Dose)", "'dose' both inside and outside C"),
+        ("ns(age, 3)", r"No function is run.*spline\(\)"),
+        ("spline(age, 3)", "unusable knots"),
+        ("spline(age, df = 3)", "unusable knots"),
+        ("spline(age, 1, 3, 2)", "unusable knots"),
+        ("spline(age) + sex:spline(age, 1, 2, 3)", "two sets of knots"),
+        ("spline(age)^2", "no power"),
+        ("log(within(age))", "nests within"),
+        ("log(sex)", "needs numbers"),
         ("__import__('os').system('true')", "No function is run"),
         ("age^0.5", "whole number"),
         ("age^9", "whole number"),
@@ -57,7 +72,12 @@ def test_what_is_no_formula_is_refused(text, message):
 
 
 @settings(max_examples=300)
-@given(st.lists(st.sampled_from([*"ab+*:^()~`2 IC", "**", "sex", "\0", "'"]), max_size=12))
+@given(
+    st.lists(
+        st.sampled_from([*"ab+*:^()~`2 IC", "**", "log(", "spline(", ",", "|", "sex", "\0", "'"]),
+        max_size=12,
+    )
+)
 def test_any_text_gives_a_formula_that_a_plan_can_hold_or_a_message(words):
     try:
         formula = Formula.parse("".join(words))
@@ -80,6 +100,9 @@ def test_a_factor_has_a_joint_test_and_one_for_each_level_but_the_first():
         ("diagnosis*treated", "'diagnosis:treated' cannot be estimated"),
         ("diagnosis + score", "'diagnosis' cannot be estimated: among the 20 people"),
         ("score + other", "Nobody has a value in every column"),
+        ("within(age)", "nobody has visits that differ"),
+        ("spline(treated)", "too few different values"),
+        ("log(treated)", "zero or less"),
         ("same", "it has only 'x'"),
         ("family", "at most 20 levels"),
         ("agee", "no column 'agee'. Did you mean 'age'"),
@@ -100,4 +123,4 @@ def test_a_term_that_cannot_be_estimated_is_named(draw, text, message):
     )
     rows = rows_of(draw.cohort(table, draw.edges(40, rng)).people)
     with pytest.raises(InputError, match=message):
-        require_estimable(Formula.parse(text).with_levels(rows), rows)
+        require_estimable(with_levels(Formula.parse(text), rows), rows)

@@ -10,7 +10,7 @@ from feddose.stats.least_squares import solve
 from feddose.stats.robust import Sample, distance, resampled
 from feddose.stats.rows import max_corrected
 
-FIRST = [slice(0, 1)]
+FIRST = [[0]]
 
 
 def drawn(x, y, families=None, count=199, seed=0, terms=FIRST):
@@ -36,7 +36,7 @@ def test_a_resample_gives_signs_to_the_residuals_of_the_model_without_the_term()
 def test_a_joint_statistic_does_not_depend_on_the_order_of_the_columns():
     rng = np.random.default_rng(1)
     x, y = rng.normal(size=(30, 3)) @ rng.normal(size=(3, 3)), rng.normal(size=(30, 4))
-    estimates, _, covariance = drawn(x, y, terms=[slice(0, 2)])
+    estimates, _, covariance = drawn(x, y, terms=[[0, 1]])
     expected = [b @ np.linalg.solve(c, b) for b, c in zip(estimates.T, covariance.T, strict=True)]
     np.testing.assert_allclose(distance(estimates, covariance) ** 2, expected)
     np.testing.assert_allclose(distance(estimates[::-1], covariance[::-1, ::-1]) ** 2, expected)

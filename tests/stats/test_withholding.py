@@ -8,6 +8,7 @@ import statsmodels.formula.api as smf
 
 from feddose.federation.request import Withheld
 from feddose.stats import requests
+from feddose.stats.fit import DOMINATED
 from feddose.stats.requests import AskSiteEstimates
 
 PLACE = np.arange(60)
@@ -37,14 +38,22 @@ def test_a_missing_value_and_a_level_of_one_cost_no_other_person(fit):
     pooled = smf.ols("y ~ age + hand + site", table.assign(y=edges[:, 0, 0])).fit().params
     ours = dict(zip(found.tests, found.columns["estimate"][:, 0], strict=True))
     assert [ours["age"], ours["hand[L]"]] == pytest.approx(pooled[["age", "hand[T.L]"]], rel=1e-4)
-    assert (found.people == 59).all() and set(found.withheld) == {"hand", "hand[X]"}
+    assert (found.people == 59).all() and set(found.withheld) == {"hand[X]"}
 
 
 @pytest.mark.parametrize(
     ("formula", "columns", "left"),
     [
-        ("hand", {"hand": np.where(PLACE < 4, "X", np.where(PLACE % 2, "L", "R"))}, {"hand[R]"}),
-        ("hand", {"hand": np.where(PLACE < 4, "A", np.where(PLACE % 2, "L", "R"))}, set()),
+        (
+            "hand",
+            {"hand": np.where(PLACE < 4, "X", np.where(PLACE % 2, "L", "R"))},
+            {"hand", "hand[R]"},
+        ),
+        (
+            "hand",
+            {"hand": np.where(PLACE < 4, "A", np.where(PLACE % 2, "L", "R"))},
+            {"hand", "hand[R]"},
+        ),
         ("dose + age", {"dose": np.where(PLACE < 4, 5 + PLACE / 10, 0)}, {"age"}),
         # Within sites, only four women are compared with any man.
         ("sex + age", {"sex": np.where((PLACE < 4) | (PLACE >= 30), "F", "M")}, {"age"}),
@@ -64,7 +73,8 @@ def test_a_missing_value_and_a_level_of_one_cost_no_other_person(fit):
 def test_an_estimate_of_a_few_people_is_withheld_with_a_reason(fit, formula, columns, left):
     found, unprotected = fit(formula, **columns)[0], fit(formula, minimum=1, **columns)[0]
     assert estimated(found) == left and set(found.withheld) == set(found.tests) - left
-    assert estimated(unprotected) == set(found.tests) and not unprotected.withheld
+    assert estimated(unprotected) == set(found.tests)
+    assert set(unprotected.withheld.values()) <= {DOMINATED}
 
 
 def test_five_people_over_two_sites_are_enough(fit):

@@ -17,14 +17,16 @@ from feddose.connectivity.edges import edges_of
 from feddose.core.errors import InputError
 from feddose.core.wording import at, some
 from feddose.federation.coordinator import Coordinator, Federation
-from feddose.federation.request import RequestTypes
+from feddose.stats.centring import MOST_CENTRING_ROUNDS, centring_requests
+from feddose.stats.design import Design
 from feddose.stats.estimability import check_table, estimable_formula
 from feddose.stats.families import Connectome, Family, Measure
 from feddose.stats.families.edges import Edges
 from feddose.stats.fit import Regression, summed_products
-from feddose.stats.formula import Design, Formula, rows_of
-from feddose.stats.requests import AskMeans, about, blocks
+from feddose.stats.formula import Formula
+from feddose.stats.requests import blocks
 from feddose.stats.rows import LEVEL
+from feddose.stats.values import rows_of
 from feddose.study.limits import MOST_NETWORKS
 from feddose.study.load import Study
 
@@ -64,7 +66,7 @@ class RegressionTask(Task[SomeOptions, SomeResult]):
     @property
     def columns(self) -> Sequence[str]:
         """The columns of the participants table that the formula is filled from."""
-        return self.formula.variables
+        return self.formula.table_columns
 
     @property
     def is_formula_given(self) -> bool:
@@ -142,9 +144,9 @@ class RegressionTask(Task[SomeOptions, SomeResult]):
     def mandate(self) -> Mandate:
         formula, agreement = self.formula, self.agreement
         regressions = self.regressions(self.largest_connectome())
-        kinds: RequestTypes = [about(AskMeans, type(each.responses)) for each in regressions[:1]]
+        kinds = [k for each in regressions[:1] for k in centring_requests(type(each.responses))]
         kinds += [kind for each in regressions for kind in each.requests()]
-        rounds = 1 + sum(each.rounds(formula, agreement) for each in regressions)
+        rounds = MOST_CENTRING_ROUNDS + sum(each.rounds(formula, agreement) for each in regressions)
         if not self.known_networks():
             rounds += len(blocks(formula, Edges(measure=self.measure).size(agreement)))
         return Mandate(
@@ -187,6 +189,11 @@ class RegressionTask(Task[SomeOptions, SomeResult]):
             yield f"Site {site} {reason}, and was dropped."
         if (count := self.permutations) and self.formula.terms and 1 / (1 + count) > LEVEL:
             yield f"With {count} permutations no corrected p-value can reach {LEVEL}. Use more."
+        if lower := self.formula.lower_names:
+            yield (
+                f"The formula has a product or a power without {some(lower)}. Columns are centred "
+                "before they are multiplied, so this is not the model that R would fit. Add them."
+            )
         if self.settings.analysis.adjust_for and self.columns:
             yield "analysis.adjust_for does not apply here. Add its columns to the formula."
         if not self.known_networks():

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,18 +11,17 @@ from scipy.special import fdtrc
 
 from feddose.cohort.disclosure import dominated_estimate, enough
 from feddose.cohort.setup import Agreement
-from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Arrays
 from feddose.core.wording import some
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.request import RequestTypes
-from feddose.stats.formula import Design, Formula, Test
+from feddose.stats.centring import Centred
+from feddose.stats.design import Design
+from feddose.stats.formula import Formula, Test
 from feddose.stats.least_squares import Products, Solution, ratio, solve
 from feddose.stats.requests import (
-    DIGITS,
     AskErrors,
     AskHeterogeneity,
-    AskMeans,
     AskProducts,
     AskSignFlips,
     AskSiteEstimates,
@@ -47,34 +45,12 @@ from feddose.stats.rows import (
 )
 from feddose.stats.sites import Heterogeneity, shareable_by_influence, shareable_by_support
 
-
-@dataclass(frozen=True)
-class Centred:
-    """A design, and the people over whom it was centred."""
-
-    design: Design
-    people: int
-    left_out: int
-    #: Those that added anybody.
-    sites: tuple[str, ...]
-    #: The total of ``Observations.support``.
-    support: Array
-
-
-def centre(coordinator: Coordinator, formula: Formula, responses: Responses) -> Centred:
-    """The first round of any fit. Its design serves all responses that have the same people."""
-    asked, total = about(AskMeans, type(responses))(responses=responses, formula=formula), None
-    with suppress(TooFewPeopleError):
-        total = coordinator.sum(asked)
-    if total is None or not total.people:
-        raise TooFewPeopleError(
-            "No site that reaches its minimum_group has anybody with a value in every column of "
-            "the formula. Use fewer terms."
-        )
-    design = Design.of(formula, total.people, *(total.sums @ DIGITS))
-    return Centred(
-        design, int(total.people), int(total.left_out), coordinator.contributors, total.support
-    )
+#: A number's slope has no test with fewer degrees of freedom than this, and than this share of
+#: the people. A few outlying values then fix it, and its test could find next to nothing.
+_LEAST_TESTED_DF, _LEAST_TESTED_SHARE = 5, 0.1
+#: Of Hotelling's denominator.
+_LEAST_JOINT_DF = 2
+DOMINATED = "a few people's outlying values dominate it"
 
 
 def summed_products(
@@ -91,8 +67,10 @@ class Fit:
     """Every test of one formula on one kind of responses."""
 
     tests: tuple[str, ...]
+    #: What each test compares, such as ``SZ - HC``.
+    contrasts: tuple[str, ...]
     #: Some of a ``Row``'s numbers, each (tests x F) and in the table's units. NaN marks one that
-    #: does not exist, or that the rule on small groups withholds.
+    #: does not exist, or that is withheld.
     columns: Arrays
     #: (F): each response's people, or zero where they are few.
     people: Array
@@ -100,25 +78,33 @@ class Fit:
     estimable: Array
     #: For each site that states them: its ``estimate``, ``standard_error`` and ``without_site``.
     by_site: Mapping[str, Arrays]
-    #: The tests that are withheld for every response, each with the reason.
+    #: The tests that are withheld for every response, each with the reason. One that is
+    #: ``DOMINATED`` may still have its estimates and intervals.
     withheld: Mapping[str, str]
-    #: (tests x B): each resample's largest statistic, with which the column ``score`` is compared.
+    #: (F): see ``Responses.corrected_with``.
+    corrected_with: Array
+    #: (tests x those families x B): each resample's largest statistic, with which the column
+    #: ``score`` is compared.
     maxima: Array
 
     @cached_property
     def table(self) -> Arrays:
         """The people and all of a ``Row``'s numbers, each (tests x F).
 
-        Each test is corrected over the responses: by the maximum statistic if it was resampled,
-        and else by Holm's method.
+        Each test is corrected over a family's responses: by the maximum statistic if it was
+        resampled, and else by Holm's method.
         """
         columns, p_values = dict(self.columns), self.columns["p_value"]
-        columns["q_value"] = np.array([*map(false_discovery, p_values)])
-        if self.maxima.size:
-            resampled = np.array([*map(max_corrected, columns["score"], self.maxima)])
-            columns["p_corrected"] = np.maximum(resampled, p_values)
-        else:
-            columns["p_corrected"] = np.array([*map(holm, p_values)])
+        q_values, corrected = np.empty((2, *p_values.shape))
+        for test, family in np.ndindex(self.maxima.shape[:2]):
+            place = test, self.corrected_with == family
+            q_values[place] = false_discovery(p_values[place])
+            if self.maxima.size:
+                resampled = max_corrected(columns["score"][place], self.maxima[test, family])
+                corrected[place] = np.maximum(resampled, p_values[place])
+            else:
+                corrected[place] = holm(p_values[place])
+        columns |= {"q_value": q_values, "p_corrected": corrected}
         lacking = np.broadcast_to(np.nan, p_values.shape)
         people = np.broadcast_to(self.people, p_values.shape)
         return {"people": people} | {name: columns.get(name, lacking) for name in NUMBERS}
@@ -126,7 +112,28 @@ class Fit:
     def row(self, test: int, response: int, **labels: Any) -> Row:
         """One test of one response, by their places, under the labels that name the response."""
         numbers = {name: finite(values[test, response]) for name, values in self.table.items()}
-        return Row.model_validate({"term": self.tests[test], **numbers, **labels})
+        names = {"term": self.tests[test], "contrast": self.contrasts[test]}
+        return Row.model_validate(names | numbers | labels)
+
+    def beside(self, other: "Fit", tests: Sequence[str]) -> "Fit":
+        """With some of the ``tests`` of another formula, on the same responses and people."""
+        places = [*map(other.tests.index, tests)]
+
+        def joined(ours: Arrays, theirs: Arrays) -> Arrays:
+            return {name: np.vstack([ours[name], theirs[name][places]]) for name in ours}
+
+        return replace(
+            self,
+            tests=(*self.tests, *tests),
+            contrasts=(*self.contrasts, *(other.contrasts[at] for at in places)),
+            columns=joined(self.columns, other.columns),
+            by_site={
+                site: joined(stated, other.by_site[site])
+                for site, stated in self.by_site.items()
+                if site in other.by_site
+            },
+            maxima=np.vstack([self.maxima, other.maxima[places]]),
+        )
 
 
 def corrected_together(fits: Mapping[int, Fit]) -> dict[int, Fit]:
@@ -151,7 +158,7 @@ class Regression:
     tested: tuple[str, ...] | None = None
 
     def requests(self) -> RequestTypes:
-        """The types that ``fit`` sends. The ``AskMeans`` of ``centre`` comes before them."""
+        """The types that ``fit`` sends. The ``centring_requests`` come before them."""
         kinds: list[Any] = [AskProducts, *[AskErrors] * (self.tested != ())]
         kinds += [AskSignFlips] * bool(self.resamples)
         kinds += [AskHeterogeneity] * self.heterogeneity + [AskSiteEstimates] * self.site_estimates
@@ -172,55 +179,74 @@ class Regression:
     def fit(self, coordinator: Coordinator, centred: Centred) -> Fit:
         """Estimate and test, a block of responses at a time, under the rule on small groups."""
         design, minimum = centred.design, coordinator.minimum_group
-        tests = design.formula.tests_of(self.tested)
-        maxima, thin = (
-            np.zeros((len(tests), self.resamples)),
-            rests_on_few(centred.support, minimum),
-        )
+        formula, tests = design.formula, design.formula.tests_of(self.tested)
+        families = self.responses.corrected_with(coordinator.agreement)
+        maxima = np.zeros((len(tests), families.max() + 1, self.resamples))
+        thin = rests_on_few(centred.support, minimum)
+        barred = thin | np.isin(range(len(thin)), list(centred.absorbed))
+        least_df = min(_LEAST_TESTED_DF, _LEAST_TESTED_SHARE * centred.people) * _numbers(formula)
         columns, sites = defaultdict(list), _StatedEstimates(centred.support, minimum)
-        estimable, given = np.zeros((2, len(design.units)), dtype=bool)
+        estimable, given = np.zeros((2, len(thin)), dtype=bool)
+        spans = blocks(formula, len(families))
         for at, total in enumerate(summed_products(coordinator, design, self.responses)):
             block = _Block(self, coordinator, design, tests, at, total, solve(total))
             errors = block.sum_fitted(AskErrors, by_site=self.heterogeneity or self.site_estimates)
             numbers = block.wald_tests(errors)
             if self.resamples:
-                numbers["score"], largest = block.scores()
+                numbers["score"], largest = block.scores(families[spans[at]], maxima.shape[1])
                 maxima = np.fmax(maxima, largest)
-            people = total.people * enough(total.people, minimum)
-            shown = ~(thin[:, None] | dominated_estimate(errors.inverse_df, minimum)) & (people > 0)
+            people = errors.people * enough(errors.people, minimum)
+            shown = ~(barred[:, None] | dominated_estimate(errors.inverse_df, minimum))
+            shown &= people > 0
             if self.site_estimates:
                 sites.add(block, errors, shown)
             if self.heterogeneity:
                 numbers |= block.heterogeneity(errors.sites)
-            is_shown = np.array([shown[test.columns].all(axis=0) for test in tests])
+            testable = shown & (errors.inverse_df * least_df[:, None] <= 1)
             for name, values in numbers.items():
-                columns[name].append(np.where(is_shown, values, np.nan))
+                known = testable if name in ("p_value", "score") else shown
+                is_known = [known[test.columns].all(axis=0) for test in tests]
+                columns[name].append(np.where(is_known, values, np.nan))
             columns["people"].append(people)
             estimable |= block.solution.estimable.any(axis=1)
-            given |= (block.solution.estimable & shown).any(axis=1)
-        withheld = {
-            test.name: _why_withheld(any(thin[test.columns]), minimum)
-            for test in tests
-            if (estimable & ~given)[test.columns].any()
-        }
-        joined, names = _joined(columns), tuple(test.name for test in tests)
-        people, by_site = joined.pop("people"), {k: _joined(v) for k, v in sites.columns.items()}
-        return Fit(names, joined, people, estimable, by_site, withheld, maxima)
+            given |= (block.solution.estimable & testable).any(axis=1)
+        reasons = {
+            at: _why_withheld(thin[at], _numbers(formula)[at], minimum)
+            for at in np.flatnonzero(estimable & ~given).tolist()
+        } | dict(centred.absorbed)
+        joined, groups = _joined(columns), coordinator.agreement.settings.reporting.groups
+        return Fit(
+            tests=tuple(test.name for test in tests),
+            contrasts=tuple(formula.contrast(test, groups) for test in tests),
+            people=joined.pop("people"),
+            columns=joined,
+            estimable=estimable,
+            by_site={site: _joined(stated) for site, stated in sites.columns.items()},
+            withheld={t.name: reasons[at] for t in tests for at in t.columns if at in reasons},
+            corrected_with=families,
+            maxima=maxima,
+        )
 
 
-def _why_withheld(is_thin: bool, minimum: int) -> str:
+def _numbers(formula: Formula) -> Array:
+    """Which columns (P) have a number among their parts."""
+    parts = formula.parts
+    return np.array([any(parts[at].level is None for at, _ in each) for each in formula.columns])
+
+
+def _why_withheld(is_thin: bool, is_number: bool, minimum: int) -> str:
     if is_thin:
         return (
             f"it rests on fewer than {minimum} people, in its own group or in the reference. Join "
-            "a rare level to another, and list a common level first under levels"
+            "a rare level to another"
         )
-    return "one or two people dominate it. Look for an outlying value with feddose check"
+    return DOMINATED if is_number else "one or two people dominate it, as few are compared in it"
 
 
 def withheld_warnings(withheld: Mapping[str, str]) -> list[str]:
     """One warning for each reason in ``Fit.withheld``."""
     return [
-        f"The estimate of {some((name for name in withheld if withheld[name] == reason), 40)} is "
+        f"The test of {some((name for name in withheld if withheld[name] == reason), 40)} is "
         f"withheld: {reason}."
         for reason in dict.fromkeys(withheld.values())
     ]
@@ -263,8 +289,8 @@ class _Block:
     def by_test(self, values: Array, power: int = 1) -> Array:
         """From (P x F) to (tests x F), in the table's units to this power. A joint test has NaN."""
         converted = values / self.design.units[:, None] ** power
-        single = np.array([[test.size == 1] for test in self.tests])
-        return np.where(single, converted[[test.columns.start for test in self.tests]], np.nan)
+        single = np.array([[not test.is_joint] for test in self.tests])
+        return np.where(single, converted[[test.columns[0] for test in self.tests]], np.nan)
 
     def wald_tests(self, errors: Errors) -> Arrays:
         """Each test's estimate, robust error, interval and uncorrected p-value (tests x F)."""
@@ -278,13 +304,14 @@ class _Block:
             covariance, estimates = errors.covariances[str(at)], scaled[test.columns]
             # Adding zero times an estimate carries its NaN along.
             df[at] = column_df[test.columns].min(axis=0) + 0 * estimates.sum(axis=0)
-            if test.size == 1:
+            if not test.is_joint:
                 error[test.columns] = np.sqrt(covariance[0]) + 0 * estimates
                 statistic[at] = ratio(estimates, error[test.columns])[0]
                 p_value[at] = two_sided(statistic[at], df[at])
             else:
                 # Hotelling's form of the Wald test (Tipton and Pustejovsky, 2015).
-                left = np.maximum(df[at] - test.size + 1, LEAST_DF)
+                left = df[at] - test.size + 1
+                left[left < _LEAST_JOINT_DF] = np.nan
                 statistic[at] = distance(estimates, covariance) ** 2 * left / (df[at] * test.size)
                 p_value[at] = fdtrc(test.size, left, statistic[at])
         estimate = self.by_test(solution.estimates)
@@ -295,29 +322,31 @@ class _Block:
             "standard_error": standard_error,
             "low": estimate - half,
             "high": estimate + half,
-            "effect": self.by_test(solution.effects, 0),
+            "effect": self.by_test(solution.effects * self.design.stretch[:, None], 0),
             "freedom": df,
             "statistic": statistic,
             "p_value": p_value,
         }
 
-    def scores(self) -> tuple[Array, Array]:
-        """Each test's score statistic (tests x F), and its largest in each resample (tests x B)."""
+    def scores(self, families: Array, count: int) -> tuple[Array, Array]:
+        """Each test's score statistic (tests x F), and its ``Fit.maxima`` in this block.
+
+        ``families`` gives each response's place among the ``count`` of them.
+        """
         scaled = np.where(self.solution.deviation > 0, self.solution.estimates / self.units, np.nan)
-        sizes, largest = (
-            self.regression.batches(self.design.formula, self.coordinator.agreement),
-            [],
-        )
-        for batch, count in enumerate(sizes):
-            draws = self.sum_fitted(AskSignFlips, batch=batch, resamples=count)
+        sizes = self.regression.batches(self.design.formula, self.coordinator.agreement)
+        members, largest = families == np.arange(count)[:, None], []
+        for batch, resamples in enumerate(sizes):
+            draws = self.sum_fitted(AskSignFlips, batch=batch, resamples=resamples)
             observed, maxima = [], []
             for at, test in enumerate(self.tests):
                 covariance = draws.covariances[str(at)]
                 observed.append(distance(scaled[test.columns], covariance))
                 drawn = distance(draws.estimates[str(at)], covariance)
-                maxima.append(drawn.max(axis=1, where=np.isfinite(observed[-1]), initial=0))
+                known = members & np.isfinite(observed[-1])
+                maxima.append([drawn.max(axis=1, where=each, initial=0) for each in known])
             largest.append(maxima)
-        return np.array(observed), np.concatenate(largest, axis=1)
+        return np.array(observed), np.concatenate(largest, axis=-1)
 
     def heterogeneity(self, sites: Array) -> Arrays:
         """A row's numbers on how the ``sites`` (P x F) that have an estimate differ in it."""

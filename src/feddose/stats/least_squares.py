@@ -38,16 +38,17 @@ def inverses(matrices: Array, least: float = 0.0) -> Array:
 class Products(Message):
     """The sums that least squares needs, over the people who have each response.
 
-    They add over sites, and each site's means are taken out, which gives it an intercept.
+    They add over batches, and each batch's means are taken out, which gives it an intercept.
     """
 
+    #: The rows, each counted by its weight.
     people: Array
     #: How many intercepts were taken out.
     sites: Array
     #: The plain sums of the columns (P x F), and of the responses.
     x: Array
     y: Array
-    #: X'X, X'Y and Y'Y, about each site's own means.
+    #: X'X, X'Y and Y'Y, about each batch's own means.
     gram: Array
     cross: Array
     squares: Array
@@ -58,13 +59,16 @@ class Products(Message):
         parts = [dict(block) for block in blocks]
         return cls(**{name: np.concatenate([p[name] for p in parts], axis=-1) for name in parts[0]})
 
+    def plus(self, part: "Products") -> "Products":
+        return Products(**{name: total + getattr(part, name) for name, total in self})
+
     def less(self, part: "Products") -> "Products":
         """A total without one site's part."""
         return Products(**{name: total - getattr(part, name) for name, total in self})
 
 
 def products_of(chunks: Iterable[tuple[Array, Array]]) -> Products:
-    """One site's products, from chunks of X (people x P) and Y (people x F, NaN where missing)."""
+    """One batch's products, from chunks of X (rows x P) and Y (rows x F, NaN where missing)."""
     design = lacking = cross = squares = np.zeros(1)
     for x, responses in chunks:
         z, y = np.column_stack([np.ones(len(x)), x]), np.array(responses, dtype=np.float64)
@@ -76,17 +80,28 @@ def products_of(chunks: Iterable[tuple[Array, Array]]) -> Products:
             lacking = lacking + np.tensordot(outer, missing, (0, 0))
         cross = cross + z.T @ y
         squares = squares + np.einsum("nf,nf->f", y, y)
-    design = design - lacking
+    return _about_means(design - lacking, cross, squares)
+
+
+def weighted_products_of(x: Array, y: Array, weights: Array) -> Products:
+    """The same with ``weights`` (rows x F), for responses that are few enough to read at once."""
+    z, weights = np.column_stack([np.ones(len(x)), x]), np.where(np.isnan(y), 0, weights)
+    design, y = np.einsum("np,nq,nf->pqf", z, z, weights), np.nan_to_num(y)
+    return _about_means(design, z.T @ (weights * y), (weights * y**2).sum(axis=0))
+
+
+def _about_means(design: Array, cross: Array, squares: Array) -> Products:
+    """From Z'Z, Z'Y and Y'Y, where Z is a column of ones and then X."""
     people, x, y = design[0, 0], design[0, 1:], cross[0]
-    means = x / np.maximum(people, 1)
+    divisor = np.where(people > 0, people, 1)
     return Products(
         people=people,
-        sites=np.minimum(people, 1),
+        sites=(people > 0) * 1.0,
         x=x,
         y=y,
-        gram=design[1:, 1:] - means[:, None] * x,
-        cross=cross[1:] - means * y,
-        squares=squares - y**2 / np.maximum(people, 1),
+        gram=design[1:, 1:] - (x / divisor)[:, None] * x,
+        cross=cross[1:] - x / divisor * y,
+        squares=squares - y**2 / divisor,
     )
 
 
@@ -142,19 +157,25 @@ class Solution:
         return np.asarray(t / np.sqrt(t**2 + np.abs(self.df)))
 
 
+def inverse_of(gram: Array) -> tuple[Array, Array]:
+    """A generalised inverse of X'X (P x P x ...), and whether the data fix each estimate."""
+    inverse = inverses(gram, _LEAST_PIVOT)
+    recovered = np.einsum("pq...,qr...->...pr", inverse, gram) - np.eye(len(gram))
+    return inverse, np.moveaxis((np.abs(recovered) < 1e-4).all(axis=-1), -1, 0)
+
+
 def solve(products: Products) -> Solution:
     """Fit every response by least squares. Collinear columns and missing values are allowed."""
     gram, squares = products.gram, products.squares
     if (gram == gram[..., :1]).all():
         gram = gram[..., :1]
-    inverse = inverses(gram, _LEAST_PIVOT)
+    inverse, estimable = inverse_of(gram)
     estimates = np.einsum("pqf,qf->pf", inverse, products.cross)
-    recovered = np.einsum("pqf,qrf->prf", inverse, gram) - np.eye(len(gram))[..., None]
     left = squares - np.einsum("pf,pf->f", estimates, products.cross)
     level = products.y**2 / np.maximum(products.people, 1)
     return Solution(
         Slopes(estimates=estimates, inverse=inverse),
-        np.broadcast_to((np.abs(recovered) < 1e-4).all(axis=1), estimates.shape),
+        np.broadcast_to(estimable, estimates.shape),
         np.where(left > 1e-9 * squares + _ROUNDING * level, left, 0),
         products.people - products.sites - (np.einsum("ppf->pf", inverse) > 0).sum(axis=0),
     )

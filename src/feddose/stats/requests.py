@@ -7,7 +7,7 @@ fixed point resolves it whatever the responses' scale.
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
-from typing import Annotated, Any, ClassVar, Generic, TypeVar, cast
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 import numpy as np
 from pydantic import Field, create_model
@@ -20,7 +20,8 @@ from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.request import Allowed, Quantities, Reply, Request, Withheld
 from feddose.federation.state import Memory
-from feddose.stats.formula import Design, Formula, Test
+from feddose.stats.design import Design
+from feddose.stats.formula import Formula, Test
 from feddose.stats.least_squares import Products, Slopes, ratio, solve
 from feddose.stats.responses import SUPPORT_WIDTH, Responses
 from feddose.stats.robust import Sample, resampled, sandwich
@@ -35,8 +36,6 @@ _DRAW_BOUND = 2.0**12
 _INVERSE_DF_BOUND = 2.0**10
 #: A site whose estimate is this much more precise than the pooled one has a constant response.
 _LARGEST_WEIGHT = 2.0**16
-#: A column may hold numbers of any size, so its sums travel as digits of these values.
-DIGITS = 2.0 ** np.array([120, 80, 40, 0, -40, -80])
 
 
 def blocks(formula: Formula, responses: int) -> list[slice]:
@@ -47,7 +46,12 @@ def blocks(formula: Formula, responses: int) -> list[slice]:
 
 def batches(formula: Formula, tests: Sequence[Test], responses: int, resamples: int) -> list[int]:
     """How many of the resamples each request asks for."""
-    numbers = sum(test.size for test in tests) * blocks(formula, responses)[0].stop
+    # By the whole formula's terms, so that no batch depends on which columns are sparse.
+    terms = {test.term for test in tests}
+    widths = (
+        s.stop - s.start for n, s in zip(formula.names, formula.spans, strict=True) if n in terms
+    )
+    numbers = sum(width * min(width, 2) for width in widths) * blocks(formula, responses)[0].stop
     size = min(max(_NUMBERS_PER_MESSAGE // numbers, 1), _LARGEST_BATCH)
     return [min(size, resamples - first) for first in range(0, resamples, size)]
 
@@ -57,7 +61,7 @@ def product_quantities(columns: int, width: int, bound: float) -> Quantities:
     return {
         "people": counts(width),
         "sites": counts(width),
-        "x": Quantity((columns, width), bound=2.0**24),
+        "x": Quantity((columns, width), bound=2.0**40),
         "y": Quantity((width,), bound=2.0**18 * bound),
         "gram": Quantity((columns, columns, width)),
         "cross": Quantity((columns, width), bound=2.0**20 * bound),
@@ -84,7 +88,7 @@ class ModelRequest(Request[Reply], Generic[Reply]):
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
         self.responses.check(allowed)
-        self.responses.check_formula(self.model_formula, allowed)
+        self.responses.check_formula(self.model_formula.planned, allowed)
 
     def without_anybody(self, site: SiteData) -> Reply | Withheld:
         """The reply of a site that has none of the responses' people."""
@@ -135,43 +139,9 @@ def about(kind: type[Asking], responses: type[Responses]) -> type[Asking]:
     return made
 
 
-class Means(Message):
-    people: float
-    left_out: float
-    #: (2 x parts x digits): of the formula's parts, and of their squares.
-    sums: Array
-    #: See ``Observations.support``.
-    support: Array
-
-
-class AskMeans(FormulaRequest[Means]):
-    """The first round, from which the design's columns are centred and scaled."""
-
-    reply_type = Means
-    tells = "how many people are used and left out, and the sums of their values in the formula"
-
-    def quantities(self, agreement: Agreement) -> Quantities:
-        sums = Quantity((2, len(self.formula.parts), len(DIGITS)), bound=2.0**40)
-        support = counts(len(self.formula.columns), SUPPORT_WIDTH)
-        return {"people": counts(), "left_out": counts(), "sums": sums, "support": support}
-
-    def answer(self, site: SiteData, memory: Memory) -> Means | Withheld:
-        observations = self.responses.observe(site, self.formula)
-        if not (people := int(observations.used.sum())):
-            return self.without_anybody(site)
-        parts = self.formula.expanded(observations.values[observations.used])
-        sums = np.array([parts.sum(axis=0), np.square(parts).sum(axis=0)])[..., None]
-        digits = np.trunc(np.fmod(sums, [np.inf, *DIGITS[:-1]]) / DIGITS)
-        left_out = len(observations.used) - people
-        return Means(people=people, left_out=left_out, sums=digits, support=observations.support)
-
-
 class BlockRequest(DesignRequest[Reply], Generic[Reply]):
     """A request about one of the ``blocks`` of the responses."""
 
-    #: Whether near-identical scans count as one cluster. For errors they do not, so that a study
-    #: without relatives gets plain HC3.
-    joins_copies: ClassVar[bool] = False
     block: Count
 
     def span(self, agreement: Agreement) -> slice:
@@ -188,8 +158,7 @@ class BlockRequest(DesignRequest[Reply], Generic[Reply]):
         require(self.block < len(blocks(self.design.formula, size)), "block")
 
     def sample(self, site: SiteData, memory: Memory) -> Sample | None:
-        span, joins = self.span(site.agreement), self.joins_copies
-        return self.responses.sample(site, memory, self.design, span, joins_copies=joins)
+        return self.responses.sample(site, memory, self.design, self.span(site.agreement))
 
     def _block_name(self) -> Array:
         name = f"{self.responses!r} {self.design!r} {self.block}"
@@ -266,6 +235,8 @@ class Errors(Message):
     inverse_df: Array
     #: (P x F): how many sites can make each estimate alone.
     sites: Array
+    #: (F): how many people have each response.
+    people: Array
 
 
 class AskErrors(FittedRequest[Errors]):
@@ -279,7 +250,7 @@ class AskErrors(FittedRequest[Errors]):
     def quantities(self, agreement: Agreement) -> Quantities:
         shape = self.shape(agreement)
         each = {"inverse_df": Quantity(shape, _INVERSE_DF_BOUND), "sites": counts(*shape)}
-        return self.covariances(agreement) | each
+        return self.covariances(agreement) | each | {"people": counts(shape[1])}
 
     def answer(self, site: SiteData, memory: Memory) -> Errors | Withheld:
         if (sample := self.sample(site, memory)) is None:
@@ -292,7 +263,10 @@ class AskErrors(FittedRequest[Errors]):
             precisions = alone.precisions * (alone.precisions * self.units**2 < _LARGEST_WEIGHT)
             self.keep(memory, **alone._replace(precisions=precisions)._asdict())
         return Errors(
-            covariances=self.in_units(covariances), inverse_df=inverse_df, sites=precisions > 0
+            covariances=self.in_units(covariances),
+            inverse_df=inverse_df,
+            sites=precisions > 0,
+            people=sample.people,
         )
 
 
@@ -307,7 +281,6 @@ class AskSignFlips(FittedRequest[Draws]):
 
     reply_type = Draws
     tells = "sums of the residuals of {} with random signs, for corrected p-values"
-    joins_copies = True
     batch: Count
     resamples: Annotated[int, Field(ge=1, le=_LARGEST_BATCH)]
 

@@ -1,14 +1,13 @@
 """What a model is fitted to, and which of a site's people are in each of its sums.
 
-A model is fitted to ``Observations``: rows of the design, in clusters whose errors go together.
-Only this file knows that a row is a person and a cluster their relatives. ``requests`` and ``fit``
-see a ``Sample``, so responses with other rows, such as visits, need only their own ``observe``.
-Responses travel in each request, so one that depends on a pooled figure, as the working response
-of a rate does, carries that figure as a field and is fitted by the same rounds.
+A model is fitted to ``Observations``: rows of the design, in batches that each have an intercept,
+and in clusters whose errors go together. Only this file knows that a row is a person or a visit, a
+batch a scanner, and a cluster a person with their relatives. ``requests`` and ``fit`` see a
+``Sample``.
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, Protocol
 
@@ -16,23 +15,25 @@ import numpy as np
 
 from feddose.cohort.disclosure import few
 from feddose.cohort.holding import SiteData
-from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
-from feddose.cohort.splits import families_of, has_relatives
+from feddose.cohort.splits import families_of
 from feddose.cohort.variables import column_of
+from feddose.cohort.visits import Visits
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message, require
 from feddose.core.wording import quote, some
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
-from feddose.stats.formula import MOST_PARTS, STANDARD_LEVELS, Design, Formula, rows_of
+from feddose.stats.design import Design
+from feddose.stats.formula import MOST_PARTS, STANDARD_LEVELS, Formula
 from feddose.stats.robust import Sample
+from feddose.stats.values import changing_people, rows_of, values_of
 
 #: In a column's support, its cells come first, and then its numbers.
-_CELLS = 2**MOST_PARTS
-SUPPORT_WIDTH = _CELLS + MOST_PARTS
+CELLS = 2**MOST_PARTS
+SUPPORT_WIDTH = CELLS + MOST_PARTS
 #: The work on a cluster grows with the cube of its size.
-MOST_RELATIVES = 50
+MOST_RELATIVES, MOST_CLUSTERED_ROWS = 50, 200
 
 
 class Table(Protocol):
@@ -45,74 +46,120 @@ class Table(Protocol):
 class Observations:
     """One site's rows of a model."""
 
-    #: Each row's person.
-    people: People
+    #: The site as its responses see it: with a member of ``people`` for each row.
+    site: SiteData
+    visits: Visits
     formula: Formula
-    #: (rows x the formula's variables), as ``Formula.values`` gives them.
+    #: (rows x the formula's variables), as ``values_of`` gives them.
     values: Array
     #: Which rows are in the sums: those that are eligible, and have every value.
     used: Array
+
+    @classmethod
+    def of(cls, site: SiteData, formula: Formula) -> "Observations":
+        """Everybody's rows. Where a variable changes within people, each visit is one."""
+        key = cls, formula.planned.model_dump_json(), formula.by_visit
+        if key not in site.derived:
+            rows, visits = rows_at(site, formula.table_columns, apart=True)
+            values = values_of(formula, rows_of(visits.rows))
+            are_apart = formula.by_visit or any(each.is_split for each in formula.derived.values())
+            if rows is not site and not (are_apart or changing_people(values, visits.person).any()):
+                rows, visits = rows_at(site, formula.table_columns, apart=False)
+                values = values_of(formula, rows_of(visits.rows))
+            site.derived[key] = rows, visits, values
+        rows, visits, values = site.derived[key]
+        return cls(rows, visits, formula, values, np.isfinite(values).all(axis=1))
+
+    def count(self, rows: Array) -> int:
+        """How many people have any of these rows."""
+        return len(np.unique(self.visits.person[rows]))
 
     @property
     def support(self) -> Array:
         """The counts of people (P x ``SUPPORT_WIDTH``) behind each column. They add over sites.
 
         They count the people in each cell that a column compares, and those who differ in each of
-        its numbers. A site whose people share one cell compares nobody, and counts nobody.
+        its numbers. A batch whose rows share one cell compares nobody, and counts nobody.
         """
-        formula, values, parts = self.formula, self.values[self.used], self.formula.parts
+        formula, parts, batch = self.formula, self.formula.parts, self.visits.batch
+        batches = [self.used & (batch == each) for each in np.unique(batch[self.used])]
         support = np.zeros((len(formula.columns), SUPPORT_WIDTH))
         for counts, column in zip(support, formula.columns, strict=True):
             named = [parts[at] for at, _ in column]
-            levels = {name: formula.levels[name].index(level) for name, level in named if level}
-            cells = values[:, [*map(formula.variables.index, levels)]]
-            numbers = [values[:, formula.variables.index(n)] for n, level in named if not level]
-            if numbers or (cells != cells[0]).any():
-                for at, cell in enumerate(product(*((0, level) for level in levels.values()))):
-                    counts[at] = (cells == cell).all(axis=1).sum()
-                counts[_CELLS : _CELLS + len(numbers)] = [*map(_unusual, numbers)]
+            compared = {
+                name: [*map(formula.levels[name].index, (formula.reference(name), level))]
+                for name, level, _ in named
+                if level
+            }
+            cells = self.values[:, [*map(formula.variables.index, compared)]]
+            numbers = [formula.variables.index(part.name) for part in named if not part.level]
+            behind = np.zeros((SUPPORT_WIDTH, len(cells)), dtype=bool)
+            for rows in batches:
+                if numbers or (cells[rows] != cells[rows][0]).any():
+                    for at, cell in enumerate(product(*compared.values())):
+                        behind[at, rows] = (cells[rows] == cell).all(axis=1)
+                    for at, number in enumerate(numbers, CELLS):
+                        behind[at, rows] = _unusual(self.values[rows, number])
+            counts[:] = [self.count(rows) if rows.any() else 0 for rows in behind]
         return support
 
-    def clusters(self, *, joins_copies: bool) -> list[list[int]]:
+    def clusters(self) -> list[list[int]]:
         """The places of each cluster's rows, among those that are used.
 
-        With ``joins_copies``, near-identical scans are one even where the study names no relatives.
+        A cluster is a person's rows, with those of any relatives and near-identical scans.
         """
-        people = self.people.take(self.used)
-        if not (joins_copies or has_relatives(self.people)):
-            return [[at] for at in range(len(people))]
-        relatives = families_of(people)
-        if len(largest := max(relatives, key=len)) > MOST_RELATIVES:
-            raise InputError(
-                f"The family of {quote(people.members[largest[0]].family)} has {len(largest):,} "
-                f"people, past the limit of {MOST_RELATIVES}. If its id stands for no family, list "
-                "it as family = [...] under [gaps]."
-            )
-        return relatives
+        rows = self.site.people.take(self.used)
+        clusters = families_of(rows)
+        for cluster in (each for each in clusters if len(each) > MOST_RELATIVES):
+            family, people = rows.members[cluster[0]].family, self.visits.person[self.used][cluster]
+            if len(set(people)) > MOST_RELATIVES:
+                raise InputError(
+                    f"The family of {quote(family)} has {len(set(people)):,} people, past the "
+                    f"limit of {MOST_RELATIVES}. If its id stands for no family, list it as "
+                    "family = [...] under [gaps]."
+                )
+            if len(cluster) > MOST_CLUSTERED_ROWS:
+                raise InputError(
+                    f"{quote(family)}, with any relatives, has {len(cluster):,} visits, past the "
+                    f"limit of {MOST_CLUSTERED_ROWS}. Choose some with --only."
+                )
+        return clusters
 
     def warnings(self) -> list[str]:
         """What the site's officer should know of the people who are left out."""
-        people, warnings = self.people, []
+        warnings = []
         for name, levels in self.formula.levels.items():
             if tuple(levels) not in STANDARD_LEVELS.values():
-                column = column_of(people, name)
+                column = column_of(self.site.people, name)
                 form, listed = column.meaning.form, set(map(column.meaning.form, levels))
                 if others := [level for level in column.levels() if form(level) not in listed]:
                     warnings.append(
                         f"The plan lists the levels {some(levels, 20)} of {quote(name)}. This "
                         f"site also has {some(others)}, and those people count as lacking it."
                     )
-        if lacking := np.isnan(self.values).any(axis=1).sum():
+        people = len(set(self.visits.person))
+        if lacking := people - self.count(~np.isnan(self.values.sum(axis=1))):
             warnings.append(
-                f"The formula leaves out {lacking:,} of this site's {len(people):,} people, who "
+                f"The formula leaves out {lacking:,} of this site's {people:,} people, who "
                 "lack one of its columns."
             )
         return warnings
 
 
-def _unusual(values: Array) -> int:
-    """How many values differ from the commonest."""
-    return len(values) - int(np.unique(values, return_counts=True)[1].max())
+def rows_at(site: SiteData, columns: list[str], *, apart: bool) -> tuple[SiteData, Visits]:
+    """The ``Visits`` of a site, and the site with a member for each. Both are made once."""
+    if (key := (Visits, frozenset(columns), apart)) not in site.derived:
+        visits = Visits.of(site.people, columns, apart=apart)
+        is_split = len(visits.rows) > len(site.people)
+        site.derived[key] = replace(site, people=visits.rows) if is_split else site, visits
+    made: tuple[SiteData, Visits] = site.derived[key]
+    return made
+
+
+def _unusual(values: Array) -> Array:
+    """Which values differ from the commonest."""
+    distinct, counts = np.unique(values, return_counts=True)
+    return np.asarray(values != distinct[counts.argmax()])
 
 
 def varies_within_sites(support: Array) -> Array:
@@ -127,7 +174,7 @@ def rests_on_few(support: Array, minimum: int) -> Array:
 
 
 class Responses(Message):
-    """F numbers of each person, and the people whom they are fitted on.
+    """F numbers of each row, and the people whom they are fitted on.
 
     They travel in each request. A subclass's name becomes part of its requests' names.
     """
@@ -143,13 +190,24 @@ class Responses(Message):
 
     @abstractmethod
     def table(self, site: SiteData, memory: Memory) -> Table:
-        """The values of all the site's rows. If it keeps state, it keeps what it recalls too."""
+        """The values of each member of ``site.people``, which may be a person's one visit."""
+
+    def weights(self, site: SiteData, memory: Memory) -> Array | None:
+        """For weighted least squares: (rows x F), positive wherever the table has a value.
+
+        Over all the sites they should average about one.
+        """
+        return None
+
+    def corrected_with(self, agreement: Agreement) -> Array:
+        """For each response (F), a number from zero. Those that share one are corrected as one."""
+        return np.zeros(self.size(agreement), dtype=np.intp)
 
     def check(self, allowed: Allowed) -> None:
         """Raise ``UnfitError`` unless an honest run would ask for these responses."""
 
     def check_formula(self, formula: Formula, allowed: Allowed) -> None:
-        """Raise ``UnfitError`` unless an honest run would fit this formula to them."""
+        """Raise ``UnfitError`` unless an honest run would fit this ``planned`` formula to them."""
         require(formula in allowed.approved, "formula")
 
     @property
@@ -161,32 +219,28 @@ class Responses(Message):
         return False
 
     def eligible(self, site: SiteData) -> Array:
-        """Which of the site's people the model is of."""
+        """Which members of ``site.people`` the model is of."""
         return np.ones(len(site.people), dtype=bool)
 
     def observe(self, site: SiteData, formula: Formula) -> Observations:
-        """The site's rows: one for each person, with their cells of the participants table."""
-        values = formula.values(rows_of(site.people))
-        used = np.isfinite(values).all(axis=1) & self.eligible(site)
-        return Observations(site.people, formula, values, used)
+        """The site's rows, with their cells of the participants table."""
+        everybody = Observations.of(site, formula)
+        return replace(everybody, used=everybody.used & self.eligible(everybody.site))
 
     def sample(
-        self,
-        site: SiteData,
-        memory: Memory,
-        design: Design,
-        span: slice = slice(None),
-        *,
-        joins_copies: bool = False,
+        self, site: SiteData, memory: Memory, design: Design, span: slice = slice(None)
     ) -> Sample | None:
         """The numbers that the site fits, for a span of the responses. ``None`` without anybody."""
-        observations = self.observe(site, design.formula)
-        if not len(rows := np.flatnonzero(observations.used)):
+        observed = self.observe(site, design.formula)
+        if not len(rows := np.flatnonzero(observed.used)):
             return None
-        table = self.table(site, memory)
+        table, weights = self.table(observed.site, memory), self.weights(observed.site, memory)
         return Sample(
-            design.matrix(observations.values[rows]),
+            design.matrix(observed.values[rows]),
             lambda chosen: table[rows[chosen], span],
             len(range(self.size(site.agreement))[span]),
-            observations.clusters(joins_copies=joins_copies),
+            observed.clusters(),
+            batches=observed.visits.batch[rows],
+            persons=observed.visits.person[rows],
+            weights=None if weights is None else weights[rows, span],
         )

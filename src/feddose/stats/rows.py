@@ -23,6 +23,8 @@ class Row(Message):
     __pydantic_extra__: dict[str, str | int | float | None]
 
     term: str
+    #: What is compared, such as ``SZ - HC``.
+    contrast: str = ""
     people: int
     #: The slope for one unit of the column, with its robust error and its 95% interval. A joint
     #: test of several columns has none.
@@ -62,7 +64,7 @@ class Row(Message):
 
 
 #: A row's columns of numbers, in the order of the tables.
-NUMBERS = tuple(Row.model_fields)[2:]
+NUMBERS = tuple(Row.model_fields)[3:]
 
 
 def finite(value: Any) -> float | None:

@@ -27,7 +27,7 @@ class SiteFit(NamedTuple):
     @classmethod
     def of(cls, sample: Sample) -> "SiteFit":
         solution, columns = solve(sample.products), range(sample.x.shape[1])
-        each_column = [slice(at, at + 1) for at in columns]
+        each_column = [[at] for at in columns]
         covariances, inverse_df = sandwich(sample, solution.slopes, each_column)
         estimable = solution.estimable & (solution.deviation > 0)
         usable = estimable & (inverse_df < 1 / LEAST_DF)

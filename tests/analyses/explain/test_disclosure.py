@@ -19,8 +19,9 @@ from feddose.core.message import UnfitError, arrays_in
 from feddose.federation.request import Withheld
 from feddose.federation.simulation import Site, simulate_consortium
 from feddose.federation.state import Address, Memory, MemoryStore
+from feddose.stats.centring import AskMeans
 from feddose.stats.formula import Formula
-from feddose.stats.requests import AskMeans, AskProducts, about
+from feddose.stats.requests import AskProducts, about
 from feddose.study.limits import MEGABYTE, MOST_NETWORKS
 
 AT = Address(run="", method="explain", split=Split(seed=0))

@@ -1,8 +1,16 @@
 """The options of ``associate``."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
-from feddose.analyses.calls import Analysis, ExactCall, Levels, MeasureOption, Permutations
+from feddose.analyses.calls import (
+    MAY_REPEAT,
+    Analysis,
+    ExactCall,
+    Levels,
+    MeasureOption,
+    Permutations,
+)
 from feddose.core.flags import Option
 from feddose.core.options import Table
 
@@ -14,6 +22,11 @@ class AssociateOptions(Table):
     formula: Annotated[
         str | None, Option('The terms, such as "diagnosis*sex + age + mean_fd".', "TERMS")
     ] = None
+    test: Annotated[
+        Sequence[str],
+        MAY_REPEAT,
+        Option("A term that the question is about; repeat it. The default is the first.", "TERM"),
+    ] = ()
     levels: Levels = {}  # noqa: RUF012
     measure: MeasureOption = "correlation"
     permutations: Permutations = 1000
@@ -24,7 +37,7 @@ class AssociateOptions(Table):
 
 
 class AssociateCall(AssociateOptions, ExactCall):
-    """Fit a linear model to every edge and network pair, with an intercept for each site."""
+    """Fit a linear model to every edge and network pair, with an intercept for each scanner."""
 
 
 def _task() -> "type[Associate]":

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtri
 
-from feddose.analyses.associate.result import Association
+from feddose.analyses.associate.result import DOMINANT_PEOPLE, WITHOUT_DOMINANT, Association
 from feddose.core.files import MISSING, format_table, write_atomically, write_json, writing
 from feddose.report.connectome_charts import glass_brain, matrices
 from feddose.report.drawing import (
@@ -74,11 +74,11 @@ def write_edges(path: Path, run: Association) -> None:
     labels = Edges.of(run.connectome).labels(run.connectome)
     cells = {text: _cell(text) for texts in labels.values() for text in set(texts)}
     edges = ["\t".join(map(cells.__getitem__, edge)) for edge in zip(*labels.values(), strict=True)]
-    header = [*labels, "term", *run.edges]
+    header = [*labels, "term", "contrast", *run.edges]
     style = "\t%.7g" * len(run.edges) + "\n"
     with writing(path), path.open("w", encoding="utf-8", newline="") as file:
         file.write(format_table(header, []))
-        for at, term in enumerate(_cell(each.term) for each in run.terms):
+        for at, term in enumerate(f"{_cell(t.term)}\t{_cell(t.contrast)}" for t in run.terms):
             for first in range(0, len(edges), _ROWS_AT_ONCE):
                 part = slice(first, first + _ROWS_AT_ONCE)
                 rows = zip(
@@ -156,19 +156,30 @@ def forest_chart(run: Association, family: Family, row: Row) -> Chart | None:
 
 
 def _charts(run: Association) -> dict[str, Chart | None]:
-    terms, strength = [each.term for each in run.terms], run.measures[0]
-    dynamic = dict.fromkeys((r.term, r.measure) for r in run.significant if r.measure != strength)
+    """Of the tested terms. A figure's number is its test's place among all."""
+    asked, strength = [each.term for each in run.asked], run.measures[0]
+    dynamic = {(term, row.measure): None for term in asked for row in run.dynamic_findings(term)}
     charts = {
-        "network_matrix": matrix_chart(run, [(term, strength) for term in terms]),
+        "network_matrix": matrix_chart(run, [(term, strength) for term in asked]),
         "dynamic_matrix": matrix_chart(run, list(dynamic)),
     }
-    for at, term in enumerate(terms[:_MOST_DRAWN]):
+    for test in run.asked[:_MOST_DRAWN]:
+        at = run.terms.index(test)
         if run.edges:
             charts[f"glass_brain_{at + 1}"] = glass_brain_chart(run, at)
         for family in run.families:
-            if (rows := run.rows(family.name, term)) and (at == 0 or rows[0].is_significant):
+            is_first = test.term == asked[0] and family.rank == 0
+            if (rows := run.leading(family, test.term)) and (is_first or rows[0].is_significant):
                 charts[f"{family.file_prefix}forest_{at + 1}"] = forest_chart(run, family, rows[0])
     return charts
+
+
+def _write_tables(folder: Path, run: Association) -> None:
+    if run.edges:
+        write_edges(folder / "edges.tsv", run)
+    for family in run.families:
+        table = format_table(*row_table(family.labels(run.connectome), run.rows(family.name)))
+        write_atomically(folder / f"{family.name}.tsv", table)
 
 
 def write_association(folder: Path, run: Association) -> None:
@@ -181,16 +192,16 @@ def write_association(folder: Path, run: Association) -> None:
         charts=charts,
         level=LEVEL,
         shown_edges=SHOWN_EDGES,
+        owners=[DOMINANT_PEOPLE, WITHOUT_DOMINANT + "/"] if run.without_dominant else [],
     )
     save_charts(folder, charts)
-    if run.edges:
-        write_edges(folder / "edges.tsv", run)
+    _write_tables(folder, run)
+    if run.without_dominant:
+        (folder / WITHOUT_DOMINANT).mkdir(0o700)
+        _write_tables(folder / WITHOUT_DOMINANT, run.without_dominant)
     for family in run.families:
-        rows = run.rows(family.name)
-        table = format_table(*row_table(family.labels(run.connectome), rows))
-        write_atomically(folder / f"{family.name}.tsv", table)
         if run.site_estimates.get(family.name):
-            table = format_table(*site_table(run, family, rows))
+            table = format_table(*site_table(run, family, run.rows(family.name)))
             write_atomically(folder / f"{family.file_prefix}site_effects.tsv", table)
     write_atomically(folder / REPORT, page)
     write_json(folder / "association.json", run, indent=None)

@@ -1,5 +1,6 @@
 """The schema of ``association.json``, and its rows and warnings from the fits."""
 
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, Self
 
@@ -15,28 +16,46 @@ from feddose.cohort.disclosure import (
 )
 from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Arrays, Message, Result
-from feddose.core.wording import quote, some
+from feddose.core.wording import counted, listed, quote, some
+from feddose.stats.centring import Centred
 from feddose.stats.families import Connectome, Family, Measure, listed_families
-from feddose.stats.fit import Centred, Fit, withheld_warnings
+from feddose.stats.families.graph import MEAN, Graph
+from feddose.stats.fit import DOMINATED, Fit, withheld_warnings
 from feddose.stats.formula import Formula
 from feddose.stats.rows import LEVEL, Row, clearest_first
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
 
+#: The owner's table of the people who dominate a term, and their folder of the fit without those.
+DOMINANT_PEOPLE, WITHOUT_DOMINANT = "dominant_people.tsv", "without_dominant_people"
+#: A shift of mean connectivity is called global if this share of all the edges go its way.
+_GLOBAL_SHARE = 2 / 3
+
 
 class TermSummary(Message):
-    """One term, over all the edges."""
+    """One test, over all the edges."""
 
     term: str
+    #: The formula's term that it belongs to, and what it compares.
+    of: str = ""
+    contrast: str = ""
     #: The edges that were tested, and those that pass the false discovery rate and Holm's rule.
     edges: int
     edges_by_q: int
     edges_by_holm: int
+    #: How many of the first two have an estimate above zero.
+    rising: int = 0
+    rising_by_q: int = 0
     #: The medians of the edges' degrees of freedom, and of their I squared.
     freedom: float | None
     i_squared: float | None
-    #: Why the term has no estimate, if the rule on small groups withholds it.
+    #: Why it has no test, if that is withheld.
     withheld: str = ""
+
+    @property
+    def in_place_of_counts(self) -> str:
+        """A term without a test must not look as if it had no findings."""
+        return "withheld" if self.withheld else "" if self.edges else "no test"
 
 
 class StatedDesign(Message):
@@ -64,6 +83,12 @@ class Association(Result):
     permutations: int
     measure: Measure
     design: StatedDesign
+
+    #: The terms that the question is about.
+    tested: tuple[str, ...] = ()
+
+    #: The terms whose slopes within and between people differ. Both are last in ``terms``.
+    both_slopes: tuple[str, ...] = ()
     settings: Settings
     atlas: Atlas
     #: The networks' names and measures, and each region's place among the names.
@@ -73,6 +98,9 @@ class Association(Result):
     people: int
     #: Those who lack a column of the formula. In a file it is ``None`` where they are few.
     left_out: int | None
+    #: The model's rows, and the scanners that each have an intercept.
+    visits: int | None = None
+    scanners: int | None = None
     #: The scans that the study leaves out, by kind, where they are on one machine.
     excluded: dict[str, int | None] = Field(default_factory=dict)
     #: Each site that added anybody. Its number of people is known only on one machine.
@@ -80,13 +108,15 @@ class Association(Result):
     #: Whether any people were relatives, which too is known only on one machine.
     relatives: bool | None = None
     terms: tuple[TermSummary, ...]
-    #: Term by term, and within each the clearest first.
+    #: Term by term, then measure by measure, and within each the clearest first.
     network_pairs: tuple[Row, ...]
     #: Too long for JSON: ``edges.tsv`` holds them. Each column is (terms x edges), in the order of
     #: ``triu_indices(N, 1)``.
     edges: Arrays = Field(default_factory=dict, exclude=True)
     #: By family and then by site, each (terms x responses). They too are in tables alone.
     site_estimates: dict[str, dict[str, Arrays]] = Field(default_factory=dict, exclude=True)
+    #: For the data's owner alone, since the two fits together give those few people away.
+    without_dominant: "Association | None" = Field(default=None, exclude=True)
     versions: dict[str, str]
     command: str
 
@@ -102,19 +132,80 @@ class Association(Result):
 
     def rows(self, family: str, term: str | None = None) -> list[Row]:
         """A family's rows, of one term or of all."""
-        return [row for row in getattr(self, family) if term in (None, row.term)]
+        return [row for row in getattr(self, family, ()) if term in (None, row.term)]
 
-    def tested(self, family: Family) -> int:
-        """How many responses a family has. Several measures of one count once."""
-        labels = dict(family.labels(self.connectome))
-        labels.pop("measure", None)
-        return len(set(zip(*labels.values(), strict=True))) or 1
+    def leading(self, family: Family, term: str) -> list[Row]:
+        """A term's rows that have a test, of the responses that a headline counts."""
+        rows = self.rows(family.name, term)
+        return [row for row in rows if family.leads(row) and row.p_value is not None]
 
     def finding_counts(self, term: str) -> list[int]:
-        """For each of the ``families``, how many of those ``tested`` go with a term."""
-        rows = (self.rows(family.name, term) for family in self.families)
-        findings = ([r.labels | {"measure": ""} for r in each if r.is_significant] for each in rows)
-        return [len({tuple(labels.values()) for labels in each}) for each in findings]
+        """For each of the ``families``, how many of its ``leading`` rows are significant."""
+        return [sum(r.is_significant for r in self.leading(each, term)) for each in self.families]
+
+    def dynamic_findings(self, term: str) -> list[Row]:
+        """A term's significant rows of the pairs' other measures."""
+        return [r for r in self.significant if r.term == term and r.measure != self.measures[0]]
+
+    @property
+    def has_visits(self) -> bool:
+        """Whether anybody has several rows."""
+        return (self.visits or 0) > self.people
+
+    @property
+    def asked(self) -> list[TermSummary]:
+        """The tests of the ``tested`` terms."""
+        return [each for each in self.terms if each.of in self.tested]
+
+    def has_findings(self, test: TermSummary) -> bool:
+        """Whether an edge or a pair's static measure goes with it."""
+        return bool(test.edges_by_q or self.finding_counts(test.term)[0])
+
+    @property
+    def headline(self) -> str:
+        """The answer about the ``tested`` terms, without a full stop."""
+        by_answer = defaultdict(list)
+        for term in self.tested:
+            tests = [each for each in self.asked if each.of == term and each.edges]
+            answer = "No association was found with {}" if tests else "There is no test of {}"
+            is_found = any(map(self.has_findings, tests))
+            by_answer["Connectivity is associated with {}" if is_found else answer].append(term)
+        return ". ".join(answer.format(listed(terms)) for answer, terms in by_answer.items())
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader of the headline must know too, in whole sentences."""
+        slopes = [
+            f"The slope of {term} within people differs from that between people, so both follow "
+            "the other terms. Its single slope is a blend of the two."
+            for term in self.both_slopes
+        ]
+        others = (say(each) for say in (self._global_shift, self._dynamics) for each in self.asked)
+        return [*slopes, *filter(None, others)]
+
+    def _dynamics(self, test: TermSummary) -> str:
+        pairs = Counter(row.measure for row in self.dynamic_findings(test.term))
+        found = listed(f"{measure} in {counted(count, 'pair')}" for measure, count in pairs.items())
+        return (
+            found and f"Of the other measures, each corrected apart, {test.term} goes with {found}."
+        )
+
+    def _global_shift(self, test: TermSummary) -> str:
+        rows = (row for row in self.rows(Graph.name, test.term) if row.measure == MEAN)
+        if not (mean := next(rows, None)) or not (mean.is_significant and mean.estimate):
+            return ""
+        alike, found, way = test.rising, test.rising_by_q, "rises"
+        if mean.estimate < 0:
+            alike, found, way = test.edges - alike, test.edges_by_q - found, "falls"
+        if alike < _GLOBAL_SHARE * test.edges or not test.edges:
+            return ""
+        of_found = f", and {found:,} of the {test.edges_by_q:,} significant ones" * bool(found)
+        return (
+            f"There is a global shift with {test.term}: mean connectivity {way} by "
+            f"{abs(mean.estimate):.2g} ({test.contrast}, p = {mean.p_corrected:.2g}), as do "
+            f"{alike / test.edges:.0%} of all the edges{of_found}. So a finding need not be "
+            "particular to its networks."
+        )
 
     @property
     def significant(self) -> list[Row]:
@@ -151,26 +242,33 @@ def _median(values: Array) -> float | None:
 
 
 def family_rows(fit: Fit, labels: Mapping[str, Sequence[str]]) -> tuple[Row, ...]:
-    """The rows of the responses that enough people have: term by term, the clearest first."""
-    named = {
-        response: {label: texts[response] for label, texts in labels.items()}
-        for response in np.flatnonzero(fit.people).tolist()
-    }
+    """The rows of the responses that enough people have, in the order of ``network_pairs``."""
+    together = defaultdict(list)
+    for at in np.flatnonzero(fit.people).tolist():
+        together[fit.corrected_with[at]].append((at, {k: texts[at] for k, texts in labels.items()}))
     return tuple(
         row
         for test in range(len(fit.tests))
-        for row in clearest_first(fit.row(test, at, **names) for at, names in named.items())
+        for named in together.values()
+        for row in clearest_first(fit.row(test, at, **names) for at, names in named)
     )
 
 
-def term_summaries(edges: Fit) -> tuple[TermSummary, ...]:
+def term_summaries(edges: Fit, term_of: Mapping[str, str]) -> tuple[TermSummary, ...]:
+    """``term_of`` gives each test's term in the formula."""
     columns = edges.table
+    tested, found = np.isfinite(columns["p_value"]), columns["q_value"] <= LEVEL
+    rising = columns["estimate"] > 0
     return tuple(
         TermSummary(
             term=term,
-            edges=np.isfinite(columns["p_value"][at]).sum(),
-            edges_by_q=(columns["q_value"][at] <= LEVEL).sum(),
+            of=term_of[term],
+            contrast=edges.contrasts[at],
+            edges=tested[at].sum(),
+            edges_by_q=found[at].sum(),
             edges_by_holm=(columns["p_corrected"][at] <= LEVEL).sum(),
+            rising=(tested[at] & rising[at]).sum(),
+            rising_by_q=(found[at] & rising[at]).sum(),
             freedom=_median(columns["freedom"][at]),
             i_squared=_median(columns["i_squared"][at]),
             withheld=edges.withheld.get(term, ""),
@@ -182,42 +280,45 @@ def term_summaries(edges: Fit) -> tuple[TermSummary, ...]:
 def stated_design(centred: Centred, withheld: Collection[str], minimum: int) -> StatedDesign:
     """The design as it is written, under the rule on small groups.
 
-    A number whose estimate is ``withheld`` has no mean, which one person would dominate.
+    A number whose test is ``withheld`` has no mean, which one person may dominate.
     """
-    design, parts = centred.design, centred.design.formula.parts
-    shown = np.array([name not in withheld for name, _ in parts])
-    for factor in design.formula.levels:
-        places = [at for at, (name, _) in enumerate(parts) if name == factor]
-        sizes = (centred.people * np.array(design.centres)[places]).round()
-        levels = shareable_parts(np.append(sizes, centred.people - sizes.sum()), minimum)
-        # The other levels' shares would give the reference's.
-        shown[places] = levels[:-1] & levels[-1] | (sizes == 0)
+    formula, stated = centred.design.formula, []
+    for (name, level, _), centre in zip(formula.parts, centred.design.centres, strict=True):
+        if level is None:
+            is_shown, numbers = name not in withheld, centred.moments[name][:2]
+        else:
+            sizes, levels = (
+                centred.level_people[formula.variables.index(name)],
+                formula.levels[name],
+            )
+            # The other levels' shares would give the reference's.
+            both = [levels.index(level), levels.index(formula.reference(name))]
+            is_shown = all(shareable_parts(sizes, minimum)[both]) or not sizes[both[0]]
+            numbers = centre, 1
+        stated.append([as_printed(each) if is_shown else None for each in numbers])
+    centres, scales = zip(*stated, strict=True)
+    return StatedDesign(formula=formula, centres=centres, scales=scales)
 
-    def stated(values: Sequence[float]) -> list[float | None]:
-        return [as_printed(v) if given else None for v, given in zip(values, shown, strict=True)]
 
-    centres, scales = stated(design.centres), stated(design.scales)
-    return StatedDesign(formula=design.formula, centres=centres, scales=scales)
-
-
-def model_warnings(centred: Centred, terms: Sequence[TermSummary]) -> Iterator[str]:
-    """About the terms that are withheld, untested or carried by a few, and about the formula."""
-    formula = centred.design.formula
+def model_warnings(
+    centred: Centred, terms: Sequence[TermSummary], tested: Collection[str]
+) -> Iterator[str]:
+    """About the terms that are withheld or untested, and the ``tested`` that a few people carry."""
     yield from withheld_warnings({each.term: each.withheld for each in terms if each.withheld})
+    if any(each.withheld == DOMINATED for each in terms):
+        yield (
+            f"Each site has its people who dominate a term in {DOMINANT_PEOPLE}. Correct their "
+            "values, exclude them, or put log() around a skewed column."
+        )
     if untested := [each.term for each in terms if not (each.edges or each.withheld)]:
         yield (
             f"There is no test of {some(untested)}. Within sites, too few people differ in it from "
             "the others to give it a standard error."
         )
-    for each in terms:
+    for each in (each for each in terms if each.of in tested and each.edges):
         if each.freedom and each.freedom < min(_FEW_DF, centred.people / 5):
             yield (
                 f"A few people carry the term {quote(each.term)}: it has {each.freedom:.1f} "
                 f"degrees of freedom among {centred.people:,} people. Its tests allow for that, so "
                 "they can find only a large effect."
             )
-    if lower := formula.lower_names:
-        yield (
-            f"The formula has a product or a power without {some(lower)}. Columns are centred "
-            "before they are multiplied, so this is not the model that R would fit. Add them."
-        )

@@ -1,7 +1,7 @@
 """Any linear model on every edge and every family of responses, as if the people were pooled."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,27 +10,37 @@ import numpy as np
 
 from feddose.analyses.associate.options import AssociateOptions
 from feddose.analyses.associate.result import (
+    DOMINANT_PEOPLE,
+    WITHOUT_DOMINANT,
     Association,
     family_rows,
     model_warnings,
     stated_design,
     term_summaries,
 )
+from feddose.analyses.associate.slopes import Split, splits_of
 from feddose.analyses.regression import RegressionTask
 from feddose.analyses.task import Home, Mandate
-from feddose.cohort.splits import families_of, has_relatives
+from feddose.cohort.splits import families_of
 from feddose.core.compute import versions
-from feddose.core.errors import InputError
+from feddose.core.errors import InputError, TooFewPeopleError
+from feddose.core.files import format_table, write_atomically
 from feddose.core.progress import Progress
-from feddose.core.wording import Line, TextTable, counted, some
-from feddose.federation.coordinator import Federation
-from feddose.federation.simulation import Simulation
+from feddose.core.wording import Line, TextTable, at, counted, listed, some
+from feddose.federation.coordinator import Coordinator, Federation
+from feddose.federation.simulation import Simulation, simulate_consortium
+from feddose.federation.state import Memory
+from feddose.stats.centring import MOST_CENTRING_ROUNDS, Centred, centre
 from feddose.stats.estimability import lost_terms
 from feddose.stats.families import Connectome, Measure, listed_families
 from feddose.stats.families.edges import Edges
 from feddose.stats.families.network_pairs import NetworkPairs
-from feddose.stats.fit import Fit, Regression, centre
-from feddose.stats.formula import Formula, inestimable, rows_of
+from feddose.stats.fit import DOMINATED, Fit, Regression
+from feddose.stats.formula import Formula, inestimable
+from feddose.stats.influence import AskInfluence, dominant_people
+from feddose.stats.least_squares import inverse_of
+from feddose.stats.requests import about
+from feddose.stats.responses import Observations
 from feddose.stats.rows import LEVEL, NUMBERS
 
 #: A row is sent to the sites as text, which takes about as much room as this many numbers.
@@ -50,6 +60,19 @@ class Associate(RegressionTask[AssociateOptions, Association]):
             )
         return Formula.parse(self.options.formula, self.options.levels)
 
+    @cached_property
+    def tested(self) -> tuple[str, ...]:
+        """The terms that the question is about. The others are there to be adjusted for."""
+        formula, asked = self.formula, self.options.test
+        if not asked:
+            return tuple(formula.names_of(str(self.options.formula))[:1])
+        with at("--test"):
+            return tuple(dict.fromkeys(name for text in asked for name in formula.names_of(text)))
+
+    @cached_property
+    def splits(self) -> list[Split]:
+        return list(splits_of(self.formula, self.tested))
+
     @property
     def measure(self) -> Measure:
         return self.options.measure
@@ -68,30 +91,70 @@ class Associate(RegressionTask[AssociateOptions, Association]):
         ]
         return [Regression(Edges.of(connectome), heterogeneity=several), *families]
 
+    def check(self) -> None:
+        super().check()
+        _ = self.tested
+
+    def approved(self) -> tuple[object, ...]:
+        return *super().approved(), *(split.formula for split in self.splits)
+
+    def details(self) -> dict[str, str]:
+        split = listed(split.variable for split in self.splits)
+        also = {"Also fitted within and between people, if it changes between visits": split}
+        return {**super().details(), **(also if split else {})}
+
     def mandate(self) -> Mandate:
-        edges, *others = (f.size(self.agreement) for f in self.families(self.largest_connectome()))
+        plain, connectome = super().mandate(), self.largest_connectome()
+        edges, *others = (family.size(self.agreement) for family in self.families(connectome))
         # Beside each row, each site has three numbers.
         numbers = edges * (len(NUMBERS) + 1) + sum(others) * (_ROW_SIZE + 3 * len(self.scope.sites))
-        return replace(super().mandate(), result_numbers=len(self.formula.tests) * numbers)
+        tests, rounds = len(self.formula.tests), plain.rounds + 1
+        for split in self.splits:
+            tests += len(split.formula.tests_of(split.new_terms))
+            rounds += self._rounds_of(split, connectome)
+        requests = {self.step: [*plain.requests[self.step], about(AskInfluence, Edges)]}
+        return replace(plain, requests=requests, rounds=rounds, result_numbers=tests * numbers)
+
+    def _regressions_of(self, split: Split, connectome: Connectome) -> list[Regression]:
+        return [replace(each, tested=split.new_terms) for each in self.regressions(connectome)]
+
+    def _rounds_of(self, split: Split, connectome: Connectome) -> int:
+        asked = self._regressions_of(split, connectome)
+        return MOST_CENTRING_ROUNDS + sum(r.rounds(split.formula, self.agreement) for r in asked)
 
     def run(self, federation: Federation, progress: Progress) -> Association:
         coordinator = federation.coordinator(self.step, self.scope.everybody)
-        with federation.reporting(progress, "Fitting the model", self.mandate().rounds):
+        with federation.reporting(progress, "Fitting the model", super().mandate().rounds):
             centred = centre(coordinator, self.formula, edges := Edges(measure=self.measure))
             connectome = self.connectome(coordinator, centred.design, edges)
             of_edges, *regressions = self.regressions(connectome)
             fits = [each.fit(coordinator, centred) for each in regressions]
-            self._require_estimated(federation, fits[0])
-            edge_fit = of_edges.fit(coordinator, centred)
+            self._require_estimated(federation, centred, fits[0])
+            fits.insert(0, of_edges.fit(coordinator, centred))
+        formula = centred.design.formula
+        term_of, both_slopes = {test.name: test.term for test in formula.tests}, list[str]()
+        for split in (each for each in self.splits if each.variable in centred.changing):
+            title = f"Fitting {split.variable} within and between people"
+            with federation.reporting(progress, title, self._rounds_of(split, connectome)):
+                apart = centre(coordinator, split.formula, edges)
+                more = [r.fit(coordinator, apart) for r in self._regressions_of(split, connectome)]
+            for term, tests in split.differing(apart.design.formula, more).items():
+                fits = [fit.beside(other, tests) for fit, other in zip(fits, more, strict=True)]
+                term_of |= dict.fromkeys(tests, term)
+                both_slopes.append(term)
+        edge_fit, *fits = fits
+        _ask_who_dominates(coordinator, centred, edges, edge_fit)
         fitted = list(zip(self.families(connectome)[1:], fits, strict=True))
         rows = {family.name: family_rows(fit, family.labels(connectome)) for family, fit in fitted}
-        terms = term_summaries(edge_fit)
+        terms = term_summaries(edge_fit, term_of)
         return Association(
             study=self.scope.study,
             seed=self.scope.seed,
             permutations=self.permutations,
             measure=self.measure,
-            design=stated_design(centred, fits[0].withheld, federation.minimum_group),
+            design=stated_design(centred, edge_fit.withheld, federation.minimum_group),
+            tested=self.tested,
+            both_slopes=tuple(dict.fromkeys(both_slopes)),
             settings=self.settings,
             atlas=self.agreement.atlas,
             network_names=connectome.network_names,
@@ -99,12 +162,14 @@ class Associate(RegressionTask[AssociateOptions, Association]):
             networks=connectome.networks,
             people=centred.people,
             left_out=centred.left_out,
+            visits=centred.rows,
+            scanners=centred.batches,
             sites=dict.fromkeys(centred.sites),
             terms=terms,
             edges=edge_fit.table,
             site_estimates={family.name: dict(fit.by_site) for family, fit in fitted},
             warnings=(
-                *model_warnings(centred, terms),
+                *model_warnings(centred, terms, self.tested),
                 *_site_warnings(federation.sites, centred.sites, list(fits[0].by_site)),
                 *self.run_warnings(federation),
             ),
@@ -113,10 +178,11 @@ class Associate(RegressionTask[AssociateOptions, Association]):
             **rows,
         )
 
-    def _require_estimated(self, federation: Federation, fit: Fit) -> None:
+    def _require_estimated(self, federation: Federation, centred: Centred, fit: Fit) -> None:
         # A preview has one site, in which a term need not vary.
         is_preview = len(federation.channel.sites) != len(self.scope.sites)
-        if not is_preview and (lost := lost_terms(self.formula, fit.estimable)):
+        accounted_for = fit.estimable | np.isin(range(len(fit.estimable)), list(centred.absorbed))
+        if not is_preview and (lost := lost_terms(self.formula, accounted_for)):
             raise inestimable(
                 lost[-1],
                 "among the people whom the sites can use, it varies within no site, or follows "
@@ -124,43 +190,91 @@ class Associate(RegressionTask[AssociateOptions, Association]):
             )
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Association:
-        """Whoever runs it holds the data, so each site's people are counted."""
-        result, people = super().simulate(simulation, progress), simulation.cohort.people
-        is_known = np.isfinite(self.formula.values(rows_of(people)))
-        used = people.take(np.flatnonzero(is_known.all(axis=1)))
-        if not has_relatives(people) and len(families_of(used)) < len(used):
-            result = result.with_warnings(
-                "Near-identical scans count as separate people in the standard errors. List one "
-                "of each under exclude.participants, or name a family under [columns]."
-            )
-        counts = {
-            "sites": dict(Counter(used.sites)),
-            "left_out": len(people) - len(used),
-            "excluded": simulation.cohort.excluded_kinds(),
-            "relatives": has_relatives(people),
+        """Whoever runs it holds the data, so they get each site's count, and a second fit."""
+        result, cohort = super().simulate(simulation, progress), simulation.cohort
+        used = {}
+        for name, site in simulation.sites.items():
+            observed = Observations.of(site.data, result.design.formula)
+            used[name] = site.data.people.take(np.unique(observed.visits.person[observed.used]))
+        at_home = {
+            "sites": {name: len(people) for name, people in used.items() if len(people)},
+            "left_out": len(cohort.people) - sum(map(len, used.values())),
+            "excluded": cohort.excluded_kinds(),
+            "relatives": any(len(families_of(people)) < len(people) for people in used.values()),
+            "without_dominant": self._without_dominant(simulation, result, progress),
         }
-        return result.model_copy(update=counts)
+        return result.model_copy(update=at_home)
+
+    def _without_dominant(
+        self, simulation: Simulation, result: Association, progress: Progress
+    ) -> Association | None:
+        """The same run without the people who dominate a term, if the others can give one."""
+        end = simulation.federation.coordinator(self.step, self.scope.everybody).address
+        home, people = Home(list(simulation.sites.values()), end), simulation.cohort.people
+        if not (dominant := {(row[0], row[1]) for row in _dominant_rows(home, result)}):
+            return None
+        rows = (each.participant for each in people.members)
+        others = np.array([(row.participant_id, row.site) not in dominant for row in rows])
+        cohort = replace(simulation.cohort, people=people.take(others))
+        with (
+            suppress(InputError, TooFewPeopleError),
+            simulate_consortium(cohort, simulation.jobs) as again,
+        ):
+            return self.run(again.federation, progress)
+        return None
 
     def write(self, folder: Path, result: Association, home: Home | None) -> None:
         # Late, since it brings Matplotlib, which no site needs.
         from feddose.analyses.associate.report import write_association
 
+        if home and (rows := list(_dominant_rows(home, result))):
+            table = format_table(["participant_id", "site", "term", "share"], rows)
+            write_atomically(folder / DOMINANT_PEOPLE, table, private=True)
         write_association(folder, result)
 
     @staticmethod
     def summary(result: Association, out: Path) -> Iterator[Line]:
-        people, sites = (
-            counted(result.people, "person", "people"),
-            counted(len(result.sites), "site"),
-        )
+        people = counted(result.people, "person", "people")
+        visits = f" with {result.visits:,} visits" * result.has_visits
         left_out = f"{result.left_out:,} left out for a missing value"
-        yield f"{result.study}: {people} at {sites}, and {left_out}"
-        families, rows = result.families, []
-        for each in result.terms:
-            counts = [*result.finding_counts(each.term), each.edges_by_q, each.edges_by_holm]
-            rows.append([each.term, *("withheld" if each.withheld else f"{n:,}" for n in counts)])
-        titles = [f"{family.title} (corrected p <= {LEVEL})" for family in families]
-        yield TextTable(["Term", *titles, f"Edges (q <= {LEVEL})", "Edges (Holm)"], rows)
+        sites = counted(len(result.sites), "site")
+        yield f"{result.study}: {people}{visits} at {sites}, and {left_out}"
+        yield from (f"{result.headline}.", *result.remarks)
+        yield _counts(result)
+        if again := result.without_dominant:
+            fewer = counted(result.people - again.people, "person", "people")
+            yield f"Without the {fewer} in {out / DOMINANT_PEOPLE}, in {out / WITHOUT_DOMINANT}:"
+            yield _counts(again)
+
+
+def _counts(result: Association) -> TextTable:
+    rows = []
+    for each in result.terms:
+        counts = [*result.finding_counts(each.term), each.edges_by_q, each.edges_by_holm]
+        role = "tested" if each.of in result.tested else "covariate"
+        rows.append([each.term, role, *(each.in_place_of_counts or f"{n:,}" for n in counts)])
+    titles = [f"{family.title} (p <= {LEVEL})" for family in result.families]
+    return TextTable(["Term", "Role", *titles, f"Edges (q <= {LEVEL})", "Edges (Holm)"], rows)
+
+
+def _ask_who_dominates(coordinator: Coordinator, centred: Centred, edges: Edges, fit: Fit) -> None:
+    """Have each site note its people who leave a term without a test."""
+    dominated = np.zeros(len(centred.gram), dtype=bool)
+    for test in centred.design.formula.tests:
+        dominated[test.columns] |= fit.withheld.get(test.name) == DOMINATED
+    if dominated.any():
+        inverse = inverse_of(centred.gram)[0] * dominated
+        asking = about(AskInfluence, Edges)
+        coordinator.sum(asking(responses=edges, design=centred.design, inverse=inverse))
+
+
+def _dominant_rows(home: Home, result: Association) -> Iterator[tuple[str, str, str, float]]:
+    """The rows of ``DOMINANT_PEOPLE``, from what ``AskInfluence`` left at these sites."""
+    for site in home.sites:
+        state = Memory(site.store, home.at).final(home.at.split)
+        for place, term, share in dominant_people(state, result.design.formula):
+            row = site.data.people.members[place].participant
+            yield row.participant_id, row.site, term, round(share, 3)
 
 
 def _site_warnings(

@@ -17,6 +17,7 @@ from feddose.cohort.people import People
 from feddose.cohort.setup import COVARIATES, Agreement
 from feddose.cohort.splits import Count, Split
 from feddose.cohort.variables import confound, varies
+from feddose.cohort.visits import Visits
 from feddose.core.message import Array, Message, require
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
@@ -175,7 +176,8 @@ class _Compared(Responses):
                 others = np.column_stack([standard, values[used, 1:]])
                 gap[used] = _gap_column(standard, members[used], others)
             values = np.column_stack([gap, values])
-        return Observations(people, formula, values, used)
+        visits = Visits(people, np.arange(len(people)), ("",) * len(people))
+        return Observations(site, visits, formula, values, used)
 
 
 class ComparedPairs(_Compared, NetworkPairs):

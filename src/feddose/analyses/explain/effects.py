@@ -26,8 +26,9 @@ from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array
 from feddose.core.wording import listed, quote
 from feddose.federation.coordinator import Coordinator
+from feddose.stats.centring import Centred, centre
 from feddose.stats.families.network_pairs import DRIFT
-from feddose.stats.fit import Centred, Fit, Regression, centre, corrected_together, summed_products
+from feddose.stats.fit import Fit, Regression, corrected_together, summed_products
 from feddose.stats.least_squares import Products, ratio, solve
 from feddose.stats.responses import Responses, varies_within_sites
 from feddose.stats.rows import finite

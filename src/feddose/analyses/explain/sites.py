@@ -147,7 +147,7 @@ class _SiteRequest(DesignRequest[Reply], Generic[Reply]):
         assert sample is not None
         alone, pooled = SiteFit.of(sample), solve(self.total).slopes
         others = solve(self.total.less(sample.products))
-        ((covariance,),), parts = sandwich(sample, pooled, [slice(0, 1)])
+        ((covariance,),), parts = sandwich(sample, pooled, [[0]])
         shares = site_shares(sample.products, pooled)[0]
         # The others' weights in the pooled slope are nearly those of their own fit, made smaller.
         remainder = np.where(self.variance > covariance[0], 1 - shares, np.nan)

@@ -20,13 +20,15 @@ from feddose.core.wording import Caution, counted, quote, some
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.request import Allowed
 from feddose.stats.combat import LEAST_FITTED, CombatModel
+from feddose.stats.design import Design
 from feddose.stats.families import Measure
 from feddose.stats.families.edges import Edges
 from feddose.stats.families.network_pairs import NetworkPairs, measure_names
 from feddose.stats.fit import summed_products
-from feddose.stats.formula import Design, Formula, rows_of
+from feddose.stats.formula import Formula
 from feddose.stats.least_squares import solve
 from feddose.stats.responses import Responses
+from feddose.stats.values import rows_of, values_of
 from feddose.study.limits import MEGABYTE
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import ConnectivitySettings, Settings
@@ -92,7 +94,7 @@ class FittedPeople:
 
     @property
     def values(self) -> Array:
-        return self.formula.values(rows_of(self.site.people))
+        return values_of(self.formula, rows_of(self.site.people))
 
     @property
     def people(self) -> Array:
@@ -181,7 +183,7 @@ class Harmonisation(Message):
         design = self.design
         is_kept = np.ones(len(design.units), dtype=bool)
         for test in design.formula.tests:
-            is_kept[test.columns] &= test.size > 1 or test.name not in withheld
+            is_kept[test.columns] &= test.is_joint or test.name not in withheld
 
         def reduced(model: CombatModel) -> CombatModel:
             return model.model_copy(

@@ -33,11 +33,13 @@ from feddose.federation.coordinator import Coordinator, Federation
 from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
 from feddose.report.page import render
+from feddose.stats.centring import centre
 from feddose.stats.combat import LEAST_FITTED, CombatModel
 from feddose.stats.estimability import check_table, estimable_formula, lost_terms
 from feddose.stats.families import Connectome, Measure
-from feddose.stats.fit import Regression, centre
-from feddose.stats.formula import Formula, rows_of
+from feddose.stats.fit import Regression
+from feddose.stats.formula import Formula
+from feddose.stats.values import rows_of, values_of
 from feddose.study.load import Study
 from feddose.study.spec.settings import Settings
 
@@ -151,7 +153,7 @@ class Export(RegressionTask[ExportOptions, Exported]):
         return replace(mandate, rounds=mandate.rounds + OTHER_ROUNDS, notices=notices)
 
     def review(self, site: SiteData) -> list[str]:
-        self.formula.values(rows_of(site.people))
+        values_of(self.formula, rows_of(site.people))
         fit = FittedPeople(site, self.options.fit_on, self.formula)
         return fit.warnings() if self.options.harmonise else []
 
@@ -175,7 +177,7 @@ class Export(RegressionTask[ExportOptions, Exported]):
         with at(_KEEPING):
             if not options.join:
                 return estimable_formula(formula, rows)
-            formula.values(rows)
+            values_of(formula, rows)
         return formula
 
     def options_for(self, formula: Formula) -> dict[str, Any]:

@@ -23,12 +23,14 @@ from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity
 from feddose.federation.request import Allowed, Quantities, Withheld
 from feddose.federation.state import Memory
+from feddose.stats.centring import centre
 from feddose.stats.estimability import estimable_formula
-from feddose.stats.fit import Fit, Regression, centre
-from feddose.stats.formula import STANDARD_LEVELS, Formula, Rows
+from feddose.stats.fit import Fit, Regression
+from feddose.stats.formula import STANDARD_LEVELS, Formula
 from feddose.stats.requests import FormulaRequest
 from feddose.stats.responses import Responses
 from feddose.stats.rows import LEVEL, Row, finite
+from feddose.stats.values import Rows, values_of
 from feddose.study.cells import column_key
 
 #: The step under whose name these are sent.
@@ -45,7 +47,7 @@ def default_terms(rows: Rows) -> list[str]:
         formula = Formula.adding([*terms, name])
         with suppress(InputError):
             estimable_formula(formula, rows)
-            if np.isfinite(formula.values(rows)[:, -1]).mean() > 0.5:
+            if np.isfinite(values_of(formula, rows)[:, -1]).mean() > 0.5:
                 terms.append(name)
     return terms
 

@@ -51,12 +51,14 @@ from feddose.federation.coordinator import Federation
 from feddose.federation.request import Request, RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
+from feddose.stats.centring import centre, centring_requests
 from feddose.stats.estimability import estimable_formula
 from feddose.stats.families import Connectome
 from feddose.stats.families.edges import Edges
-from feddose.stats.fit import Regression, centre, withheld_warnings
-from feddose.stats.formula import Formula, rows_of
-from feddose.stats.requests import AskMeans, AskProducts, ModelRequest, about
+from feddose.stats.fit import Regression, withheld_warnings
+from feddose.stats.formula import Formula
+from feddose.stats.requests import AskProducts, ModelRequest, about
+from feddose.stats.values import rows_of
 from feddose.study.checks.screen import require_series
 from feddose.study.load import Study
 from feddose.study.records import Exclusion
@@ -151,16 +153,16 @@ class States(RegressionTask[StatesToUse, BrainStates]):
             TESTING: [AskGroupTimes, *testing.requests[TESTING]],
         }
         if not self.known_networks():
-            requests[NETWORKS] = [about(AskMeans, Edges), about(AskProducts, Edges)]
-        # The two more are for the groups' means, and for the first round that finds networks.
-        rounds = MOST_ROUNDS + testing.rounds + 2
+            requests[NETWORKS] = [*centring_requests(Edges), about(AskProducts, Edges)]
+        # The three more are for the groups' means, and for the first rounds that find networks.
+        rounds = MOST_ROUNDS + testing.rounds + 3
         return replace(testing, requests=requests, also_check=self._check_request, rounds=rounds)
 
     def _check_request(self, request: Request[Any]) -> None:
         """Each step has its formula, and each fit its networks, its start and its shape."""
         if isinstance(request, ModelRequest):
             formula = _NO_TERMS if request.at.method == NETWORKS else self.formula
-            require(request.model_formula == formula, "formula")
+            require(request.model_formula.planned == formula, "formula")
         if not isinstance(request, WindowRequest):
             return
         saved, networks = self.options.saved, self.known_networks()

@@ -60,10 +60,11 @@ class Family(Responses):
 
     @abstractmethod
     def labels(self, connectome: Connectome) -> Mapping[str, Sequence[str]]:
-        """The first columns of its table, each of F texts, which together name a response.
+        """The first columns of its table, each of F texts, which together name a response."""
 
-        Responses that differ only in a label ``measure`` count as one finding.
-        """
+    def leads(self, row: Row) -> bool:
+        """Whether a row is of the responses that a headline counts, and a report shows first."""
+        return True
 
     def in_words(self, row: Row) -> Mapping[str, str]:
         """The cells that name a row's response in a report, by their headings."""

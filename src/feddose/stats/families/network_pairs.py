@@ -92,6 +92,9 @@ class NetworkPairs(NetworkFamily):
         measure = _UNITS[self.measure] if row.measure == MEASURES[0] else row.measure
         return {"Pair": f"within {a}" if a == b else f"{a} with {b}", "Measure": measure}
 
+    def leads(self, row: Row) -> bool:
+        return bool(row.measure == MEASURES[0])
+
     @property
     def file_prefix(self) -> str:
         return ""
@@ -102,6 +105,10 @@ class NetworkPairs(NetworkFamily):
 
     def size(self, agreement: Agreement) -> int:
         return len(self.measures(agreement)) * len(self.pairs)
+
+    def corrected_with(self, agreement: Agreement) -> Array:
+        """Each measure is a family of its own."""
+        return np.arange(self.size(agreement)) // len(self.pairs)
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
@@ -124,12 +131,10 @@ class NetworkPairs(NetworkFamily):
     def table(self, site: SiteData, memory: Memory) -> Array:
         """The measures are read from the scans only in the first round that needs them."""
         # A subclass's further fields choose people, and change nobody's measures.
-        key = self.model_dump_json(include=set(NetworkPairs.model_fields))
-        state, name = memory.recall(), np.frombuffer(key.encode(), np.uint8)
-        if not np.array_equal(state.get("pairs_of", ()), name):
-            measures = np.concatenate(list(self._chunks(site.people, site.agreement)))
-            memory.keep(state := state | {"pairs_of": name, "pairs": measures})
-        return state["pairs"]
+        key = NetworkPairs, self.model_dump_json(include=set(NetworkPairs.model_fields))
+        if key not in site.derived:
+            site.derived[key] = np.concatenate(list(self._chunks(site.people, site.agreement)))
+        return np.asarray(site.derived[key])
 
 
 FAMILY = NetworkPairs
