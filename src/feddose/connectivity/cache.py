@@ -6,7 +6,6 @@ analysis makes of its windows, are named fields.
 """
 
 import hashlib
-import os
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -22,10 +21,12 @@ from feddose.connectivity.summary import summarise
 from feddose.core.cache import (
     OWNER_ONLY,
     cache_folder,
-    read_entry,
+    has_numbers,
+    lost_in_mid_run,
     read_fields,
-    write_entry,
+    read_numbers,
     write_fields,
+    write_numbers,
 )
 from feddose.core.compute import code_version
 from feddose.core.errors import InputError
@@ -50,7 +51,7 @@ _queueing = threading.Lock()
 class CachedSummary:
     """A scan's ``Features``, read from the cache. ``path`` holds the residual, then the channels.
 
-    ``FeatureCache.add`` has verified the checksum, so that the many reads need not.
+    Every read raises ``DamagedFileError`` if what it reads has changed since it was stored.
     """
 
     path: Path
@@ -63,31 +64,14 @@ class CachedSummary:
         return [*map(self.path.with_suffix, (_SUMMARY, _FISHER_Z, _SERIES, WINDOWS))]
 
     def read(self, channels: int) -> tuple[Floats, float]:
-        numbers = _numbers(self.path, 0, 1 + channels * len(edges_of(len(self.present_regions))))
+        numbers = read_numbers(
+            self.path, 0, 1 + channels * len(edges_of(len(self.present_regions)))
+        )
         return numbers[1:].reshape(channels, -1), float(numbers[0])
 
     def fisher_z(self, span: slice) -> Floats:
         first, last, _ = span.indices(len(edges_of(len(self.present_regions)).between))
-        return _numbers(self.path.with_suffix(_FISHER_Z), first, last - first)
-
-
-def _numbers(path: Path, first: int, count: int) -> Floats:
-    # A fit reads each scan some thirty times, and a file object's own calls would add a sixth.
-    try:
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    except FileNotFoundError:
-        raise InputError(
-            f"The cache in {path.parent} was deleted during the run. Run it again. If something "
-            "cleans that folder, set FEDDOSE_CACHE to another."
-        ) from None
-    try:
-        os.lseek(descriptor, 4 * first, os.SEEK_SET)
-        content = os.read(descriptor, 4 * count)
-    finally:
-        os.close(descriptor)
-    if len(content) != 4 * count:
-        raise InputError(f"{path} was cut short during the run. Run it again.")
-    return np.frombuffer(content, dtype=np.float32)
+        return read_numbers(self.path.with_suffix(_FISHER_Z), first, last - first)
 
 
 @dataclass(frozen=True)
@@ -97,8 +81,8 @@ class CachedSeries:
     path: Path
 
     def scan(self) -> Scan:
-        if (fields := read_fields(path := self.path.with_suffix(_SERIES))) is None:
-            raise InputError(f"{path} was changed or removed during the run. Run it again.")
+        if (fields := read_fields(path := self.path.with_suffix(_SERIES), quietly=True)) is None:
+            raise lost_in_mid_run(path)
         return Scan(series=fields.pop("series").astype(float), **fields)
 
     def windows(self, describe: Callable[[Scan], Arrays], context: object) -> Arrays:
@@ -151,13 +135,13 @@ class FeatureCache:
         """Cache a scan, and return the handle by which its entries are read."""
         path = self._folder / f"{self._key(scan)}{_SUMMARY}"
         fisher_z, series = path.with_suffix(_FISHER_Z), path.with_suffix(_SERIES)
-        if "correlations" in self._kept and read_entry(fisher_z) is None:
+        if "correlations" in self._kept and not has_numbers(fisher_z):
             with self._storing():
-                write_entry(fisher_z, scan.fisher_z().astype(np.float32).tobytes())
+                write_numbers(fisher_z, scan.fisher_z())
         if "series" in self._kept and read_fields(series) is None:
             with self._storing():
                 write_fields(series, _series_fields(scan))
-        if "logarithms" in self._kept and read_entry(path) is None:
+        if "logarithms" in self._kept and not has_numbers(path):
             if self._device == "cpu" or scan.matrix is not None:
                 self._store_summaries([(scan, path)])
             else:
@@ -191,9 +175,8 @@ class FeatureCache:
         backend = CPU if self._device == "cpu" else torch_backend(self._device)
         summaries = summarise([scan for scan, _ in entries], self._settings, backend)
         for summary, (_, path) in zip(summaries, entries, strict=True):
-            residual = np.float32(summary.residual)
             with self._storing():
-                write_entry(path, residual.tobytes() + summary.channels.tobytes())
+                write_numbers(path, np.append(np.float32(summary.residual), summary.channels))
 
     @contextmanager
     def _storing(self) -> Iterator[None]:

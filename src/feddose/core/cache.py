@@ -1,14 +1,17 @@
 """What is kept on disk only to save time or memory: the cache's entries, and spill files.
 
 An entry is a file that is named by a digest of what it was computed from, and that ends in a
-checksum. It holds either bare numbers, which can be read in part, or named fields. Any entry may
-be deleted between runs, and is then computed again.
+checksum. It holds either named fields, or bare numbers in blocks with a checksum each, so that a
+part can be read and checked alone. Any entry may be deleted between runs, and is then computed
+again.
 """
 
+import hashlib
 import logging
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -18,12 +21,17 @@ import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
+from feddose.core.errors import DamagedFileError
 from feddose.core.files import write_atomically
 from feddose.core.wire import MalformedMessageError, decode_fields, encode_fields
 
 #: The mode of the cache's folder, since a scan can identify a person.
 OWNER_ONLY = 0o700
 _CHECKSUM_BYTES = 4
+#: A block's checksum is a weighted sum of its 64-bit words, which is several times as quick as a
+#: CRC. The weights are odd, so a change in any one word shows.
+_BLOCK_NUMBERS, _BLOCK_BYTES, _WORD_BYTES = 1024, 4096, 8
+_WEIGHTS = np.frombuffer(hashlib.shake_128().digest(_BLOCK_BYTES), np.uint64) | np.uint64(1)
 
 
 def cache_folder() -> Path:
@@ -44,7 +52,7 @@ def write_entry(path: Path, content: bytes) -> None:
     write_atomically(path, content + _checksum(path, content), private=True, durable=False)
 
 
-def read_entry(path: Path) -> memoryview | None:
+def read_entry(path: Path, *, quietly: bool = False) -> memoryview | None:
     """Return an entry's content, or ``None`` if it is missing or damaged."""
     try:
         stored = memoryview(path.read_bytes())
@@ -53,8 +61,62 @@ def read_entry(path: Path) -> memoryview | None:
     content = stored[:-_CHECKSUM_BYTES]
     if stored[-_CHECKSUM_BYTES:] == _checksum(path, content):
         return content
-    logging.getLogger(__name__).warning("%s was damaged, and is computed again.", path)
+    if not quietly:
+        logging.getLogger(__name__).warning("%s was damaged, and is computed again.", path)
     return None
+
+
+def lost_in_mid_run(path: Path) -> DamagedFileError:
+    """Return the error for an entry that was whole when the run began."""
+    if path.exists():
+        return DamagedFileError(f"{path} was changed during the run. Run it again.")
+    return DamagedFileError(
+        f"The cache in {path.parent} was deleted during the run. Run it again. If something "
+        "cleans that folder, set FEDDOSE_CACHE to another."
+    )
+
+
+def _block_checksums(path: Path, blocks: bytes) -> bytes:
+    """The name counts too, so that neither zeros nor another entry pass."""
+    words = np.frombuffer(blocks, np.uint64).reshape(-1, len(_WEIGHTS))
+    sums: NDArray[np.uint64] = np.einsum("bw,w->b", words, _WEIGHTS)
+    sums += zlib.crc32(path.name.encode()) + 1
+    return sums.tobytes()
+
+
+def write_numbers(path: Path, numbers: NDArray[np.floating]) -> None:
+    """Store numbers in single precision, padded to whole blocks, and then the blocks' checksums."""
+    blocks = np.pad(numbers.astype(np.float32), (0, -len(numbers) % _BLOCK_NUMBERS)).tobytes()
+    write_entry(path, blocks + _block_checksums(path, blocks))
+
+
+def has_numbers(path: Path) -> bool:
+    """Return whether a whole entry of ``write_numbers`` is there."""
+    with suppress(DamagedFileError):
+        return read_entry(path) is not None and len(read_numbers(path, 0, 1)) == 1
+    return False
+
+
+def read_numbers(path: Path, first: int, count: int) -> NDArray[np.float32]:
+    """Return some of an entry's numbers, once the blocks in which they lie have been checked."""
+    start, skipped = divmod(first, _BLOCK_NUMBERS)
+    wanted = -(-(skipped + count) // _BLOCK_NUMBERS)
+    # A fit reads each scan some thirty times, and a file object's own calls would add a sixth.
+    try:
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    except FileNotFoundError:
+        raise lost_in_mid_run(path) from None
+    try:
+        stored = os.lseek(descriptor, 0, os.SEEK_END) // (_BLOCK_BYTES + _WORD_BYTES)
+        os.lseek(descriptor, stored * _BLOCK_BYTES + start * _WORD_BYTES, os.SEEK_SET)
+        checksums = os.read(descriptor, wanted * _WORD_BYTES)
+        os.lseek(descriptor, start * _BLOCK_BYTES, os.SEEK_SET)
+        blocks = os.read(descriptor, wanted * _BLOCK_BYTES)
+    finally:
+        os.close(descriptor)
+    if len(blocks) != wanted * _BLOCK_BYTES or _block_checksums(path, blocks) != checksums:
+        raise lost_in_mid_run(path)
+    return np.frombuffer(blocks, np.float32, count, 4 * skipped)
 
 
 def write_fields(path: Path, fields: dict[str, Any], stamp: str = "") -> None:
@@ -66,12 +128,12 @@ def write_fields(path: Path, fields: dict[str, Any], stamp: str = "") -> None:
     write_entry(path, encode_fields({"stamp": stamp, "fields": fields}))
 
 
-def read_fields(path: Path, stamp: str = "") -> dict[str, Any] | None:
+def read_fields(path: Path, stamp: str = "", *, quietly: bool = False) -> dict[str, Any] | None:
     """Return the fields that were stored with this ``stamp``, or ``None``.
 
     A sequence comes back as a tuple.
     """
-    if (content := read_entry(path)) is None:
+    if (content := read_entry(path, quietly=quietly)) is None:
         return None
     try:
         entry = decode_fields(bytes(content))
