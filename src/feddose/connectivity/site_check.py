@@ -48,7 +48,7 @@ def unlike_consortium(
     )
     why = missing_regions(site, rest)
     if not why and not others_disordered:
-        why = difference(site, rest, min(site_people, others))
+        why = difference(site, rest, min(site_people, others), logarithms=True)
     if not why:
         return []
     return [

@@ -6,7 +6,7 @@ import pytest
 from feddose import check_study
 from feddose.connectivity.site_check import unlike_consortium
 from feddose.connectivity.summary import summarise
-from feddose.study.checks.resemblance import RunningMean, compare, sample
+from feddose.study.checks.resemblance import RunningMean, compare, difference, sample
 from feddose.study.checks.screen import screen
 from feddose.study.load import load_study
 from feddose.study.scans.scan import scan_from_array
@@ -82,6 +82,16 @@ def test_networks_show_which_of_two_sites_is_out_of_order_or_that_all_are():
     everyone = mean_edges(sites[0] + sites[1])
     said = [unlike_consortium(mean_edges(s), everyone, PEOPLE, 2 * PEOPLE, networks) for s in sites]
     assert said[0] and not said[1]
+
+
+def test_sites_that_all_removed_the_global_signal_are_alike_whatever_is_left_of_it():
+    sites = [
+        scans(site, FAULTS["it seems to have had the global signal removed"]) for site in (0, 1)
+    ]
+    one, other = (np.mean([scan.correlations() for scan in site], axis=0) for site in sites)
+    # Mean correlations of -0.025 and +0.015, and then of -0.025 and +0.2.
+    assert difference(one + 0.04, other, PEOPLE) is None
+    assert "global signal" in difference(one + 0.225, other, PEOPLE)
 
 
 def test_sound_sites_and_sites_without_any_pattern_are_not_named():

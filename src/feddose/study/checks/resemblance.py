@@ -28,6 +28,8 @@ _DEVIATIONS = 4.0
 _SHARED_PATTERN = 0.25
 #: A real mean correlates at about 0.5 with its networks, and a shuffled one at 0.
 _NETWORKS_SHOW = 0.1
+#: With the global signal, regions correlate at 0.2 or more on average, and without it at about 0.
+_LEAST_GLOBAL_CORRELATION = 0.04
 _SAMPLED_PAIRS = 3000
 _FIX = "Check its atlas, the order of its columns, and that its rows are volumes."
 
@@ -92,8 +94,19 @@ def _strength(matrix: Matrix) -> float:
     return float(np.nanmean(between)) * (len(matrix) - 1)
 
 
-def difference(mean: Matrix, others: Matrix, people: float) -> str | None:
-    """Say how a mean is unlike the others', if it is. ``people`` is the smaller head count."""
+def _least_global_strength(regions: int, *, logarithms: bool) -> float:
+    """Return the strength under which a mean has no global signal to speak of."""
+    strength = _LEAST_GLOBAL_CORRELATION * (regions - 1)
+    return max(float(np.log1p(strength / 2)) if logarithms else strength, 1)
+
+
+def difference(
+    mean: Matrix, others: Matrix, people: float, *, logarithms: bool = False
+) -> str | None:
+    """Say how a mean is unlike the others', if it is. ``people`` is the smaller head count.
+
+    Both are means of correlation matrices, or else of their ``logarithms``.
+    """
     unseen = mean * 0 + others * 0
     seen = np.isfinite(unseen).sum(axis=0) > 1
     if seen.sum() < LEAST_REGIONS or people < LEAST_PEOPLE:
@@ -126,7 +139,7 @@ def difference(mean: Matrix, others: Matrix, people: float) -> str | None:
         )
     ours, theirs = _strength(mean + unseen), _strength(others + unseen)
     low, high = sorted((ours, theirs))
-    if low < high / 8 and high - low > 0.3 + 3 * noise:
+    if low < high / 8 and high > _least_global_strength(len(mean), logarithms=logarithms):
         here, there = ("it", "they") if ours < theirs else ("they", "it")
         return (
             f"{here} seem{'s' * (here == 'it')} to have had the global signal removed, and {there} "
