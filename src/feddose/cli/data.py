@@ -324,13 +324,13 @@ def _show_check(checked: "StudyCheck") -> None:
         cases, controls = (
             sum(s[key] for s in checked.sites.values()) for key in ("cases", "controls")
         )
-        people, whom = cases + controls, f"({groups.counted(controls, cases)})"
+        people = sum(site.people for site in checked.scans.values())
+        whom = f" ({groups.counted(controls, cases)})" if checked.has_diagnosis else ""
         if checked.outcome:
-            people = sum(outcome.people for outcome in checked.outcomes.values())
-            whom = f"with a known {checked.outcome}"
+            whom = f" with a known {checked.outcome}"
         usable = counted(people, "usable person", "usable people")
         say(
-            f"{checked.name}: {usable} {whom}, sites: {len(checked.sites)}, "
+            f"{checked.name}: {usable}{whom}, sites: {len(checked.sites)}, "
             f"regions: {checked.regions}, networks: {checked.networks}."
         )
         _show_sites(checked, groups.titles[::-1])
@@ -353,6 +353,7 @@ def _show_check(checked: "StudyCheck") -> None:
         left_out[_LISTED_EXCLUSIONS:] = [f"In all, {counts}. --json lists every one."]
     sections = (
         ("Left out", left_out),
+        ("Notes", checked.notes),
         ("Warnings", checked.warnings),
         ("Problems", checked.problems),
     )
@@ -370,9 +371,13 @@ def _show_sites(checked: "StudyCheck", classes: tuple[str, ...]) -> None:
                 str(outcome.people),
                 f"{outcome.mean:.3g} ({outcome.lowest:g} to {outcome.highest:g})",
             ]
-        return [*map(str, checked.sites[site].values())]
+        return [
+            *map(str, checked.sites[site].values() if by_class else [checked.scans[site].people])
+        ]
 
-    counts = ("People", f"{checked.outcome}: mean (range)") if checked.outcome else classes
+    by_class = checked.has_diagnosis and not checked.outcome
+    outcome_title = [f"{checked.outcome}: mean (range)"] if checked.outcome else []
+    counts = classes if by_class else ("People", *outcome_title)
     header = "Site", *counts, "Scans", "TR", "Volumes", "Seconds", "Censored", "FD"
     say_table(
         [*header, "Empty*"],
@@ -389,11 +394,11 @@ def _show_sites(checked: "StudyCheck", classes: tuple[str, ...]) -> None:
                 ),
                 "n/a" if scans.median_mean_fd is None else f"{scans.median_mean_fd:.2f}",
                 str(scans.most_empty_regions)
-                if checked.outcome
+                if not by_class
                 else f"{scans.cases_with_empty_regions} / {scans.controls_with_empty_regions}",
             ]
             for site, scans in checked.scans.items()
         ),
     )
-    empty = "A scan's most" if checked.outcome else f"{' / '.join(classes)} with"
+    empty = f"{' / '.join(classes)} with" if by_class else "A scan's most"
     say(f"FD is the median of mean FD, in mm. *{empty} empty regions.")

@@ -79,3 +79,37 @@ def test_confounds_and_revealing_columns_are_named(lab):
     assert "The column 'iq' gives the diagnosis away" in warnings
     assert "give the diagnosis away: 'ADOS', 'SRS'." in warnings
     assert not check.problems
+
+
+@pytest.mark.parametrize("dropped", [["diagnosis"], ["diagnosis", "site"], []], ids=str)
+def test_a_study_without_cases_and_controls_is_served(lab, run, dropped):
+    rows = [{key: row[key] for key in row if key not in dropped} for row in lab.rows(21)]
+    rows[20] |= {"participant_id": "p0", "age": 12.5}
+    study = lab.study(rows, 'site = "A"' * ("site" in dropped), diagnosis="")
+    status, output, _ = run("check", study, "--out", lab.folder / "page.html")
+    assert status == 0 and "20 usable people, sites" in output
+    assert "Only the classifier needs a diagnosis" in output
+    assert ("the codes of 'diagnosis'" in output) == (not dropped)
+    assert "20 usable people" in (lab.folder / "page.html").read_text()
+
+
+def test_the_scanner_within_sites_is_among_the_confounds(lab):
+    rows = lab.rows(40)
+    for n, row in enumerate(rows):
+        is_second = (row["diagnosis"] == "ASD") == (n >= 8)
+        row["scanner_vendor"] = "Siemens" if is_second else "GE"
+    check = check_study(lab.study(rows), out=lab.folder / "page.html")
+    (confound,) = (each for each in check.confounds if each.variable == "scanner")
+    assert confound.strength == pytest.approx(0.6) and confound.p_value < 1e-3
+    assert "from 20% (ge) to 80% (siemens)" in confound.comparison
+    assert check.scans["A"].scanners == {"ge": 10, "siemens": 10}
+    page = (lab.folder / "page.html").read_text()
+    assert "own intercept" in page and "80% (siemens)" in page
+
+
+def test_a_scanner_that_is_its_sites_only_one_is_no_further_confound(lab):
+    rows = [
+        row | {"scanner_vendor": {"A": "GE", "B": "Siemens"}[row["site"]]} for row in lab.rows(20)
+    ]
+    check = check_study(lab.study(rows))
+    assert "scanner" not in [each.variable for each in check.confounds] and not check.notes

@@ -1,7 +1,7 @@
 """Checking a study: everything is read, nothing is trained, and every problem is listed."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,17 +13,25 @@ from threadpoolctl import threadpool_limits
 from feddose.core.errors import InputError
 from feddose.core.options import Overrides
 from feddose.core.progress import Progress
-from feddose.study.checks.confounds import Confound, people
+from feddose.core.wording import quote, some
+from feddose.study.checks.confounds import Confound, people, scanner_confound
 from feddose.study.checks.screen import Survey, survey
 from feddose.study.load import Study, load_with_problems, require_learnable, with_outcome
 from feddose.study.records import Exclusion, Participant, Scan, UsableScan
+from feddose.study.scanners import facts_of, scanners_of
 from feddose.study.spec.settings import Groups
+from feddose.study.spec.study_file import read_study_file
 from feddose.study.tables.columns import Column
 from feddose.study.tables.meanings import LIKELY_CODES
+from feddose.study.tables.participants import Need
 from feddose.study.tables.selection import Selection
 
 #: Of the columns that no option names, this many are warned of. The page shows all.
 _COLUMNS_WITH_CODES = 5
+_SCANNERS = (
+    "Regressions, ComBat and the classifier give each scanner its own intercept, so they compare "
+    "only people of one scanner."
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,9 @@ class SiteSummary:
     controls_with_empty_regions: int
     most_empty_regions: int
     kind: str = "series"
+    people: int = 0
+    #: Where the site has several scanners: the number of scans from each.
+    scanners: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,10 @@ class StudyCheck:
     outcomes: dict[str, OutcomeSummary] = field(default_factory=dict)
     #: What the study calls its controls and its cases.
     groups: tuple[str, ...] = tuple(Groups())
+    #: Whether the study file names cases and controls. If not, ``sites`` counts nobody.
+    has_diagnosis: bool = True
+    #: What is worth knowing, and needs no mending.
+    notes: list[str] = field(default_factory=list)
 
 
 class _Measures(NamedTuple):
@@ -104,7 +119,9 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
     """Read a whole study, and return its mistakes as problems rather than raise them."""
     study, problems = None, list[str]()
     try:
-        study, problems = load_with_problems(path, overrides=overrides)
+        codes = read_study_file(path, overrides)[0].diagnosis
+        need: Need = bool(codes.case or codes.control) or "optional"
+        study, problems = load_with_problems(path, overrides=overrides, need_diagnosis=need)
         if problems and not study.entries:
             return Inspection(StudyCheck(study.name, problems), study)
         study = with_outcome(study)
@@ -119,25 +136,37 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
         by_site[scan.participant.site].append(scan)
     sites = {site: _classes(s.participant for s in scans) for site, scans in by_site.items()}
     ids = [entry.participant.participant_id for entry in surveyed.entries]
-    codes = [text for column in study.columns for text in column.warnings if LIKELY_CODES in text]
+    doubts = [text for column in study.columns for text in column.warnings if LIKELY_CODES in text]
     outcome = study.settings.outcome.column
     values = {site: _values(scans) for site, scans in by_site.items() if outcome}
+    scanners = {
+        site: scanners_of([facts_of(scan.participant, scan.tr) for scan in scans])
+        for site, scans in by_site.items()
+    }
+    summaries = {
+        site: _summarise(scans, study.schema.scans.kind_at(site), scanners[site])
+        for site, scans in by_site.items()
+    }
+    by_scanner = scanner_confound(
+        [scan.participant for scans in by_site.values() for scan in scans],
+        [name for names in scanners.values() for name in names],
+        study.settings.reporting.groups,
+    )
+    has_diagnosis = need is True
     check = StudyCheck(
         name=study.name,
         problems=[*problems, *surveyed.problems]
-        or _cannot_train(study, sites, values)
+        or _too_small(study, summaries, values)
+        or (_lacking_groups(study, sites) if has_diagnosis and not outcome else [])
         or _unanswerable(study, surveyed),
         regions=len(screening.atlas.regions),
         networks=len({region.network for region in screening.atlas.regions} - {None}),
         sites=sites,
-        scans={
-            site: _summarise(scans, study.schema.scans.kind_at(site))
-            for site, scans in by_site.items()
-        },
-        confounds=surveyed.findings.confounds,
+        scans=summaries,
+        confounds=[*surveyed.findings.confounds, *filter(None, [by_scanner])],
         duplicates=[(ids[first], ids[second]) for first, second in surveyed.findings.duplicates],
         excluded=list(screening.excluded),
-        warnings=list(dict.fromkeys([*screening.warnings, *codes[:_COLUMNS_WITH_CODES]])),
+        warnings=list(dict.fromkeys([*screening.warnings, *doubts[:_COLUMNS_WITH_CODES]])),
         groups=tuple(study.settings.reporting.groups),
         unlike_sites=sorted(alike.odd_sites),
         unlike_scans=[ids[at] for at in sorted(alike.odd_scans)],
@@ -148,6 +177,11 @@ def inspect_study(path: Path, overrides: Overrides, jobs: int, progress: Progres
             )
             for site, numbers in values.items()
         },
+        has_diagnosis=has_diagnosis,
+        notes=[
+            *_scanner_notes(summaries),
+            *[_no_diagnosis(study)] * (not has_diagnosis and not outcome),
+        ],
     )
     return Inspection(check, study, surveyed)
 
@@ -171,7 +205,9 @@ def _values(scans: Iterable[UsableScan[_Measures]]) -> list[float]:
     return [*map(fmean, runs.values())]
 
 
-def _summarise(scans: Sequence[UsableScan[_Measures]], kind: str) -> SiteSummary:
+def _summarise(
+    scans: Sequence[UsableScan[_Measures]], kind: str, scanners: Sequence[str]
+) -> SiteSummary:
     volumes = [scan.result.kept for scan in scans]
     seconds = [scan.result.kept and scan.result.kept * scan.tr for scan in scans]
     recorded = sum(scan.result.volumes for scan in scans)
@@ -188,32 +224,52 @@ def _summarise(scans: Sequence[UsableScan[_Measures]], kind: str) -> SiteSummary
         controls_with_empty_regions=with_empty["controls"],
         most_empty_regions=max(scan.result.empty for scan in scans),
         kind=kind,
+        people=len({scan.participant.participant_id for scan in scans}),
+        scanners=dict(Counter(sorted(filter(None, scanners)))),
     )
 
 
-def _cannot_train(
-    study: Study, sites: dict[str, dict[str, int]], values: dict[str, list[float]]
+def _scanner_notes(summaries: dict[str, SiteSummary]) -> list[str]:
+    several = [site for site, summary in summaries.items() if summary.scanners]
+    if not several:
+        return []
+    return [f"There are several scanners or protocols at {some(several)}. {_SCANNERS}"]
+
+
+def _no_diagnosis(study: Study) -> str:
+    headings = [column.heading for column in study.columns if column.name == "diagnosis"]
+    codes = f"the codes of {quote(headings[0])}" if headings else "its codes"
+    return (
+        "The study file names no cases and controls. Only the classifier needs a diagnosis: for "
+        f"evaluate, train and explain, list {codes} under [diagnosis], or give --outcome COLUMN."
+    )
+
+
+def _too_small(
+    study: Study, summaries: dict[str, SiteSummary], values: dict[str, list[float]]
 ) -> list[str]:
-    """Return why no model could be trained on the usable people, if none could."""
+    """Return why too few people are usable, or have the outcome, if so."""
     if column := study.settings.outcome.column:
         try:
             require_learnable(column, values)
         except InputError as error:
             return [f"{study.path}: {error}"]
-    sizes = {
-        site: len(values.get(site, ())) or sum(classes.values()) for site, classes in sites.items()
-    }
-    large = [classes for site, classes in sites.items() if sizes[site] >= study.minimum_group]
-    if not large:
+    if all(site.people < study.minimum_group for site in summaries.values()):
         return [
             f"{study.path}: no site has {study.minimum_group} usable people, the least that may "
-            "train. Add people, or lower minimum_group under [privacy]."
+            "add to a sum. Add people, or lower minimum_group under [privacy]."
         ]
+    return []
+
+
+def _lacking_groups(study: Study, sites: dict[str, dict[str, int]]) -> list[str]:
+    """Return which of the two groups no site could train on."""
+    large = [counts for counts in sites.values() if sum(counts.values()) >= study.minimum_group]
     return [
         f"{study.path}: no site that is large enough to train has usable {group}. Check the codes "
-        "under [diagnosis], and the exclusions."
+        "under [diagnosis], and the exclusions. If the study has one group, delete [diagnosis]."
         for group in ("cases", "controls")
-        if not column and not any(counts[group] for counts in large)
+        if not any(counts[group] for counts in large)
     ]
 
 

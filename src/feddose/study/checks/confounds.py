@@ -4,16 +4,19 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
 from feddose.core.wording import Caution, counted, quote, shareable, some
 from feddose.study.cells import number
+from feddose.study.checks.within import indicators, ranks, within_groups
 from feddose.study.records import Participant
 from feddose.study.spec.settings import Groups
 
 #: The columns that the model can see, besides the scan.
 PHENOTYPES = ("age", "sex", "iq", "mean_fd")
+SCANNER = "scanner"
 #: With fewer cases or controls, no column is said to give the diagnosis away.
 _LEAST_CLASS = 5
 #: A column gives the label away when its values, or their absence, separate the classes this well.
@@ -159,6 +162,38 @@ def confounds(
         ),
     ]
     return [confound for confound in candidates if confound]
+
+
+def scanner_confound(
+    rows: Sequence[Participant], scanners: Sequence[str], groups: Groups
+) -> Confound | None:
+    """Compare the outcome between the scanners of each site that has several.
+
+    ``scanners`` names that of each row's scan. A person counts once at each of theirs.
+    """
+    outcomes = {
+        (row.site, scanner, row.participant_id): value
+        for row, scanner in zip(rows, scanners, strict=True)
+        if scanner and (value := row.label if row.outcome is None else row.outcome) is not None
+    }
+    if not outcomes:
+        return None
+    sites, names, _ = zip(*outcomes, strict=True)
+    batches = [*map(repr, zip(sites, names, strict=True))]
+    response = ranks([*outcomes.values()])
+    if (tested := within_groups(response, indicators(batches), sites)) is None:
+        return None
+    by_site: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for (site, scanner, _), value in outcomes.items():
+        by_site[site][scanner].append(value)
+    means = {site: sorted((fmean(v), k) for k, v in at.items()) for site, at in by_site.items()}
+    site = max(means, key=lambda site: means[site][-1][0] - means[site][0][0])
+    (lowest, low), (highest, high) = means[site][0], means[site][-1]
+    what, style = ("its mean", ".3g")
+    if rows[0].outcome is None:
+        what, style = f"the share of {groups.cases}", ".0%"
+    comparison = f"{what} is from {lowest:{style}} ({low}) to {highest:{style}} ({high})"
+    return Confound(SCANNER, f"at {site}, {comparison}", *tested)
 
 
 def _of_category(

@@ -1,5 +1,4 @@
-"""Warnings about what a formula may lack: head motion, age or sex, where the tested column goes
-with it."""
+"""Warnings about what a formula lacks: motion, age or sex, where the tested column goes with it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from feddose.core.wording import shareable
 from feddose.study.cells import number, value_key
 from feddose.study.checks.confounds import Confound
+from feddose.study.checks.within import indicators, ranks, within_groups
 from feddose.study.records import Participant
 from feddose.study.tables.columns import cells, own_names
 
@@ -47,9 +47,6 @@ def omission_warnings(scans: Sequence[Participant], tested: Sequence[str]) -> It
 
 
 def _goes_with(name: str, column: str, rows: Sequence[Participant], groups: Sequence[str]) -> bool:
-    """Test by an analysis of variance on ranks, with an intercept for each group."""
-    from scipy.special import betaincc
-
     if column == "diagnosis" and any(row.label is not None for row in rows):
         texts = [None if row.label is None else str(row.label) for row in rows]
     else:
@@ -58,32 +55,14 @@ def _goes_with(name: str, column: str, rows: Sequence[Participant], groups: Sequ
     if not (known := [triple for triple in triples if None not in triple]):
         return False
     values, terms, members = zip(*known, strict=True)
-    group = np.unique(members, return_inverse=True)[1]
-    response, design = _centred(_ranks(values), group), _centred(_design(terms), group)
-    slopes, _, df, _ = np.linalg.lstsq(design, response)
-    error_df, total = len(known) - group.max() - 1 - df, np.square(response).sum()
-    if not (df and error_df > 0 and total):
-        return False
-    share = min(np.square(design @ slopes).sum() / total, 1)
-    return Confound(name, "", np.sqrt(share), betaincc(df / 2, error_df / 2, share)).notable
-
-
-def _ranks(values: Sequence[float | str]) -> NDArray[np.float64]:
-    """Return one column of ranks, in which ties share their mean."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray(counts.cumsum() - counts / 2)[places, None]
+    tested = within_groups(ranks(values), _design(terms), members)
+    return tested is not None and Confound(name, "", *tested).notable
 
 
 def _design(texts: Sequence[str]) -> NDArray[np.float64]:
-    """Return the ranks of numbers, or a column for each level but the first."""
-    levels = np.unique([value_key(text) for text in texts], return_inverse=True)[1]
+    """Return the ranks of numbers, or else a column for each level."""
+    levels = [value_key(text) for text in texts]
     numbers = [value for value in map(number, texts) if value is not None]
-    if len(numbers) == len(texts) and levels.max() >= _MOST_CODES:
-        return _ranks(numbers)
-    return (levels[:, None] == np.arange(1, levels.max() + 1)).astype(np.float64)
-
-
-def _centred(columns: NDArray[np.float64], group: NDArray[np.intp]) -> NDArray[np.float64]:
-    totals = np.zeros((group.max() + 1, columns.shape[1]))
-    np.add.at(totals, group, columns)
-    return columns - (totals / np.bincount(group)[:, None])[group]
+    if len(numbers) == len(texts) and len(set(levels)) > _MOST_CODES:
+        return ranks(numbers)
+    return indicators(levels)
