@@ -217,6 +217,15 @@ def test_a_lost_call_is_made_again_and_a_silent_site_is_named(direct):
     released.set()
 
 
+def test_an_error_in_the_leads_own_call_is_reported_as_it_is(direct):
+    def call(site, body, seconds):
+        raise KeyError("the lead's own")
+
+    direct.call = call
+    with pytest.raises(KeyError, match="the lead's own"):
+        dict(PatientCarrier(direct, 5, lambda awaited: None, 5)({"site01": b"1"}))
+
+
 def test_an_atlas_may_be_given_by_its_number_of_regions(tmp_path, synthetic_study, make_direct):
     study = synthetic_study.with_name("no table.toml")
     study.write_text(synthetic_study.read_text().replace('regions = "regions.tsv"', ""))

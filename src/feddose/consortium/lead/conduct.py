@@ -59,15 +59,18 @@ class PatientCarrier:
     def __call__(self, bodies: Mapping[str, bytes]) -> Iterator[tuple[str, Answer | Fault]]:
         seconds, self.first_timeout = max(self.timeout, self.first_timeout), 0
         started, over, awaited = time.monotonic(), threading.Event(), list(bodies)
-        arrived: queue.SimpleQueue[tuple[str, Answer | Fault]] = queue.SimpleQueue()
+        arrived: queue.SimpleQueue[tuple[str, Answer | Fault | Exception]] = queue.SimpleQueue()
 
         def fetch(site: str) -> None:
-            while not over.is_set() and not self.connection.is_gone(site):
-                left = started + seconds - time.monotonic()
-                if answer := self.connection.call(site, bodies[site], max(left, _LOOK_EVERY)):
-                    arrived.put((site, answer))
-                    return
-                over.wait(_LOOK_EVERY)
+            try:
+                while not over.is_set() and not self.connection.is_gone(site):
+                    left = started + seconds - time.monotonic()
+                    if answer := self.connection.call(site, bodies[site], max(left, _LOOK_EVERY)):
+                        arrived.put((site, answer))
+                        return
+                    over.wait(_LOOK_EVERY)
+            except Exception as error:
+                arrived.put((site, error))
 
         for site in bodies:
             # A call to a dead site cannot be cancelled, and must not keep the process alive.
@@ -88,7 +91,11 @@ class PatientCarrier:
                         arrived.put((site, Fault(f"did not answer within {seconds:g} s")))
                 with suppress(queue.Empty):
                     site, answer = arrived.get(timeout=_LOOK_EVERY)
-                    if site in awaited:
+                    if isinstance(answer, Exception):
+                        # Unless the site went, the fault is the lead's own, and no site's silence.
+                        if site in awaited and not self.connection.is_gone(site):
+                            raise answer
+                    elif site in awaited:
                         awaited.remove(site)
                         yield site, answer
         finally:
