@@ -19,6 +19,7 @@ from feddose.core.errors import InputError
 from feddose.core.files import (
     claiming,
     new_folder,
+    require_claimed,
     require_free,
     require_writable,
     write_atomically,
@@ -160,6 +161,7 @@ def run_analysis(analysis: Analysis[..., SomeResult], call: Call) -> SomeResult:
         with _checkpoints(out) if kind.resumable else nullcontext() as checkpoints:
             with simulate_consortium(cohort, job_count(call.jobs), checkpoints) as simulation:
                 result = task.simulate(simulation, call.progress)
+            require_claimed(out)
             destination, home = new_folder(out, private=True), None
             with nullcontext(out) if kind.resumable else destination as folder:
                 if not kind.is_handed_on:
@@ -167,4 +169,6 @@ def run_analysis(analysis: Analysis[..., SomeResult], call: Call) -> SomeResult:
                     home = Home(list(simulation.sites.values()), end.address)
                     write_atomically(folder / "excluded.tsv", cohort.excluded_table(), private=True)
                 task.write(folder, result.shareable(cohort.minimum_group), home)
+    if not kind.is_handed_on:
+        cohort.log_exclusions(out / "excluded.tsv")
     return result

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import suppress
 
 import typer
 
@@ -9,6 +10,12 @@ from feddose.analyses.catalogue import OUR_ANALYSES, find_analysis, line_of, plu
 from feddose.cli import consortium, data, models
 from feddose.cli.console import note, plain_output
 from feddose.core.errors import FederationError, InputError
+from feddose.core.signals import Terminated, terminations_as_exits
+
+_GOING_ON = {
+    "evaluate": "Run it again, on any host, and it goes on from its last finished fold.",
+    "consortium": "The lead's feddose consortium resume goes on with any unfinished run.",
+}
 
 
 def make_app(asked: str | None = None) -> typer.Typer:
@@ -42,13 +49,18 @@ def main() -> None:
     """Run a command. A user's mistake exits 2, and a run that could not finish exits 1."""
     # The libraries make a million objects as they load, which are not worth searching for cycles.
     gc.set_threshold(50_000)
+    first = next((word for word in sys.argv[1:] if word != "--"), "")
     try:
-        with plain_output():
-            first = next((word for word in sys.argv[1:] if word != "--"), "")
+        with terminations_as_exits(), plain_output():
             make_app(first)(prog_name="feddose")
     except (InputError, OSError) as error:
         note(f"Error: {error}")
         sys.exit(2)
-    except FederationError as error:
-        note(f"Error: {error}")
+    except (FederationError, MemoryError) as error:
+        note(f"Error: {str(error) or 'The memory ran out. Run it again with more.'}")
         sys.exit(1)
+    except Terminated as ending:
+        # After SIGHUP there may be no terminal to write to.
+        with suppress(OSError):
+            note(f"Stopped by {ending.signal}. {_GOING_ON.get(first, 'Run it again to finish.')}")
+        raise

@@ -8,7 +8,13 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import typer
 
 from feddose.analyses.calls import IS_PATH, MAY_REPEAT, Analysis
-from feddose.cli.console import noting_warnings, progress_bars, show_result, typer_option
+from feddose.cli.console import (
+    noting_exclusions,
+    noting_warnings,
+    progress_bars,
+    show_result,
+    typer_option,
+)
 from feddose.core.flags import Option
 from feddose.core.paths import user_path
 
@@ -40,10 +46,11 @@ def _parameter(analysis: Analysis[..., Any], name: str, option: Option) -> inspe
 
 def add_command(app: typer.Typer, analysis: Analysis[..., Any]) -> None:
     def command(**given: Any) -> None:
-        with progress_bars() as progress, noting_warnings():
+        with progress_bars() as progress, noting_warnings(), noting_exclusions() as left_out:
             result = analysis.run(given | {"progress": progress})
         out = user_path(given["out"])
-        show_result(analysis.task().summary(result, out), result.warnings, out)
+        summary = [line for line in analysis.task().summary(result, out) if line not in left_out]
+        show_result([*summary, *left_out], result.warnings, out)
 
     options = analysis.options().items()
     parameters = [_parameter(analysis, *each) for each in options if each[1].flags != ()]

@@ -1,11 +1,13 @@
 """What every command shares: its options, its progress bar and its way of printing."""
 
 import io
+import logging
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 
@@ -14,7 +16,7 @@ import typer
 from feddose.core import flags
 from feddose.core.errors import StudyWarning
 from feddose.core.flags import Option
-from feddose.core.progress import Progress
+from feddose.core.progress import EXCLUSIONS_LOG, Progress
 from feddose.core.wording import Line
 
 if TYPE_CHECKING:
@@ -147,6 +149,21 @@ def noting_warnings() -> Iterator[None]:
         warnings.simplefilter("always", StudyWarning)
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         yield
+
+
+@contextmanager
+def noting_exclusions() -> Iterator[list[str]]:
+    """Yield a list that, after the block, has the line on the scans left out, if any were."""
+    lines, handler = list[str](), BufferingHandler(sys.maxsize)
+    logger = logging.getLogger(EXCLUSIONS_LOG)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+    lines += [record.getMessage() for record in handler.buffer[-1:]]
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from feddose.cli.console import (
     SetOption,
     StudyArgument,
     note,
+    noting_exclusions,
     progress_bars,
     say,
     say_table,
@@ -93,7 +94,7 @@ def adapt(
     from feddose.learning.trained import CARD
     from feddose.report.page import METRICS, number, with_interval
 
-    with progress_bars() as progress:
+    with progress_bars() as progress, noting_exclusions() as left_out:
         done = run.adapt(
             model,
             study,
@@ -133,7 +134,7 @@ def adapt(
         else "no weight was refitted"
     )
     say(f"No privacy guarantee covers these people: {how}.")
-    say(f"Model: {out}\nModel card: {out / CARD}")
+    say("\n".join([*left_out, f"Model: {out}", f"Model card: {out / CARD}"]))
 
 
 def register(app: typer.Typer) -> None:

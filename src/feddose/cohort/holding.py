@@ -1,5 +1,6 @@
 """A study's usable people, from files or from arrays, and each site's part of them."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -22,7 +23,7 @@ from feddose.connectivity.summary import summarise
 from feddose.core.cache import Spill, cache_folder
 from feddose.core.errors import InputError
 from feddose.core.files import format_table
-from feddose.core.progress import Progress, silent
+from feddose.core.progress import EXCLUSIONS_LOG, Progress, silent
 from feddose.core.wording import confidential
 from feddose.study.checks.screen import screen
 from feddose.study.load import Study, require_learnable
@@ -185,6 +186,16 @@ class Cohort:
         rows = [(each.participant_id, each.site, each.reason) for each in self.excluded]
         return format_table(["participant_id", "site", "reason"], rows)
 
+    def log_exclusions(self, table: Path | None = None) -> None:
+        """Say at the level INFO how many scans were left out, and which ``table`` lists them."""
+        if self.excluded:
+            where = f"in {table}" if table else "by feddose check"
+            if not table and self.agreement.settings.analysis.only:
+                where += " unless they are only outside the selection"
+            logging.getLogger(EXCLUSIONS_LOG).info(
+                "Scans left out: %d, listed %s", len(self.excluded), where
+            )
+
     def excluded_kinds(self) -> dict[str, int]:
         return dict(Counter(each.kind for each in self.excluded))
 
@@ -223,7 +234,7 @@ def read_cohort(
         portable=device == "cpu",
     )
     cache.flush()
-    return Cohort(
+    cohort = Cohort(
         Agreement(settings=study.settings, atlas=screening.atlas),
         People.from_scans(screening.scans),
         study.minimum_group,
@@ -233,6 +244,8 @@ def read_cohort(
         cache_folder(),
         screening.cached,
     )
+    cohort.log_exclusions()
+    return cohort
 
 
 def atlas_of(networks: Iterable[str | None]) -> Atlas:

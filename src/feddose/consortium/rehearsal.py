@@ -13,7 +13,7 @@ from feddose.analyses.running import open_task
 from feddose.analyses.task import Task
 from feddose.cohort.splits import Split
 from feddose.consortium import lead, member
-from feddose.consortium.flare.processes import running, terminations_as_exits
+from feddose.consortium.flare.processes import running
 from feddose.consortium.lead.access import sealing_keys
 from feddose.consortium.lead.following import follow
 from feddose.consortium.lead.proposal import require_nobody_named, with_sealing
@@ -31,6 +31,7 @@ from feddose.core.errors import FederationError, InputError
 from feddose.core.files import claiming, require_free
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
+from feddose.core.signals import terminations_as_exits
 from feddose.core.wording import at
 from feddose.learning.catalogue import PLUGINS, is_installed
 

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from feddose.consortium.flare.certificates import expiry_warnings, require_valid
-from feddose.consortium.flare.processes import running, terminations_as_exits
+from feddose.consortium.flare.processes import running
 from feddose.consortium.flare.route import ShutOutError, knock, route_of
 from feddose.consortium.shared.folders import LeadFolder, SiteFolder
 from feddose.consortium.site.audit import AuditLog, BrokenLogError
 from feddose.core.errors import DamagedFileError, FederationError, InputError, warn
+from feddose.core.locks import require_locks
 from feddose.core.paths import user_path
+from feddose.core.signals import terminations_as_exits
 
 
 def start(folder: str | Path) -> None:
@@ -17,6 +19,7 @@ def start(folder: str | Path) -> None:
     if not (lead.record.is_file() or site.record.is_file()):
         raise InputError(f"{folder} is neither a lead's folder nor a site's.")
     started = lead if lead.record.is_file() else site
+    require_locks(started.root)
     is_joined_site = started is site and site.workspace.is_dir()
     warnings = [*_route_warnings(site), *_log_warnings(site)] if is_joined_site else []
     warn([*warnings, *expiry_warnings(started)])

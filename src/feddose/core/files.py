@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from pydantic import BaseModel, ValidationError
 
 from feddose.core.errors import DamagedFileError, InputError, UnwritableError
+from feddose.core.locks import holding
 
 MISSING = "n/a"
 CHECKSUM = "sha256"
@@ -31,8 +32,16 @@ _NO_CONTENT = re.compile(rf"lost\+found|\.\w+\{_PARTIAL}")
 _STAGED = "staged"
 _TRIAL_BYTES = 65_536
 _Schema = TypeVar("_Schema", bound=BaseModel)
-#: For each destination that this process has claimed, the folder in which its work is staged.
-_claims: dict[Path, Path] = {}
+
+
+class _Claim(NamedTuple):
+    #: A hidden folder on the destination's disk, which holds the lock and any staged work.
+    folder: Path
+    is_held: Callable[[], bool]
+
+
+#: By each destination that this process has claimed.
+_claims: dict[Path, _Claim] = {}
 
 
 @contextmanager
@@ -197,33 +206,44 @@ def require_free(path: Path) -> None:
 
 
 @contextmanager
-def claiming(path: Path, require: Callable[[Path], None] = require_free) -> Iterator[Path]:
-    """Hold a destination through the work, so that a second command for it is refused at once.
-
-    Yields a hidden folder on the destination's disk, which holds the lock and any staged work.
-    """
+def claiming(path: Path, require: Callable[[Path], None] = require_free) -> Iterator[None]:
+    """Hold a destination through the work, so that a second command for it is refused at once."""
     require(path)
     folder = _nearest_existing(place := path.resolve())
     name = hashlib.sha256(os.fsencode(place.relative_to(folder))).hexdigest()[:16]
     work = folder / f".{name}{_PARTIAL}"
     with ExitStack() as stack:
-        try:
-            with writing(path):
-                work.mkdir(exist_ok=True)
-            stack.enter_context(FileLock(lock := work / "lock", timeout=0))
-        except Timeout:
-            raise InputError(f"Another command is writing {path}. Choose another --out.") from None
+        stack.callback(_remove_if_empty, work)
+        with writing(path):
+            work.mkdir(exist_ok=True)
+            try:
+                is_held = stack.enter_context(holding(work / "lock"))
+            except Timeout:
+                raise InputError(
+                    f"Another command is writing {path}. Choose another --out."
+                ) from None
+        # Another command may have finished meanwhile.
+        require(path)
         # Whatever is staged there was left by a command that was killed.
-        shutil.rmtree(work / _STAGED, ignore_errors=True)
-        _claims[place] = work
-        try:
-            yield work
-        finally:
-            del _claims[place]
-            stack.close()
-            with suppress(OSError):
-                lock.unlink(missing_ok=True)
-                work.rmdir()
+        for leftover in work.glob(f"{_STAGED}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        _claims[place] = _Claim(work, is_held)
+        stack.callback(_claims.pop, place, None)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def require_claimed(path: Path) -> None:
+    """Stop before writing a destination that another command has taken since it was claimed."""
+    if not _claims[path.resolve()].is_held():
+        raise InputError(
+            f"Another command took over {path} while this one stood still, so this one wrote "
+            "nothing. Wait for that one, or choose another --out."
+        )
 
 
 @contextmanager
@@ -233,13 +253,14 @@ def new_folder(path: Path, *, private: bool = False) -> Iterator[Path]:
     ``private`` keeps all that is in it for its owner alone.
     """
     require_free(path)
-    claimed = _claims.get(place := path.resolve())
-    with nullcontext(claimed) if claimed else claiming(path) as work:
-        staging = work / _STAGED
+    with nullcontext() if (place := path.resolve()) in _claims else claiming(path):
+        require_claimed(path)
+        staging = _claims[place].folder / f"{_STAGED}-{uuid4().hex}"
         try:
             with writing(path):
                 staging.mkdir(0o700 if private else 0o777, parents=True)
             yield staging
+            require_claimed(path)
             with writing(path):
                 _publish(staging, place, private=private)
         except UnwritableError as error:

@@ -84,7 +84,10 @@ def workers(work: Callable[[Item], Outcome], count: int) -> Iterator[Workers[Ite
     try:
         yield Workers(pool)
     except loky.BrokenProcessPool as error:
-        raise MemoryError("A worker process was killed. Give a lower --jobs.") from error
+        raise MemoryError(
+            "A worker process was killed, most likely for want of memory. Run it again with more, "
+            "or with a lower --jobs."
+        ) from error
     finally:
         pool.shutdown(kill_workers=True)
 

@@ -17,6 +17,7 @@ from feddose.cli.console import (
     SetOption,
     StudyArgument,
     note,
+    noting_exclusions,
     noting_warnings,
     progress_bars,
     say,
@@ -114,8 +115,10 @@ def rehearse(
     require_engine()
     from feddose.consortium import rehearsal
 
-    with run_progress() as progress, noting_warnings():
+    with run_progress() as progress, noting_warnings(), noting_exclusions() as left_out:
         done = rehearsal.rehearse(**arguments, progress=progress)
+    for line in left_out:
+        say(line)
     _print_run(done)
 
 
@@ -153,10 +156,11 @@ def preview(
     from feddose.consortium import member
     from feddose.consortium.site.preview import request_rows
 
-    with progress_bars() as progress:
+    with progress_bars() as progress, noting_exclusions() as left_out:
         previewed = member.preview(folder, plan, out=out, progress=progress)
     _print_plan(previewed.plan, [*previewed.data_warnings, *previewed.warnings])
-    say(f"Usable people here: {previewed.people}\nMinimum group: {previewed.minimum_group}")
+    usable, minimum = previewed.people, previewed.minimum_group
+    say("\n".join([f"Usable people here: {usable}", *left_out, f"Minimum group: {minimum}"]))
     rows = []
     for reply in previewed.replies:
         fields = [

@@ -26,6 +26,7 @@ from feddose.consortium.shared.membership import (
 from feddose.consortium.shared.records import read_record, require_new
 from feddose.core.errors import InputError
 from feddose.core.files import new_folder, require_writable, write_atomically
+from feddose.core.locks import require_locks
 from feddose.core.paths import user_path
 from feddose.core.wording import at, quote, some
 
@@ -53,7 +54,8 @@ def create(
     for number in (port, listen_port):
         if number is not None and not 1 <= number <= 65_535:
             raise InputError(f"The port is {number}. Give one from 1 to 65535.")
-    with new_folder(folder := user_path(folder)) as staging:
+    require_locks(folder := user_path(folder))
+    with new_folder(folder) as staging:
         lead = LeadFolder(staging)
         root = kits.create_authority(lead, host, port)
         consortium = Consortium(host=host, port=port, fingerprint=root, listen_port=listen_port)

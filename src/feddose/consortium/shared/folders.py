@@ -8,6 +8,7 @@ from typing import Self
 from feddose.consortium.shared.membership import Consortium, Membership, identity_of
 from feddose.consortium.shared.records import read_record
 from feddose.core.errors import DamagedFileError, InputError
+from feddose.core.locks import require_locks
 from feddose.core.paths import StrPath, user_path
 
 
@@ -22,6 +23,7 @@ class LeadFolder:
         """Take the folder that a user names, and refuse one that is no lead's."""
         folder = cls(user_path(path))
         folder.consortium()
+        require_locks(folder.root)
         return folder
 
     @property
@@ -96,6 +98,7 @@ class SiteFolder:
         """Take the folder that a user names, and refuse one that is no site's."""
         folder = cls(user_path(path))
         folder.membership()
+        require_locks(folder.root)
         return folder
 
     @property

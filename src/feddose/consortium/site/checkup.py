@@ -95,7 +95,9 @@ def _records(site: SiteFolder) -> str:
 
 def _data(site: SiteFolder) -> str:
     membership = site.membership()
-    study = load_study(Path(membership.study), overrides=membership.overrides)
+    study = load_study(
+        Path(membership.study), overrides=membership.overrides, need_diagnosis="optional"
+    )
     people = {
         each.participant.participant_id
         for each in study.entries

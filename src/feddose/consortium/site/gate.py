@@ -28,10 +28,11 @@ from feddose.consortium.site.aggregation import SecureAggregation
 from feddose.consortium.site.approval import approved_plan
 from feddose.consortium.site.audit import BrokenLogError, LogEntry, Parcel
 from feddose.consortium.site.holdings import (
+    fingerprints,
     note_cached_files,
     read_site_cohort,
     require_answerable,
-    require_same_people,
+    require_approved_people,
     site_data_of,
     under_policy,
 )
@@ -89,7 +90,7 @@ class Gate:
         # Each of these is by a plan's hash.
         self._plans: dict[str, Plan] = {}
         self._aggregations: dict[str, SecureAggregation] = {}
-        self._cohorts: dict[str, Cohort] = {}
+        self._cohorts: dict[str, tuple[Cohort, dict[str, str]]] = {}
         #: By the plan and the minimum group. Each keeps its spill files from round to round.
         self._site_data: dict[tuple[str, int], SiteData] = {}
         #: Results to write once the reply is logged, and the threads that are writing them.
@@ -253,11 +254,12 @@ class Gate:
     def _cohort(self, plan: Plan, policy: Policy) -> Cohort:
         """Return the site's people under the plan, if they are still those that were approved."""
         if plan.digest not in self._cohorts:
-            self._cohorts[plan.digest] = read_site_cohort(self._folder.membership(), plan)
-            note_cached_files(self._folder, plan, self._cohorts[plan.digest])
-        cohort = self._cohorts[plan.digest]
+            cohort = read_site_cohort(self._folder.membership(), plan)
+            note_cached_files(self._folder, plan, cohort)
+            self._cohorts[plan.digest] = cohort, fingerprints(plan, cohort.people)
+        cohort, current = self._cohorts[plan.digest]
         try:
-            require_same_people(self._folder, plan, cohort.people)
+            require_approved_people(self._folder, plan, current)
         except RefusedError:
             del self._cohorts[plan.digest]
             raise

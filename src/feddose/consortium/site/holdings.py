@@ -1,14 +1,15 @@
 """A site's people under a plan, and the note of who they were when it was approved."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from feddose.cohort.holding import Cohort, SiteData, read_cohort
-from feddose.cohort.people import People
+from feddose.cohort.people import People, Person
 from feddose.cohort.setup import DEFAULT_DELTA
 from feddose.cohort.variables import require_answerable_at_site, selected
+from feddose.cohort.visits import visit_keys
 from feddose.connectivity.cache import CachedSummary
 from feddose.connectivity.summary import Features, MeanOfRuns
 from feddose.consortium.shared.folders import SiteFolder
@@ -23,7 +24,8 @@ from feddose.core.progress import Progress, silent
 from feddose.core.wording import quote, some
 from feddose.study.cells import code
 from feddose.study.load import Study, load_study
-from feddose.study.tables.columns import cells
+from feddose.study.scanners import facts_of
+from feddose.study.tables.columns import cells, own_names
 
 # Reading the people.
 
@@ -57,7 +59,7 @@ def read_site_cohort(membership: Membership, plan: Plan, progress: Progress = si
             )
     except RefusedError:
         raise
-    except InputError as error:
+    except (InputError, MemoryError) as error:
         raise RefusedError("data", str(error)) from None
     agreement = cohort.agreement.model_copy(update={"guarantee": plan.agreement.guarantee})
     return replace(cohort, agreement=agreement)
@@ -164,6 +166,8 @@ class Holdings(Record):
     checksummed = True
     #: The fingerprint of the people whom the officer approved for. A change is refused.
     fingerprint: str = ""
+    #: That of their scans' scanners and visits. An approval without one gets it when next read.
+    visits: str = ""
     #: The files that the plan put in the cache, to purge on withdrawal.
     cached: tuple[str, ...] = ()
 
@@ -190,6 +194,33 @@ def fingerprint(people: People, columns: Sequence[str] = ()) -> str:
     return digest.hexdigest()
 
 
+def visits_fingerprint(people: People, columns: Sequence[str] = ()) -> str:
+    """Hash what decides each scan's scanner, and which of a person's scans share a visit."""
+    digest = hashlib.sha256()
+    modelled = own_names([each.participant for each in people.members], columns)
+    for person in people.members:
+        facts = [sorted(facts_of(scan.participant, scan.tr).items()) for scan in person.scans]
+        digest.update(repr(facts).encode())
+        if person.later_runs:
+            # A task may model any of the plan's columns, and each splits visits on its own.
+            for names in [(), *([name] for name in sorted(modelled))]:
+                keys = visit_keys(person, names)
+                digest.update(repr([*map(keys.index, keys)]).encode())
+            for scan in person.scans:
+                values = scan.session, scan.participant.label, Person.of([scan]).covariates.tolist()
+                digest.update(repr(values).encode())
+    return digest.hexdigest()
+
+
+def fingerprints(plan: Plan, people: People) -> dict[str, str]:
+    """Return both fingerprints under a plan, by their fields in ``Holdings``."""
+    columns = plan.summed_columns()
+    return {
+        "fingerprint": fingerprint(people, columns),
+        "visits": visits_fingerprint(people, columns),
+    }
+
+
 def _holdings_path(folder: SiteFolder, digest: str) -> Path:
     return folder.study(digest) / "holdings.json"
 
@@ -204,16 +235,25 @@ def read_holdings(folder: SiteFolder, digest: str) -> Holdings:
         ) from None
 
 
+def _are_approved(holdings: Holdings, current: Mapping[str, str]) -> bool:
+    same_visits = holdings.visits in ("", current["visits"])
+    return same_visits and holdings.fingerprint == current["fingerprint"]
+
+
 def has_same_people(folder: SiteFolder, plan: Plan, people: People) -> bool:
     """Whether these are the people for whom the plan was approved."""
-    approved = read_holdings(folder, plan.digest).fingerprint
-    return fingerprint(people, plan.summed_columns()) == approved
+    return _are_approved(read_holdings(folder, plan.digest), fingerprints(plan, people))
 
 
 def require_same_people(folder: SiteFolder, plan: Plan, people: People) -> None:
-    if has_same_people(folder, plan, people):
+    require_approved_people(folder, plan, fingerprints(plan, people))
+
+
+def require_approved_people(folder: SiteFolder, plan: Plan, current: Mapping[str, str]) -> None:
+    """Refuse people whose ``fingerprints`` are not those that were approved."""
+    if _are_approved(read_holdings(folder, plan.digest), current):
         return
-    cause = "The usable people or their scans have changed"
+    cause = "The usable people or their scans have changed, or a scan's scanner or visit"
     if not read_holdings(folder, plan.digest).fingerprint:
         cause = f"{_holdings_path(folder, plan.digest)} does not say whom the site approved for"
     raise RefusedError(
@@ -226,12 +266,16 @@ def require_same_people(folder: SiteFolder, plan: Plan, people: People) -> None:
 def note_cached_files(folder: SiteFolder, plan: Plan, cohort: Cohort) -> None:
     """Note what reading the cohort put in the cache, so that a withdrawal can purge it."""
     holdings = _with_files(read_holdings(folder, plan.digest), cohort.people, cohort.readings)
+    if not holdings.visits and _are_approved(
+        holdings, current := fingerprints(plan, cohort.people)
+    ):
+        holdings = holdings.model_copy(update=current)
     holdings.write(_holdings_path(folder, plan.digest))
 
 
 def note_approved_people(folder: SiteFolder, plan: Plan, people: People) -> None:
     holdings = _with_files(read_holdings(folder, plan.digest), people)
-    approved = {"fingerprint": fingerprint(people, plan.summed_columns())}
+    approved = fingerprints(plan, people)
     holdings.model_copy(update=approved).write(_holdings_path(folder, plan.digest))
 
 

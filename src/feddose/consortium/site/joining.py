@@ -17,6 +17,7 @@ from feddose.consortium.site.policy import Policy
 from feddose.core.compute import check_device
 from feddose.core.errors import InputError
 from feddose.core.files import new_folder, require_free, write_atomically, write_checked
+from feddose.core.locks import require_locks
 from feddose.core.paths import user_path
 from feddose.core.wording import at, quote, some
 from feddose.federation.masks import new_private_key, public_key
@@ -37,8 +38,9 @@ def request(
     """
     folder, study = user_path(folder), user_path(study)
     require_free(folder)
+    require_locks(folder)
     check_device(device)
-    loaded = load_study(study, overrides=overrides)
+    loaded = load_study(study, overrides=overrides, need_diagnosis="optional")
     names = sorted({entry.participant.site for entry in loaded.entries})
     if site is None and len(names) == 1:
         site = names[0]

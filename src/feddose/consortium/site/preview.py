@@ -19,7 +19,7 @@ from feddose.consortium.shared.notices import EXACT_RISK, details_of
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.audit import Parcel
-from feddose.consortium.site.holdings import fingerprint
+from feddose.consortium.site.holdings import fingerprints
 from feddose.consortium.site.spending import Spending
 from feddose.core.compute import one_thread_each
 from feddose.core.errors import InputError
@@ -163,7 +163,7 @@ def _page_path(folder: SiteFolder, page: Parcel) -> Path:
 
 
 def _fingerprint(plan: Plan, cohort: Cohort) -> str:
-    return fingerprint(cohort.people, plan.summed_columns())
+    return " ".join(fingerprints(plan, cohort.people).values())
 
 
 def _columns(plan: Plan, cohort: Cohort) -> list[str]:
