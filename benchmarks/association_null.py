@@ -2,13 +2,13 @@
 planted interaction. All cohorts are synthetic."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
-from common import load, save, table
-from drawn import drawn_cohort, drawn_edges, drawn_people
+from common import load, save, table, with_settings
+from drawn import drawn_cohort, drawn_edges, drawn_people, drawn_visits
 
 from feddose.analyses.associate.options import AssociateOptions
 from feddose.analyses.associate.task import Associate
@@ -19,47 +19,90 @@ from feddose.stats.rows import LEVEL
 
 STUDIES, RESAMPLES, SIZES = 200, 199, [40, 40, 40]
 NETWORKS = "".join(name * 4 for name in "ABCDEF")
+FAMILIES = {
+    "pairs": "Network pairs",
+    "whole brain": "Mean connectivity",
+    "holm": "Edges, Holm",
+    "q": "Edges, FDR",
+}
 
 
 def plain(people, edges, rng):
-    return "diagnosis*sex + age + mean_fd"
+    return people, edges, "diagnosis*sex + age + mean_fd"
 
 
 def nearly_the_diagnosis(people, edges, rng):
     people["medicated"] = people["diagnosis"] * (rng.random(len(people)) < 0.8)
-    return "diagnosis + medicated + age"
+    return people, edges, "diagnosis + medicated + age"
 
 
 def a_tenth(people, edges, rng):
     people["marked"] = (rng.permutation(len(people)) < len(people) // 10) * 1
     edges[people["marked"] == 1] *= 2
-    return "marked + diagnosis + age"
+    return people, edges, "marked + diagnosis + age"
 
 
 def a_skewed_tenth(people, edges, rng):
     """As skewed as a chi-square with eight degrees of freedom, and in whole people."""
     people["marked"] = (rng.permutation(len(people)) < len(people) // 10) * 1
     edges += 0.05 * rng.chisquare(8, (len(people), 5, 1))
-    return "marked + diagnosis + age"
+    return people, edges, "marked + diagnosis + age"
 
 
 def one_noisy_site(people, edges, rng):
     noisy = (people["site"] == "site0").to_numpy()
     people.loc[noisy, "diagnosis"] = (rng.random(noisy.sum()) < 0.25) * 1
     edges[noisy] *= 4
-    return "diagnosis + age + sex"
+    return people, edges, "diagnosis + age + sex"
 
 
 def twins(people, edges, rng):
     for column in "family", "age", "sex", "diagnosis":
         people[column] = people[column].to_numpy()[::2].repeat(2)
     edges[1::2] = 0.8 * edges[::2] + 0.6 * edges[1::2]
-    return "diagnosis + age + sex + mean_fd"
+    return people, edges, "diagnosis + age + sex + mean_fd"
 
 
 def four_levels(people, edges, rng):
     people["hand"] = rng.choice(list("ABCD"), len(people), p=[0.55, 0.2, 0.15, 0.1])
-    return "hand + age"
+    return people, edges, "hand + age"
+
+
+def a_rare_level(people, edges, rng):
+    """It sorts first, and has one to eight people, who are twice as noisy."""
+    stages = rng.choice(["Early", "Mild"], len(people), p=[0.6, 0.4]).astype(object)
+    stages[rare := rng.choice(len(people), rng.integers(1, 9), replace=False)] = "Advanced"
+    edges[rare] *= 2
+    return people.assign(stage=stages), edges, "stage + age"
+
+
+def two_scanners(people, edges, rng):
+    """Four in five cases, and one in five controls, are on a scanner that shifts every edge."""
+    second = (rng.random(len(people)) < 0.2 + 0.6 * people["diagnosis"]).to_numpy()
+    edges[second] = 1.3 * edges[second] + rng.normal(0.1, 0.2, edges.shape[1:])
+    people["scanner_vendor"] = np.where(second, "GE", "Siemens")
+    return people, edges, "diagnosis + age + sex"
+
+
+def visits(people, edges, rng, formula="diagnosis*age + sex + mean_fd"):
+    """Each person has lasting edges, and a slope of their own over one to three visits."""
+    table = drawn_visits(people, rng)
+    person, years = pd.factorize(table["participant_id"])[0], table["visit"].to_numpy()
+    slopes = 0.3 * drawn_edges(len(people), rng, NETWORKS)[person] * years[:, None, None]
+    return table, edges[person] + slopes + 0.6 * drawn_edges(len(table), rng, NETWORKS), formula
+
+
+def a_new_scanner(people, edges, rng):
+    """Each site changes its scanner, so that later visits are more often on the new one."""
+    table, edges, formula = visits(people, edges, rng, "within(age) + between(age) + diagnosis")
+    is_new = (rng.random(len(table)) < 0.2 + 0.3 * table["visit"]).to_numpy()
+    edges[is_new] += rng.normal(0.1, 0.2, edges.shape[1:])
+    return table.assign(field_strength=np.where(is_new, 3, 1.5)), edges, formula
+
+
+def a_spline(people, edges, rng):
+    people["age"] = 6 + rng.gamma(3, 4, len(people))
+    return people, edges, "spline(age) + diagnosis + log(mean_fd)"
 
 
 DESIGNS = {
@@ -70,6 +113,11 @@ DESIGNS = {
     "One site four times as noisy": one_noisy_site,
     "Twins": twins,
     "A factor of four levels": four_levels,
+    "A rare level, twice as noisy": a_rare_level,
+    "Two scanners in each site, which go with diagnosis": two_scanners,
+    "Visits": visits,
+    "Visits, and a new scanner": a_new_scanner,
+    "A spline of a skewed age": a_spline,
 }
 
 
@@ -79,7 +127,8 @@ def study(seed):
 
 
 def associated(people, edges, formula, seed):
-    cohort = drawn_cohort(people, edges, networks=NETWORKS)
+    # The drawn channels stand for no real dynamics. dynamics_null.py tests those.
+    cohort = with_settings(drawn_cohort(people, edges, networks=NETWORKS), ["model.dynamic=false"])
     # One site in the scope, as heterogeneity is not wanted.
     scope = Scope("Synthetic", cohort.agreement, ("any",), seed)
     draft = Associate(AssociateOptions(formula=formula, permutations=RESAMPLES), scope)
@@ -89,14 +138,15 @@ def associated(people, edges, formula, seed):
 
 def false_findings(design):
     """For each family of tests and each term, the studies that have any finding."""
-    counters = {"pairs": Counter(), "holm": Counter(), "q": Counter()}
+    counters = defaultdict(Counter)
     for seed in range(STUDIES):
-        people, edges, rng = study(seed)
-        run = associated(people, edges, design(people, edges, rng), seed)
+        run = associated(*design(*study(seed)), seed)
         for each in run.terms:
-            counts = run.finding_counts(each.term)[0], each.edges_by_holm, each.edges_by_q
-            for counter, count in zip(counters.values(), counts, strict=True):
-                counter[each.term] += bool(count)
+            pairs, whole_brain = run.finding_counts(each.term)
+            counts = {"pairs": pairs, "whole brain": whole_brain}
+            counts |= {"holm": each.edges_by_holm, "q": each.edges_by_q}
+            for family, count in counts.items():
+                counters[family][each.term] += bool(count)
     return {"studies": STUDIES, **counters}
 
 
@@ -116,7 +166,7 @@ def power():
         both = (people["diagnosis"] * (people["sex"] == "F")).to_numpy()
         edges[:, 0, pair] += 0.1 * both[:, None]
         edges[:, 0, -1] += 0.32 * both
-        run = associated(people, edges, plain(people, edges, rng), seed)
+        run = associated(*plain(people, edges, rng), seed)
         rows = {(r.term, r.network_a, r.network_b, r.measure) for r in run.significant}
         counts["pair"] += ("diagnosis:sex", "A", "B", "strength") in rows
         counts["edge"] += bool(run.edges["p_corrected"][-1, -1] <= LEVEL)
@@ -132,11 +182,11 @@ def null_table():
     rows = [
         [
             name,
-            *(f"{max(counts[k].values())} of {counts['studies']}" for k in ("pairs", "holm", "q")),
+            *(f"{max(counts[k].values())} of {counts['studies']}" for k in FAMILIES),
         ]
         for name, counts in ((name, saved[name]) for name in DESIGNS)
     ]
-    return table(["Synthetic design", "Network pairs", "Edges, Holm", "Edges, FDR"], rows)
+    return table(["Synthetic design", *FAMILIES.values()], rows)
 
 
 def power_table():

@@ -1,5 +1,6 @@
 """``associate`` in a consortium: the simulation's results, and all that its sites refuse."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -97,6 +98,26 @@ def test_a_site_answers_only_the_approved_model(five):
 @pytest.fixture
 def three(study, make_direct, tmp_path):
     return make_direct(tmp_path, study, FIVE[:3])
+
+
+def test_visits_splines_and_outliers_are_as_on_one_machine(study, make_direct, tmp_path):
+    copy = shutil.copytree(study.parent, tmp_path / "study") / study.name
+    table = pd.read_csv(path := copy.with_name("participants.tsv"), sep="\t")
+    lasting = ["participant_id", "diagnosis", "sex"]
+    table[lasting] = table[lasting].iloc[table.index // 2 * 2].to_numpy()
+    table["months"] = table.index % 2 * 12 + table.index % 3
+    table["dose"] = np.where(table.index // 2 == 3, 99.5, table.index // 2 % 7)
+    table.to_csv(path, sep="\t", index=False)
+    formula, options = "months + spline(age) + dose", {"permutations": 99, "jobs": 1}
+    direct = make_direct(tmp_path / "direct", copy, FIVE)
+    direct.propose(plan_of(formula))
+    run = direct.run("associate")
+    alone = feddose.associate(copy, tmp_path / "alone", formula=formula, **options)
+    assert alone.visits == 80 and result(run).equals(pd.read_table(tmp_path / "alone/edges.tsv"))
+    homes = [run.result, *(site.results(run.root.name) for site in direct.sites.values())]
+    lists = [home / "dominant_people.tsv" for home in homes]
+    assert [each.exists() for each in lists] == [False, True, False, False, False, False]
+    assert lists[1].read_text() == (tmp_path / "alone" / "dominant_people.tsv").read_text()
 
 
 def test_a_site_that_keeps_its_own_estimates_is_still_in_the_heterogeneity(three):

@@ -75,10 +75,13 @@ def test_its_table_has_statsmodels_estimates(finished):
 def test_it_has_its_part_of_the_report_and_of_the_summary(finished):
     _, out, result = finished
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert page.count("<h3>The whole brain</h3>") == 2 and "The whole brain, of 1 (" in page
+    assert page.count("<h3>The whole brain</h3>") == 1 and "The whole brain (corrected p" in page
     assert ">mean connectivity<" in page and "was the mean of all the edges" in page
-    assert (out / "figures" / "whole_brain_forest_1.svg").exists()
-    assert "The whole brain (corrected p <= 0.05)" in list(Associate.summary(result, out))[1][0]
+    is_found = result.rows("whole_brain")[0].is_significant
+    assert (out / "figures" / "whole_brain_forest_1.svg").exists() == is_found
+    assert (
+        "The whole brain (corrected p <= 0.05)" in list(Associate.summary(result, out))[-1].header
+    )
 
 
 def test_its_rows_are_stored_and_sent(finished):

@@ -47,7 +47,7 @@ from feddose.stats.sites import Heterogeneity, shareable_by_influence, shareable
 
 #: A number's slope has no test with fewer degrees of freedom than this, and than this share of
 #: the people. A few outlying values then fix it, and its test could find next to nothing.
-_LEAST_TESTED_DF, _LEAST_TESTED_SHARE = 5, 0.1
+_LEAST_TESTED_DF, _LEAST_TESTED_SHARE = 5, 0.05
 #: Of Hotelling's denominator.
 _LEAST_JOINT_DF = 2
 DOMINATED = "a few people's outlying values dominate it"

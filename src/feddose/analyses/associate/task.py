@@ -253,7 +253,7 @@ def _counts(result: Association) -> TextTable:
         counts = [*result.finding_counts(each.term), each.edges_by_q, each.edges_by_holm]
         role = "tested" if each.of in result.tested else "covariate"
         rows.append([each.term, role, *(each.in_place_of_counts or f"{n:,}" for n in counts)])
-    titles = [f"{family.title} (p <= {LEVEL})" for family in result.families]
+    titles = [f"{family.title} (corrected p <= {LEVEL})" for family in result.families]
     return TextTable(["Term", "Role", *titles, f"Edges (q <= {LEVEL})", "Edges (Holm)"], rows)
 
 
