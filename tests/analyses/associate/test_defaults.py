@@ -133,7 +133,7 @@ def test_those_who_dominate_a_term_are_listed_and_fitted_without_for_the_owner_a
 @pytest.mark.parametrize("is_global", [False, True])
 def test_a_global_shift_is_named_and_tested(run, rng, is_global):
     table = people(60, rng, score=rng.normal(size=60))
-    result, out = run(table, -0.04 * table.score, "score", where=A_WITH_B | is_global)
+    _, out = run(table, -0.04 * table.score, "score", where=A_WITH_B | is_global)
     mean = pd.read_table(out / "graph.tsv").iloc[0]
     assert mean.measure == "mean connectivity" and mean.p_corrected <= 0.05
     assert mean.estimate == pytest.approx(-0.04 * (1 if is_global else 9 / 66), abs=0.002)

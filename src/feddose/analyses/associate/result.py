@@ -232,7 +232,7 @@ class Association(Result):
         return self.model_copy(update={"edges": {}}).with_warnings(warning)
 
 
-#: With fewer degrees of freedom, and under a tenth of the people, a few of them carry a term.
+#: With fewer degrees of freedom, and under an eighth of the people, a few of them carry a term.
 _FEW_DF = 20
 
 
@@ -316,7 +316,7 @@ def model_warnings(
             "the others to give it a standard error."
         )
     for each in (each for each in terms if each.of in tested and each.edges):
-        if each.freedom and each.freedom < min(_FEW_DF, centred.people / 10):
+        if each.freedom and each.freedom < min(_FEW_DF, centred.people / 8):
             yield (
                 f"A few people carry the term {quote(each.term)}: it has {each.freedom:.1f} "
                 f"degrees of freedom among {centred.people:,} people. Its tests allow for that, so "
