@@ -17,9 +17,10 @@ from feddose.connectivity.summary import Summary, summarise
 from feddose.core.compute import job_count
 from feddose.core.errors import InputError, warn
 from feddose.core.paths import expanded
-from feddose.core.wording import at
+from feddose.core.wording import at, refuse
 from feddose.study.checks.findings import Findings, Inspector, Traits, traits_of
 from feddose.study.checks.resemblance import Matrix
+from feddose.study.checks.together import Matrices
 from feddose.study.records import Atlas, Participant, Scan
 from feddose.study.scans.discovery import Outline, discover_atlas, outline, require_same_regions
 from feddose.study.scans.in_memory import is_path, read_given, transposed_note
@@ -108,14 +109,19 @@ def atlas_of_scans(
     """Return the regions that most scans have, in the order of their commonest labels."""
     outlines: list[Outline] = []
     shapes: Counter[tuple[int, ...]] = Counter()
+    matrices = Matrices()
     for place, scan in enumerate(scans):
         with at(f"X[{place}]"):
-            raw, _ = kinds.read(scan)
+            raw, kind = kinds.read(scan)
             outlines.append(outline(raw, Scans()))
         shapes[raw.values.shape] += 1
-    if private:
-        with at("X"):
+        if kind != "series":
+            matrices.add("", raw.values.clip(-1, 1).astype(np.float32), (), ())
+    with at("X"):
+        if private:
             require_same_regions(outlines)
+        elif len(shapes) == 1:
+            refuse(matrices.faults(may_be_shrunk=True))
     atlas, guessed = discover_atlas(outlines)
     notes = []
     if guessed and len(atlas.regions) != raw.values.shape[1]:

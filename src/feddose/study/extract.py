@@ -32,6 +32,7 @@ from feddose.study.records import Atlas
 from feddose.study.scans.reading import agreed_tr
 from feddose.study.scans.sidecars import (
     ACQUISITION,
+    SCANNER_NAMES,
     acquisition,
     entities,
     mean_displacement,
@@ -41,7 +42,7 @@ from feddose.study.tables.matching import match_ids
 from feddose.study.tables.regions import format_atlas, read_atlas
 
 #: Only these leave fMRIPrep's sidecar, which can also hold paths and names.
-_SCANNER_FIELDS = "Manufacturer", "MagneticFieldStrength", "EchoTime", "FlipAngle"
+_SCANNER_FIELDS = "Manufacturer", "MagneticFieldStrength", "EchoTime", "FlipAngle", *SCANNER_NAMES
 
 STRATEGIES = "simple", "scrubbing", "compcor"
 _BOLD = re.compile(r"sub-[^_]+_.*desc-preproc_bold\.nii(\.gz)?")

@@ -81,6 +81,8 @@ WRITERS = {
     "MATLAB": matlab,
     "DPABI": text(lambda m: "".join("".join(f"{v:.16e}\t" for v in row) + "\r\n" for row in m)),
     "HALFpipe": text(lambda m: "\n".join("\t".join(f"{v:.10f}" for v in row) for row in m)),
+    "a tab first": text(lambda m: "".join("".join(f"\t{v}" for v in row) + "\n" for row in m)),
+    "a comma first": text(lambda m: "," + table(m).to_csv(na_rep="NaN").replace("\n", "\n,")),
     "pandas": text(lambda m: pd.DataFrame(m).to_csv()),
     "pandas without an index": text(lambda m: pd.DataFrame(m).to_csv(index=False, sep="\t")),
     "bare": text(lambda m: pd.DataFrame(m).to_csv(index=False, header=False)),
@@ -191,12 +193,31 @@ def test_a_pipelines_partial_correlations_are_known_by_name(lab):
         read(lab, saved(lab, R, "sub-1_desc-PartialNilearn_correlations.npy"))
 
 
-def test_nilearns_default_is_warned_of_and_rounding_is_not(lab):
-    from nilearn.connectome import ConnectivityMeasure
+def test_a_tangent_matrix_is_known_by_name(lab):
+    with pytest.raises(InputError, match="by its name, it holds a tangent"):
+        read(lab, saved(lab, R - np.eye(N), "p1_Tangent.npy"))
 
-    (shrunk,) = ConnectivityMeasure(kind="correlation").fit_transform([series()])
-    for matrix in shrunk, shrunk.round(4):
-        assert ["shrunk" in note for note in read(lab, saved(lab, matrix)).notes] == [True]
+
+@pytest.mark.parametrize("kind", ["correlation", "fisher-z"])
+@pytest.mark.parametrize("diagonal", [np.linspace(-0.02, 0.7, N), 0.5, 2, -1])
+def test_a_regions_correlation_within_itself_or_a_filler_is_ignored(lab, kind, diagonal):
+    matrix = (pearson if kind == "correlation" else fisher)(series(), diagonal)
+    np.testing.assert_allclose(read(lab, saved(lab, matrix), kind).matrix, R, atol=1e-9)
+
+
+def test_small_variances_are_no_correlations_within_regions_unless_the_name_says_so(lab):
+    weak = np.random.default_rng(0).standard_normal((3000, N)) * np.linspace(0.5, 0.8, N)
+    for matrix in np.cov(weak.T), np.cov(series().T) / 9, np.cov(series().T).round(1) / 9, R * 0.97:
+        with pytest.raises(InputError, match="covariance"):
+            read(lab, saved(lab, matrix))
+    file = saved(lab, pearson(weak, np.linspace(0.3, 0.7, N)), "a_correlation.npy")
+    np.testing.assert_allclose(read(lab, file).matrix, pearson(weak))
+
+
+def test_neither_rounding_nor_a_mean_of_runs_is_warned_of(lab):
+    altered = 1.05 * fisher(series(), 0)
+    assert np.linalg.eigvalsh(np.tanh(altered) + np.eye(N))[0] < -0.02
+    assert read(lab, saved(lab, altered), "fisher-z").notes == ()
     for matrix in R.round(2), R.astype(np.float16), pearson(series(volumes=2000)).round(3):
         assert read(lab, saved(lab, matrix)).notes == ()
 

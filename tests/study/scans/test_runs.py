@@ -76,11 +76,18 @@ def test_seams_change_the_cache_key(lab, tmp_path):
     assert cache.add(scan).path != cache.add(replace(scan, seams=(47,))).path
 
 
-def test_unmarked_seams_are_a_warning(lab):
-    assert (
-        "runs were joined"
-        in lab.scan(lab.write("a.tsv", lab.series(volumes=100) + 50 * RUN[:, None])).notes[0]
-    )
+def test_unmarked_runs_are_parted_where_their_level_jumps(lab):
+    runs = np.repeat([0, 2, 1], [47, 60, 43])
+    values = lab.series(volumes=150)
+    values[50] = np.nan
+    scan = lab.scan(lab.write("a.tsv", values + 50 * runs[:, None]))
+    assert scan.seams == (47, 107) and "runs were joined" in scan.notes[0]
+    np.testing.assert_allclose(scan.series, scan_from_array(values, tr=2, seams=[47, 107]).series)
+    spike = lab.series(volumes=150) + 50 * (np.arange(150) == 70)[:, None]
+    assert lab.scan(lab.write("a.tsv", spike)).seams == ()
+
+
+def test_a_sidecars_runs_without_a_seam_are_a_warning(lab):
     sources = [f"bids::sub-1_run-{run}_timeseries.tsv" for run in (1, 2)]
     lab.write("b.json", json.dumps({"Sources": sources}))
     assert "joins several runs" in lab.scan(lab.write("b.tsv", lab.series())).notes[0]
@@ -98,8 +105,14 @@ def test_volumes_scrubbed_without_a_mask_are_a_warning(lab):
         lab.write("sub-1_desc-denoiseScrubbing_timeseries.json", json.dumps(fields))
         lab.scan(file, **columns)
         assert any("not evenly spaced" in text for text in lab.screen().warnings) == warned
-    thinned = pd.DataFrame(lab.series()).drop([7, 8, 30]).to_csv()
-    assert "not evenly spaced" in lab.scan(lab.write("a.csv", thinned)).notes[0]
+
+
+@pytest.mark.parametrize("step", [1, 0.72])
+def test_a_clock_that_skips_puts_the_censored_volumes_back(lab, step):
+    thinned = pd.DataFrame(lab.series(), np.arange(60) * step).iloc[np.r_[:7, 9:30, 31:60]]
+    scan = lab.scan(lab.write("a.csv", thinned.to_csv()))
+    assert (np.flatnonzero(~scan.kept_volumes).tolist(), scan.notes) == ([7, 8, 30], ())
+    np.testing.assert_array_equal(scan.series, lab.series() * scan.kept_volumes[:, None])
 
 
 def test_xcp_ds_hashed_companions_are_those_of_the_scans_own_hash(lab):

@@ -39,6 +39,15 @@ def test_what_is_no_brain_signal_is_named(lab, words):
     assert words in note
 
 
+def test_labelled_regions_and_regions_like_the_rest_are_no_head_motion(lab):
+    values = np.c_[lab.series(), motion(np.repeat([0.05, 0.001], 3))]
+    for header, warned in (None, True), ([f"area{n}x" for n in range(1, 13)], False):
+        scan = lab.scan(lab.write("a.tsv", lab.text(values, header=header)), ids=range(1, 13))
+        assert any("head motion" in note for note in scan.notes) == warned
+    smooth = lab.series(volumes=200, regions=60).cumsum(axis=0)
+    assert not notes_of((smooth - smooth.mean(axis=0)) / smooth.std(axis=0) / 5 + 0.4)
+
+
 @pytest.mark.parametrize("regions", [2, 6, 12, 30])
 @pytest.mark.parametrize(("scale", "level"), [(1, 0), (0.01, 0), (20, 10_000)])
 def test_sound_series_raise_no_doubt_in_any_units(lab, regions, scale, level):

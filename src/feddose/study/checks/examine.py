@@ -16,13 +16,37 @@ from feddose.study.checks.resemblance import Matrix
 from feddose.study.records import Result, Scan
 from feddose.study.scans.align import UnknownRegionsError
 from feddose.study.scans.discovery import Outline, outline
-from feddose.study.scans.readers import read_series
-from feddose.study.scans.reading import ScanReader, unusable_person, unusable_scan, with_facts
+from feddose.study.scans.readers.raw import RawSeries
+from feddose.study.scans.reading import (
+    ScanReader,
+    read_content,
+    unusable_person,
+    unusable_scan,
+    with_facts,
+)
+from feddose.study.scans.scan import UnusableValuesError
+from feddose.study.scans.sidecars import SCANNER_NAMES
 from feddose.study.spec.schema import Kind, Scans, SiteSchema
 from feddose.study.spec.settings import ConnectivitySettings
 from feddose.study.tables.participants import Entry
 
 Fields: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A scan to read. In a stack, ``layer`` is its own part, unless that is empty."""
+
+    entry: Entry
+    layer: RawSeries | None = None
+
+    def content(self) -> tuple[list[Path], object]:
+        """Return what stands for its numbers in the cache: its file, or its layer's digest."""
+        if self.layer is None:
+            return [self.entry.file], None
+        digest = hashlib.sha256(self.layer.values.tobytes()).hexdigest()
+        described = vars(self.layer) | {"values": (self.layer.values.shape, digest)}
+        return [], (self.entry.file.name, described)
 
 
 class ReadingCache:
@@ -95,6 +119,8 @@ class Unreadable:
 
     message: str
     unknown_labels: Sequence[str]
+    #: Whether only its values are at fault, so that a study may go on without it.
+    may_be_left_out: bool
 
 
 @dataclass(frozen=True)
@@ -107,28 +133,38 @@ class Examiner(Generic[Result]):
     settings: ConnectivitySettings
     compute: Callable[[Scan], Result]
 
-    def __call__(self, entry: Entry) -> Usable[Result] | Unusable | Unreadable:
+    def __call__(self, source: Source) -> Usable[Result] | Unusable | Unreadable:
+        entry = source.entry
         person, rules = entry.participant, self.schema.exclude
         if unusable := unusable_person(person, rules):
             return Unusable(None, *unusable)
+        if entry.layer and source.layer is None:
+            return Unusable(None, "no scan", "its cell of the stack is empty")
         kind = self.schema.scans.kind_at(person.site)
         try:
+            own, layer = source.content()
             files, project_tr = self.reader.sources(entry.file, entry.outliers)
-            details = kind, [tr for tr, _ in entry.stated_trs], bool(entry.outliers), project_tr
-            reading, cached = self.cache.get(files, details, lambda: self._read(entry, kind))
+            trs = [tr for tr, _ in entry.stated_trs]
+            details = kind, trs, bool(entry.outliers), project_tr, layer
+            reading, cached = self.cache.get(own + files, details, lambda: self._read(source, kind))
             scan, facts = _record(Scan, reading), reading["facts"]
+            if self.schema.columns.scanner == "":
+                facts = {k: v for k, v in facts.items() if k not in SCANNER_NAMES.values()}
             unusable = unusable_person(with_facts(person, facts), rules)
             unusable = unusable or unusable_scan(scan, self.settings, rules)
         except InputError as error:
             labels = error.labels if isinstance(error, UnknownRegionsError) else ()
-            return Unreadable(str(error), labels)
+            return Unreadable(str(error), labels, isinstance(error, UnusableValuesError))
         if unusable:
             return Unusable(cached, *unusable)
         traits = _record(Traits, reading)
         return Usable(cached, facts, scan.tr, self.compute(scan), traits, reading["correlations"])
 
-    def _read(self, entry: Entry, kind: Kind) -> Fields:
-        scan, facts = self.reader.read(entry.file, entry.stated_trs, entry.outliers, kind)
+    def _read(self, source: Source, kind: Kind) -> Fields:
+        entry = source.entry
+        scan, facts = self.reader.read(
+            entry.file, entry.stated_trs, entry.outliers, kind, source.layer
+        )
         reading = vars(scan) | {"facts": facts}
         if scan.present_regions.sum() > 1:
             traits, correlations = traits_of(scan)
@@ -142,16 +178,19 @@ def _record(kind: Any, reading: Fields) -> Any:
 
 
 def cached_outline(
-    cache: ReadingCache, options: Scans, entry: Entry
+    cache: ReadingCache, options: Scans, source: Source
 ) -> tuple[Outline, Path] | None:
     """Return what a scan says of the regions and its entry in the cache, if it can be read."""
+    entry, (files, layer) = source.entry, source.content()
     kind = options.kind_at(entry.participant.site)
+    if entry.layer and source.layer is None:
+        return None
 
     def read() -> Fields:
-        return vars(outline(read_series(entry.file, options.variable, kind), options))
+        return vars(outline(read_content(entry.file, options, kind, source.layer), options))
 
     try:
-        reading, cached = cache.get([entry.file], kind, read)
+        reading, cached = cache.get(files, (kind, layer), read)
     except InputError:
         return None  # Reported when the scan is read for use.
     return Outline(**reading), cached

@@ -10,14 +10,23 @@ from typing import Any, Generic, TypeVar
 
 from feddose.core.errors import InputError
 from feddose.core.progress import Progress, silent
-from feddose.core.wording import at, quote, refuse, shareable, some
+from feddose.core.wording import at, refuse, shareable, some
 from feddose.core.workers import in_order
 from feddose.study.checks.examine import (
     Examiner,
     ReadingCache,
+    Source,
     Unreadable,
     Unusable,
     cached_outline,
+)
+from feddose.study.checks.faults import (
+    left_out_warnings,
+    scan_exclusion,
+    scan_problem,
+    shrunk_by_name,
+    stray_blanks,
+    too_many,
 )
 from feddose.study.checks.findings import (
     Findings,
@@ -25,11 +34,15 @@ from feddose.study.checks.findings import (
     families,
     related_pairs,
 )
+from feddose.study.checks.together import Matrices
 from feddose.study.files import ignoring_library_warnings
 from feddose.study.load import Study
 from feddose.study.records import Atlas, Exclusion, Result, Scan, Screening, UsableScan
 from feddose.study.scans.discovery import discover_atlas, require_same_regions
-from feddose.study.scans.reading import ScanReader, with_facts
+from feddose.study.scans.orientation import Reading
+from feddose.study.scans.readers.stacks import read_stack
+from feddose.study.scans.reading import ScanReader, read_content, with_facts
+from feddose.study.spec.schema import Scans
 from feddose.study.tables.participants import Entry, beside
 from feddose.study.tables.regions import UnreadColumns
 
@@ -53,6 +66,15 @@ class Survey(Generic[Result]):
     entries: list[Entry]
     findings: Findings
     reader: ScanReader
+    #: The ``entries`` again, each with its part of the file if that is a stack.
+    sources: list[Source]
+
+    def reread(self, place: int, options: Scans) -> tuple[Scan, Reading, list[int]]:
+        """Return a usable scan, how its file was read, and its columns' places in the atlas."""
+        entry, layer = self.sources[place].entry, self.sources[place].layer
+        kind = options.kind_at(entry.participant.site)
+        scan, _ = self.reader.read(entry.file, entry.stated_trs, entry.outliers, kind, layer)
+        return scan, *self.reader.match(read_content(entry.file, options, kind, layer))
 
 
 def screen(
@@ -104,8 +126,9 @@ def survey(
         require_series(study, "the model reads windows, since its model.dynamic is true", _STATIC)
     warnings = [*study.warnings, *map(shareable, _matrix_warnings(study))]
     cached: list[Path] = []
+    sources = _sources(study)
     if (study_atlas := study.atlas or atlas) is None:
-        study_atlas, notes, cached = _atlas_from_scans(study, jobs, progress)
+        study_atlas, notes, cached = _atlas_from_scans(study, sources, jobs, progress)
         warnings += notes
     target = atlas or study_atlas
     table = beside(study.path, study.schema.regions or study.path.name)
@@ -121,51 +144,90 @@ def survey(
     examine = Examiner[Any](
         reader, cache, study.schema, study.settings.connectivity, compute if portable else _same
     )
-    inspector = Inspector()
-    entries, usable, left_out, problems = [], [], [], list[str]()
-    with closing(_each_entry(study, examine, jobs, progress, "Reading scans")) as outcomes:
-        for entry, outcome in outcomes:
-            person = entry.participant
+    inspector, matrices = Inspector(), Matrices()
+    entries, used, usable, left_out, problems = [], [], [], [], list[str]()
+    odd: list[tuple[Entry, str]] = []
+    with closing(_each(sources, examine, jobs, progress, "Reading scans")) as outcomes:
+        for source, outcome in outcomes:
+            entry, person = source.entry, source.entry.participant
             if isinstance(outcome, Unreadable):
-                who = quote(person.participant_id)
-                if not (table_problem := unread.holding(outcome.unknown_labels)):
-                    problems.append(f"{entry.file} ({who}, row {entry.line}): {outcome.message}")
+                if outcome.may_be_left_out:
+                    odd.append((entry, outcome.message))
+                elif not (table_problem := unread.holding(outcome.unknown_labels)):
+                    problems.append(scan_problem(entry, outcome.message))
                 elif table_problem not in problems:
                     problems.append(table_problem)
                 continue
             cached += filter(None, [outcome.cached])
             if isinstance(outcome, Unusable):
-                reason = f"{entry.file.name}: {outcome.reason}"
-                left_out.append(Exclusion(person.participant_id, person.site, outcome.kind, reason))
-            else:
-                person = with_facts(person, outcome.facts)
-                result = outcome.result if portable else compute(outcome.result)
-                entries.append(replace(entry, participant=person))
-                family = person.participant_id
-                usable.append(UsableScan(person, outcome.tr, family, result, entry.session))
-                inspector.add(person, outcome.traits, outcome.correlations)
+                left_out.append(scan_exclusion(entry, outcome.kind, outcome.reason))
+                continue
+            person, traits = with_facts(person, outcome.facts), outcome.traits
+            result = outcome.result if portable else compute(outcome.result)
+            entries.append(replace(entry, participant=person))
+            used.append(source)
+            family = person.participant_id
+            usable.append(UsableScan(person, outcome.tr, family, result, entry.session))
+            inspector.add(person, traits, outcome.correlations)
+            if study.schema.scans.kind_at(person.site) != "series":
+                matrices.add(person.site, outcome.correlations, traits.notes, traits.hints)
 
+    findings = inspector.findings(target, study.minimum_group, study.settings.reporting.groups)
+    together = [
+        *too_many(study, odd),
+        *stray_blanks(study, entries, findings.notes),
+        *(
+            f"{study.path}: {why}"
+            for why in matrices.faults(may_be_shrunk=study.schema.scans.shrunk)
+        ),
+    ]
+    if study.schema.privacy.epsilon is None:
+        problems += together
+    else:
+        # Whether a private run goes on may not follow from people's values. Files' names are safe.
+        problems += shrunk_by_name(study)
+        warnings += [] if problems else together[:1]
+    left_out += [
+        scan_exclusion(entry, "unusable values", why.removesuffix(".")) for entry, why in odd
+    ]
+    warnings += [] if problems else left_out_warnings(odd)
     excluded = _exclusions(study, left_out, {scan.participant.participant_id for scan in usable})
     if not (usable or problems or may_be_empty):
         problems.append(_nothing_usable(study, excluded))
-    findings = inspector.findings(target, study.minimum_group, study.settings.reporting.groups)
     scans = _in_families(usable, findings.duplicates_within_sites)
     screening = Screening(target, scans, excluded, (*warnings, *findings.warnings), tuple(cached))
-    return Survey(screening, problems, entries, findings, reader)
+    return Survey(screening, problems, entries, findings, reader, used)
+
+
+def _sources(study: Study) -> list[Source]:
+    """Return the scans to read. A stack is read here, once for all its people."""
+    places = [entry.layer for entry in study.entries if entry.layer]
+    if not places:
+        return [Source(entry) for entry in study.entries]
+    stacked = list(zip(places, study.entries, strict=True))
+    (_, rows), file = places[0], study.entries[0].file
+    people = {row: entry.participant.participant_id for (row, _), entry in stacked}
+    with at(file):
+        layers = read_stack(file, study.schema.scans.variable, rows).of_rows(people, rows)
+    return [Source(entry, layers[row]) for (row, _), entry in stacked]
 
 
 def _same(scan: Scan) -> Scan:
     return scan
 
 
-def _each_entry(
-    study: Study, work: Callable[[Entry], Outcome], jobs: int, progress: Progress, task: str
-) -> Generator[tuple[Entry, Outcome], None, None]:
-    """Yield each entry with the outcome of ``work``, and report progress as ``task``."""
+def _each(
+    sources: Sequence[Source],
+    work: Callable[[Source], Outcome],
+    jobs: int,
+    progress: Progress,
+    task: str,
+) -> Generator[tuple[Source, Outcome], None, None]:
+    """Yield each source with the outcome of ``work``, and report progress as ``task``."""
     # Here too, since the threads that read cannot set the filters of warnings themselves.
-    with ignoring_library_warnings(), closing(in_order(work, study.entries, jobs)) as outcomes:
-        for done, pair in enumerate(zip(study.entries, outcomes, strict=True), 1):
-            progress(task, done, len(study.entries))
+    with ignoring_library_warnings(), closing(in_order(work, sources, jobs)) as outcomes:
+        for done, pair in enumerate(zip(sources, outcomes, strict=True), 1):
+            progress(task, done, len(sources))
             yield pair
 
 
@@ -224,12 +286,12 @@ def _matrix_warnings(study: Study) -> list[str]:
 
 
 def _atlas_from_scans(
-    study: Study, jobs: int, progress: Progress
+    study: Study, sources: Sequence[Source], jobs: int, progress: Progress
 ) -> tuple[Atlas, list[str], list[Path]]:
     """Return the regions that the scans show, any assumption made, and the cache's entries."""
     options = study.schema.scans
     read = partial(cached_outline, ReadingCache("outline", options.model_dump_json()), options)
-    with closing(_each_entry(study, read, jobs, progress, "Finding the regions")) as outcomes:
+    with closing(_each(sources, read, jobs, progress, "Finding the regions")) as outcomes:
         readable = [outcome for _, outcome in outcomes if outcome]
     outlines = [outline for outline, _ in readable]
     with at(study.path):

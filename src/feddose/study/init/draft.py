@@ -1,5 +1,6 @@
 """The text of a first study file, with comments that say what to decide."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from feddose.study.tables.sheets import Sheet
 USUAL_NAMES = {
     "participant_id": (
         "participant_id, sub_id, subject_id, subj_id, scandir id, src_subject_id, participant, "
-        "subject, subj, sub, patient_id, id, subjectkey, record_id"
+        "subject, subj, sub, patient_id, id, subjectkey, record_id, bids_id, participant_label"
     ),
     "site": (
         "site, site_id, site_name, centre, center, institution, hospital, "
@@ -32,13 +33,22 @@ USUAL_NAMES = {
     ),
     "sex": "sex, gender, sex_at_birth",
     "iq": "iq, fiq, fsiq, full4 iq, full_scale_iq",
-    "mean_fd": "mean_fd, func_mean_fd, fd_mean, mean_framewise_displacement",
+    "mean_fd": (
+        "mean_fd, func_mean_fd, fd_mean, mean_framewise_displacement, mean_fd_power, "
+        "mean_fd_jenkinson, mean_fd_mm, avg_fd, average_fd, framewise_displacement, fd"
+    ),
     "scanner_vendor": "scanner_vendor, manufacturer, vendor",
     "field_strength": "field_strength, magnetic_field_strength",
     "echo_time": "echo_time",
     "flip_angle": "flip_angle",
 }
 EVERY_USUAL_NAME = [name for names in USUAL_NAMES.values() for name in names.split(", ")]
+
+_ANY_ID = re.compile(r"(?i:(?<![a-z])id$|bids)|(?<=[a-z])I[Dd]$")
+_NO_PERSON = re.compile(
+    r"site|cent(er|re)|fam|[mf][ao]ther|twin|group|ses|visit|event|scan|run|task|dx|diag",
+    re.IGNORECASE,
+)
 
 _LISTED = 20
 
@@ -68,6 +78,11 @@ class Draft:
     #: A column that looks like the families'.
     family: str | None = None
     files: str | None = None
+    #: One file with everybody's scans, and whether its own ids show whose each is.
+    stack: str | None = None
+    is_in_order: bool = False
+    #: Whether the files are named as matrices that their pipeline shrinks.
+    shrunk: bool = False
     passed_over: list[str] = field(default_factory=list)
     scan_questions: list[str] = field(default_factory=list)
     trs: dict[str, float] | None = None
@@ -85,15 +100,17 @@ class Draft:
     def to_do(self) -> list[str]:
         """Return what the user must decide before the study can run."""
         steps = []
-        if "diagnosis" not in self.columns:
-            steps.append("Under [columns], name the column that holds the diagnosis.")
-        held = ", ".join(quote(text) for text, _ in self.diagnoses.most_common(_LISTED))
-        steps.append(
-            "Under [diagnosis], say which codes mean a case and which a control"
-            + (f": {held}." if held else ".")
-        )
-        if self.outcome:
-            steps.clear()
+        if "diagnosis" in self.columns and not self.outcome:
+            held = ", ".join(quote(text) for text, _ in self.diagnoses.most_common(_LISTED))
+            steps.append(
+                "Under [diagnosis], say which codes mean a case and which a control"
+                + (f": {held}." if held else ".")
+            )
+        if self.stack and not self.is_in_order:
+            steps.append(
+                "Under [scans], confirm that the stack's scans are in the order of the table's "
+                "rows, by taking the # from its line."
+            )
         if self.undeclared_sexes():
             steps.append("Under [sex], say which code means female and which male.")
         if self.family:
@@ -113,7 +130,9 @@ class Draft:
 
     def _top(self) -> list[str]:
         lines = [
-            "# Settle each line marked TO DO, then run `feddose check` on this file.",
+            "# Settle each line marked TO DO, then run `feddose check` on this file."
+            if self.to_do()
+            else "# Run `feddose check` on this file.",
             "# Paths are relative to this file.",
             f"format_version = {FORMAT_VERSION}",
             f"name = {literal(self.name)}",
@@ -137,6 +156,9 @@ class Draft:
     def _diagnosis(self) -> list[str]:
         if self.outcome:
             return self._outcome(self.outcome)
+        if "diagnosis" not in self.columns:
+            advice = "# Optional: to tell cases from controls, name their column under [columns]."
+            return [advice, "# [diagnosis]", "# case = []", "# control = []"]
         return [
             "[diagnosis]",
             "# TO DO: put each code in one list. Those under exclude are left out.",
@@ -152,8 +174,6 @@ class Draft:
             "[columns]",
             '# The table\'s own name for each. "" ignores a column.',
             *(f"{key} = {literal(name)}" for key, name in self.columns.items()),
-            *['# diagnosis = "..."   # TO DO']
-            * ("diagnosis" not in self.columns and not self.outcome),
             *[f'{family}; "" if these are no families'] * bool(self.family),
         ]
 
@@ -173,10 +193,15 @@ class Draft:
 
     def _scans(self) -> list[str]:
         lines = ["[scans]", *([f"files = {literal(self.files)}"] if self.files else [])]
+        if self.stack:
+            line, doubt = f"stack = {literal(self.stack)}", "TO DO: if it follows the table's rows"
+            lines.append(line if self.is_in_order else f"# {line}   # {doubt}")
         if self.kind is None:
             lines.append('# kind = "correlation"   # TO DO: or "fisher-z"')
         elif self.kind != "series":
             lines.append(f"kind = {literal(self.kind)}")
+        if self.shrunk:
+            lines.append("# shrunk = true   # to use shrunk matrices that have no series")
         lines += [f"# TO DO: {literal(question)}" for question in self.scan_questions]
         if self.passed_over:
             lines.append(
@@ -201,6 +226,15 @@ def candidate_columns(sheet: Sheet) -> dict[str, list[int]]:
     """Return the places of the columns that could be each standard one, the likeliest first."""
     by_column = {key: sheet.find_all(*names.split(", ")) for key, names in USUAL_NAMES.items()}
     return {key: places for key, places in by_column.items() if places}
+
+
+def other_id_columns(sheet: Sheet) -> list[int]:
+    """Return the places of the columns that are headed as people's ids of any kind."""
+    return [
+        place
+        for place, heading in enumerate(sheet.header)
+        if _ANY_ID.search(heading) and not _NO_PERSON.search(heading)
+    ]
 
 
 def is_adhd200(sheet: Sheet) -> bool:

@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import TypeAlias
 
+from feddose.study.cells import code
 from feddose.study.spec.schema import Kind
 from feddose.study.tables.matching import are_copies, id_key
 
@@ -21,11 +24,21 @@ _CORRELATIONS = {
 
 _BIDS_REPEAT = re.compile(r"(?:ses|acq|ce|rec|dir|run|echo)-[^_.]+")
 _COUNTERS = re.compile(r"(?<![a-z])((?:session|ses|rest|run|scan)[_-]?)\d+|(?<=_)\d{3}(?=\.netts)")
+_VISIT_COUNTERS = re.compile(r"(?<![a-z])((?:sess|visit|wave|timepoint)[_-]?)\d+", re.IGNORECASE)
 _SUBJECT_LABEL = re.compile(r"(?<![^\W_])sub-[^\W_]+")
 _NO_ID_AFTER = re.compile(r"(?<![a-z])(?:session|ses|run|echo)[_-]?$", re.IGNORECASE)
 _LONGEST_ID_IN_WORDS = 8
 #: Marks the id's place in a path.
 _ID = "\0"
+#: Marks the place of a column that names the visit, on both sides of its heading.
+_VISIT = "\1"
+_WORD = re.compile(r"\d+|[^\W\d_]+")
+_LONGEST_VISIT_IN_WORDS = 5
+#: A place in the paths names the visit if, in this share of them, it has one of the person's.
+_NAMING_SHARE = 0.9
+
+#: By a person's ``id_key`` and a ``visit_word`` in their rows, the headings of its columns.
+VisitWords: TypeAlias = Mapping[tuple[str, str], Collection[str]]
 
 
 @dataclass(frozen=True)
@@ -99,6 +112,7 @@ class FolderLayout:
             marks = [text[-1:].strip("0123456789*") for text in self.beginnings]
             beginning = "*" + (marks[0] if _all_alike(marks) else "")
         pattern = "/".join([*folders, f"{beginning}{{{column}}}{self.ending}"])
+        pattern = re.sub(f"{_VISIT}(.*?){_VISIT}", r"{\1}", pattern)
         return re.sub(r"(\*\*/)+", "**/", pattern)
 
 
@@ -121,7 +135,7 @@ class _ParsedPath:
 
 
 def find_layouts(
-    folder: Path, names: Iterable[str], id_keys: Collection[str], chosen: str
+    folder: Path, names: Iterable[str], id_keys: Collection[str], chosen: str, visits: VisitWords
 ) -> list[FolderLayout]:
     """Group paths by layout. Where no pipeline is known, the table's ids show where ids are.
 
@@ -137,7 +151,11 @@ def find_layouts(
             else [(name, PLAIN, s) for s in _id_spans(name, id_keys)]
         )
     person_folders = _person_folders(spans)
-    readings = [_parse_path(*span, person_folders, chosen) for span in spans]
+    readings = _with_visits([_parse_path(*span, person_folders, chosen) for span in spans], visits)
+    # A person's further visits are their scans too, where no column tells them apart.
+    readings = [
+        replace(r, template=_any_run(r.template, chosen, _VISIT_COUNTERS)) for r in readings
+    ]
     known = [reading for reading in readings if reading.pipeline is not PLAIN]
     plain = [reading for reading in readings if reading.pipeline is PLAIN]
     groups: dict[tuple[Pipeline, str], FolderLayout] = {}
@@ -165,7 +183,7 @@ def _id_spans(name: str, id_keys: Collection[str]) -> list[tuple[int, int]]:
     match = re.fullmatch(PLAIN.file_name, name, re.IGNORECASE)
     if not match:
         return []
-    words = list(re.finditer(r"\d+|[^\W\d_]+", name[: match.start(1)]))
+    words = list(_WORD.finditer(name[: match.start(1)]))
     labels = [label.span() for label in _SUBJECT_LABEL.finditer(name)]
     spans = {}
     for place, first in enumerate(words):
@@ -230,8 +248,67 @@ def _parse_path(
     return _ParsedPath(name, pipeline, id_key(person), before + _ID + ending)
 
 
-def _any_run(text: str, chosen: str) -> str:
-    return _COUNTERS.sub(lambda m: m[0] if m[0] in chosen else f"{m[1] or ''}*", text)
+def _any_run(text: str, chosen: str, counters: re.Pattern[str] = _COUNTERS) -> str:
+    return counters.sub(lambda m: m[0] if m[0].casefold() in chosen else f"{m[1] or ''}*", text)
+
+
+def visit_word(text: str) -> str:
+    """Return a form in which ``Year_02`` equals ``year2``."""
+    return " ".join(map(code, _WORD.findall(text[:100])))
+
+
+def _with_visits(readings: list[_ParsedPath], visits: VisitWords) -> list[_ParsedPath]:
+    """Mark the place where paths that are otherwise alike name their people's visits."""
+    places = [list(_visit_places(reading, visits)) for reading in readings] if visits else []
+    files, words = defaultdict(set), defaultdict(set)
+    for reading, its_places in zip(readings, places, strict=False):
+        for template, word in its_places:
+            files[template].add(reading.name)
+            words[template].add(word)
+    # A word that is the same in every path, as the 2 of "cc2" is, names no visit.
+    marked = [template for template in files if len(words[template]) > 1]
+    for template in sorted(marked, key=lambda each: (-len(files[each]), -each.count(_VISIT), each)):
+        parts = template.split(_VISIT)[::2]
+        # Any number counts, since files 0 and 1 may be the table's visits 1 and 2.
+        spellings = (r"\d+" if word.isdecimal() else _spelling(word) for word in words[template])
+        any_visit = f"(?i:{'|'.join(spellings)})"
+        shape = re.compile(any_visit.join(map(re.escape, parts)))
+        alike = {reading.name for reading in readings if shape.fullmatch(reading.template)}
+        if alike and len(alike & files[template]) >= _NAMING_SHARE * len(alike):
+            readings = [
+                replace(each, template=template) if shape.fullmatch(each.template) else each
+                for each in readings
+            ]
+    return readings
+
+
+def _spelling(word: str) -> str:
+    """Return an expression for a ``visit_word`` in any punctuation, and with any leading zeros."""
+    return "[ ._-]*".join("0*" * part.isdecimal() + re.escape(part) for part in word.split())
+
+
+def _visit_places(reading: _ParsedPath, visits: VisitWords) -> Iterator[tuple[str, str]]:
+    """Yield the template with each place marked that spells a visit of the person, and its word."""
+    template = reading.template
+    for word, start, end in _runs_of_words(template):
+        for column in visits.get((reading.person, word), ()):
+            mark, text = f"{_VISIT}{column}{_VISIT}", template[start:end]
+            yield template[:start] + mark + template[end:], word
+            if template.count(text) > 1:  # In a folder's name, and in the file's.
+                yield template.replace(text, mark), word
+
+
+@lru_cache(maxsize=1024)
+def _runs_of_words(template: str) -> list[tuple[str, int, int]]:
+    """Return each few neighbouring words of a template, as a ``visit_word`` with its span."""
+    words = list(_WORD.finditer(template))
+    spans = (
+        (first.start(), last.end())
+        for place, first in enumerate(words)
+        for last in words[place : place + _LONGEST_VISIT_IN_WORDS]
+    )
+    texts = ((template[start:end], start, end) for start, end in spans)
+    return [(visit_word(text), a, b) for text, a, b in texts if not {"/", "*", _ID} & set(text)]
 
 
 def _with_wild_numbers(readings: Iterable[_ParsedPath]) -> Iterator[tuple[_ParsedPath, str]]:

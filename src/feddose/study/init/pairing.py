@@ -4,6 +4,7 @@ Two sets that are about as likely are refused, and every file that is passed ove
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -19,13 +20,16 @@ from feddose.study.init.layouts import (
     PLAIN,
     FolderLayout,
     Pipeline,
+    VisitWords,
     find_layouts,
     preference,
+    visit_word,
 )
 from feddose.study.scans.discovery import outline
 from feddose.study.scans.matrices import require_pearson
 from feddose.study.scans.readers import read_any_kind
-from feddose.study.scans.signals import head_motion_sign
+from feddose.study.scans.readers.raw import RawSeries
+from feddose.study.scans.signals import MOST_NUISANCE_COLUMNS, head_motion_sign
 from feddose.study.spec.schema import Scans
 from feddose.study.tables.matching import (
     PLACEHOLDER,
@@ -36,6 +40,7 @@ from feddose.study.tables.matching import (
     match_ids,
 )
 from feddose.study.tables.sheets import Row, Sheet
+from feddose.study.tables.visits import Visits
 
 #: A rival with this share of the best set's people is as likely.
 _CLOSE = 0.75
@@ -43,8 +48,8 @@ _CLOSE = 0.75
 _SHOWN = 8
 #: One file is opened in each of so many of the largest sets.
 _MOST_SAMPLED = 50
-#: Six parameters of motion, their derivatives, the squares of both, and some tissues.
-_MOST_NUISANCE_COLUMNS = 36
+#: So many files of a set are opened before it is judged by a bad one.
+_LOOKS = 4
 #: The whole brain, white matter and CSF.
 _TISSUES = 3
 _OTHER_OUTPUT = re.compile(
@@ -90,7 +95,11 @@ class Candidate:
 
 @dataclass
 class Pairing:
-    """Each scan with its row. ``pattern`` and ``passed_over`` are relative to the folder."""
+    """Each scan with each row that may be its own.
+
+    ``pattern`` and ``passed_over`` are relative to the folder. Where the scans are the ``layers``
+    of a ``stack``, ``is_in_order`` says whether its own ids show whose each is.
+    """
 
     scans: list[tuple[Row, Path]]
     pipeline: Pipeline | None = None
@@ -98,6 +107,9 @@ class Pairing:
     passed_over: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     to_do: list[str] = field(default_factory=list)
+    stack: Path | None = None
+    layers: list[RawSeries] = field(default_factory=list)
+    is_in_order: bool = False
 
 
 class NoMatchError(InputError):
@@ -124,14 +136,23 @@ def pair(
     whole_pattern = match and PLACEHOLDER.search(match)
     part = "" if whole_pattern else (match or "").casefold()
     wanted = [name for name in names if part in name.casefold()]
-    candidates = _rank(folder, find_layouts(folder, wanted, keys, part), keys)
+    visits = _visit_words(sheet, naming)
+    candidates = _rank(folder, find_layouts(folder, wanted, keys, part, visits), keys)
     if match and whole_pattern:
-        best, pattern = None, PLACEHOLDER.sub(lambda _: f"{{{column}}}", match)
+        names_in_match = list(dict.fromkeys(PLACEHOLDER.findall(match)))
+        of_visits = {name for name in names_in_match if any(name in c for c in visits.values())}
+        kept = of_visits if len(names_in_match) > 1 else set()
+        best, pattern = (
+            None,
+            PLACEHOLDER.sub(lambda m: m[0] if m[1] in kept else f"{{{column}}}", match),
+        )
     else:
         _require_series(folder, wanted, candidates, column, numbers_given=numbers_given)
         best = next((c for c in candidates[:1] if c.people), None)
         pattern = best.layout.pattern(column) if best else ""
-    matches = match_ids(ids, find_scans(folder, pattern, ids)) if pattern else Matches()
+    visit = next((name for name in PLACEHOLDER.findall(pattern) if name != column), None)
+    any_visit = pattern.replace(f"{{{visit}}}", "*") if visit else pattern
+    matches = match_ids(ids, find_scans(folder, any_visit, ids)) if pattern else Matches()
     refuse([f"{sheet.path}: {collision}" for collision in matches.collisions])
     if not matches.files:
         examples = sorted(candidates[0].layout.people) if candidates else wanted
@@ -141,19 +162,29 @@ def pair(
             f"files are {some((Path(name).name for name in examples), 3) or 'none'}. Name the "
             "pipeline's output folder, or the right column with --id-column."
         )
-    owners = {_name(file, folder): name for name, paths in matches.files.items() for file in paths}
+    by_row = [matches.files.get(name, []) for name in sheet.column(naming)]
+    if visit:
+        paths = {file: _name(file, folder) for files in by_row for file in files}
+        texts = [
+            None if is_missing(text) else text for text in sheet.column(sheet.header.index(visit))
+        ]
+        by_row = [*Visits(sheet.column(naming), by_row, paths).by_pattern(pattern, visit, texts)]
+    scans = [(row, file) for row, files in zip(sheet.rows, by_row, strict=True) for file in files]
+    owners = {_name(file, folder): row.cells[naming] for row, file in scans}
+    if not owners:
+        raise NoMatchError(f"{folder}: no file that fits {pattern} is of a visit in the table.")
     if best:
         _require_clear_lead(folder, candidates, column)
         _require_exact(folder, candidates, owners, column)
     pairing = Pairing(
-        [(row, file) for row in sheet.rows for file in matches.files.get(row.cells[naming], [])],
+        scans,
         next((c.layout.pipeline for c in candidates if min(owners) in c.layout.people), PLAIN),
         pattern,
     )
-    example = sorted(owners)[len(owners) // 2]
+    example, scanned = sorted(owners)[len(owners) // 2], set(owners.values())
     pairing.notes += [
         f"Found {(pairing.pipeline or PLAIN).name}: {pattern}",
-        f"Matched {counted(len(owners), 'scan')} to {len(matches.files):,} of {len(ids):,} people.",
+        f"Matched {counted(len(owners), 'scan')} to {len(scanned):,} of {len(ids):,} people.",
         f"For example, {quote(owners[example])} has {example}.",
         *matches.notes(),
     ]
@@ -173,13 +204,29 @@ def pair(
     if best:  # A matched person's other files in the set are their runs joined.
         taken |= {n: {p} for n, p in best.layout.people.items() if p in matched and n not in taken}
     placed = set(taken).union(*(candidate.layout.people for candidate in candidates))
-    _account(pairing, candidates, taken, sorted(ids - matches.files.keys()), column)
+    _account(pairing, candidates, taken, sorted(ids - scanned), column)
     unnamed = [n for n in wanted if n not in placed and re.fullmatch(PLAIN.file_name, n, re.I)]
     if unnamed:
         pairing.notes.append(
             f"Passed over, naming no id: {counted(len(unnamed), 'file')}, {some(unnamed, 3)}."
         )
     return pairing
+
+
+def _visit_words(sheet: Sheet, naming: int) -> VisitWords:
+    """Return the words of each column that tells some person's rows apart."""
+    rows_of = defaultdict(list)
+    for row in sheet.rows:
+        rows_of[row.cells[naming]].append(row.cells)
+    repeated = [rows for name, rows in rows_of.items() if len(rows) > 1 and not is_missing(name)]
+    words = defaultdict(list)
+    for place, heading in enumerate(sheet.header):
+        apart = sum(len({cells[place] for cells in rows}) == len(rows) for rows in repeated)
+        if 2 * apart > len(repeated) and PLACEHOLDER.fullmatch(f"{{{heading}}}"):
+            for row in sheet.rows:
+                for person in {id_key(row.cells[naming]), bids_key(row.cells[naming])}:
+                    words[person, visit_word(row.cells[place])].append(heading)
+    return words
 
 
 def _name(file: Path, folder: Path) -> str:
@@ -275,7 +322,7 @@ def _rank(folder: Path, layouts: Iterable[FolderLayout], keys: Collection[str]) 
         if (meaning := frozenset(layout.people.items())) not in candidates:
             # DPABI gives every set of signals the same file names, so only a look tells them apart.
             sample = (not known or layout.pipeline is DPABI) and layout in largest
-            look = _look(folder, min(layout.people), layout.pipeline, sample=sample)
+            look = _best_look(folder, layout, sample=sample)
             candidates[meaning] = Candidate(layout, frozenset(layout.ids & set(keys)), *look)
 
     def demerit(candidate: Candidate) -> tuple[object, ...]:
@@ -304,6 +351,16 @@ def _standing(candidate: Candidate) -> tuple[object, ...]:
     )
 
 
+def _best_look(folder: Path, layout: FolderLayout, *, sample: bool) -> tuple[Defect, str, int]:
+    """Look at a set's first file, and at a few more while they are bad, since any one may be."""
+    names, looks = sorted(layout.people), []
+    for name in names[:: max(1, len(names) // _LOOKS)][:_LOOKS]:
+        looks.append(_look(folder, name, layout.pipeline, sample=sample))
+        if looks[-1][0] < Defect.UNREADABLE:
+            return looks[-1]
+    return looks[0]
+
+
 def _look(folder: Path, name: str, pipeline: Pipeline, *, sample: bool) -> tuple[Defect, str, int]:
     """Return a file's defect, a remark on it, and its count of regions where that helps."""
     if _OTHER_OUTPUT.search(name):
@@ -325,6 +382,8 @@ def _look(folder: Path, name: str, pipeline: Pipeline, *, sample: bool) -> tuple
             f"unread: {_cause(error)}",
             0,
         )
+    if not np.nan_to_num(series.values).any():
+        return Defect.UNREADABLE, "without values", 0
     shape = "{} x {} values".format(*series.values.shape)
     if series.is_matrix:
         try:
@@ -333,7 +392,7 @@ def _look(folder: Path, name: str, pipeline: Pipeline, *, sample: bool) -> tuple
             return Defect.NO_SERIES, _cause(error), 0
         return Defect.MATRICES, f"{shape}, connectivity matrices", 0
     regions = series.values.shape[1] if pipeline is DPABI else 0
-    if min(series.values.shape) <= _MOST_NUISANCE_COLUMNS:
+    if min(series.values.shape) <= MOST_NUISANCE_COLUMNS:
         moves = head_motion_sign(np.nan_to_num(series.values))
         if _MOTION.search(name) or (moves and series.values.shape[1] == 6):
             return Defect.NO_SERIES, f"{shape}, head motion", 0

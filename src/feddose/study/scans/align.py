@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +24,7 @@ from feddose.study.scans.orientation import (
     readings,
     smoothness,
 )
-from feddose.study.scans.readers.raw import RawSeries
+from feddose.study.scans.readers.raw import RawSeries, empty_regions_in, with_empty_regions
 from feddose.study.spec.schema import Rows, Scans
 
 _SAME_PLACE_MM = 15.0
@@ -34,6 +35,13 @@ _LEAST_AGREEMENT = 0.35
 
 #: Ids 1 to n with n below this share of the atlas are a smaller atlas, not missing regions.
 _SAME_ATLAS_SHARE = 0.9
+
+#: The notes on a file without a header whose first or last column is blank, and is needed.
+BLANK_FIRST, BLANK_LAST = (
+    f"its lines {verb} with a separator, which was read as an empty {place} region, since the "
+    "atlas has more regions than it has numbers."
+    for verb, place in (("begin", "first"), ("end", "last"))
+)
 
 
 class UnknownRegionsError(InputError):
@@ -74,12 +82,27 @@ class Aligner:
             fits = []
         best = max((fit[0] for fit, _ in fits if fit), default=None)
         if best is None:
+            lacking = self.count - candidates[0].values.shape[1]
+            ends = empty_regions_in(raw.margins, lacking)
+            if ends and any(ends) and candidates[0].rows == "volumes" and not options.select:
+                return self._match_with_blanks(raw, options, ends)
             raise self._misfit(candidates)
         chosen = [(fit[1], reading) for fit, reading in fits if fit and fit[0] == best]
         places, reading = chosen[0]
         if len(candidates) == 2 and not reading.named:
             places, reading = chosen[self._choose(raw, [other.rows for _, other in chosen])]
         return reading, places
+
+    def _match_with_blanks(
+        self, raw: RawSeries, options: Scans, ends: tuple[int, int]
+    ) -> tuple[Reading, list[int]]:
+        """Match a file with so many of its blank columns at each end taken for empty regions."""
+        values = with_empty_regions(raw.values, ends)
+        reading, places = self.match(replace(raw, values=values, margins=(0, 0)), options)
+        # Beside a stray separator, a further blank column is plainly a region.
+        sides = zip((BLANK_FIRST, BLANK_LAST), ends, raw.margins, strict=True)
+        doubts = [note for note, taken, blank in sides if taken == blank > 0]
+        return replace(reading, notes=(*reading.notes, *doubts)), places
 
     def spread(self, values: NDArray[np.float64], places: list[int]) -> NDArray[np.float64]:
         """Put columns at their ``places`` among the atlas's regions, with zeros in the rest."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Outline:
     counts: dict[Rows, int]
     smoothness: tuple[float, float]
     header: tuple[str, ...] | None
+    #: Its blank columns, each of which is a stray separator or an empty region.
+    blanks: int = 0
 
 
 def outline(raw: RawSeries, options: Scans) -> Outline:
@@ -38,9 +40,9 @@ def outline(raw: RawSeries, options: Scans) -> Outline:
     if labels and headed[0].rows == "regions" and len(candidates) > 1 and _are_times(labels):
         labels, candidates = None, candidates[:1]
     counts = {reading.rows: reading.values.shape[1] for reading in candidates}
-    return Outline(
-        labels, counts, (0.0, 0.0) if labels else smoothness(raw.values), candidates[0].labels
-    )
+    smooth = (0.0, 0.0) if labels else smoothness(raw.values)
+    blanks = 0 if options.select else sum(raw.margins)
+    return Outline(labels, counts, smooth, candidates[0].labels, blanks)
 
 
 def _are_times(labels: tuple[str, ...]) -> bool:
@@ -104,6 +106,15 @@ def _region_count(outlines: Sequence[Outline]) -> tuple[int, list[str]]:
 
     Scans differ in length but not in regions. Failing that, time is the smoother side.
     """
+    # Blank columns are regions where another file has numbers in all of them.
+    widest = max(item.counts.get("volumes", 0) for item in outlines)
+    strays = min(item.blanks for item in outlines if item.counts.get("volumes", 0) == widest)
+    outlines = [
+        replace(item, counts=item.counts | {"volumes": widest})
+        if item.blanks > strays and item.counts.get("volumes") == widest + strays - item.blanks
+        else item
+        for item in outlines
+    ]
     votes = Counter(count for item in outlines for count in set(item.counts.values()))
     (count, most), *others = votes.most_common(2)
     if not others or others[0][1] < 0.9 * most:

@@ -19,7 +19,7 @@ from feddose.study.scans.orientation import CLEAR_LEAD, smoothness
 from feddose.study.scans.readers import as_kind, read_any_kind
 from feddose.study.scans.readers.raw import RawSeries, is_connectivity
 from feddose.study.scans.scan import as_matrix, scan_from_array
-from feddose.study.scans.signals import signal_notes
+from feddose.study.scans.signals import parted_at_jumps, signal_notes
 from feddose.study.spec.schema import Kind
 
 #: More columns than this for each row are a reason to ask which side is time.
@@ -134,8 +134,8 @@ def scan_as_given(series: object, tr: float) -> Scan:
     raw = series_of(series)
     if raw.rows == "regions":
         raise InputError("its rows have names and its columns none. Give volumes x regions.")
-    scan = scan_from_array(raw.values, tr=tr)
-    notes = signal_notes(scan, raw.column_labels or range(raw.values.shape[1]))
+    scan = parted_at_jumps(scan_from_array(raw.values, tr=tr))
+    notes = [*scan.notes, *signal_notes(scan, raw.column_labels or range(raw.values.shape[1]))]
     if strange := list(filter(is_nuisance, raw.column_labels or ())):
         notes.append(f"by name, it holds more than regions: {some(strange, 3)}. Drop those.")
     if hint := transposed_note(raw):

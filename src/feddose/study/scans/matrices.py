@@ -4,6 +4,7 @@ Correlations of real signals have no negative eigenvalue, which tells most other
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -15,17 +16,20 @@ from numpy.typing import NDArray
 from feddose.core.errors import InputError
 from feddose.core.wording import quote, some
 from feddose.study.records import Scan
+from feddose.study.scans import shrinkage
 from feddose.study.scans.readers.raw import RawSeries
+from feddose.study.scans.scan import UnusableValuesError
 from feddose.study.spec.schema import Kind
 
 Square: TypeAlias = NDArray[np.float64]
 
-_PEARSON = "Give Pearson's correlations of every pair of regions, or their Fisher z."
-_SHRUNK = (
-    "shrunk towards the identity, as nilearn's matrices are by default. Such a matrix differs from "
-    "its series and from other sites'. Compute it with cov_estimator=EmpiricalCovariance()."
-)
+PEARSON = "Give Pearson's correlations of every pair of regions, or their Fisher z."
 _WORDS = {"correlation": "correlations", "fisher-z": "Fisher's z"}
+#: What a word in a file's name says that it holds.
+_NOT_PEARSON = {"partial": "partial correlations", "tangent": "a tangent matrix"}
+_NAMED_PEARSON = re.compile(r"^(?!.*cov).*(pearson|correlation)", re.IGNORECASE)
+#: A matrix that lacks a greater share of its pairs was thresholded, and is not merely damaged.
+_MOST_HOLES = 0.05
 #: No value is trusted beyond this, which half precision or three digits leave.
 _ROUNDING = 1e-3
 #: Fisher's z of a one that was clipped to 0.99 or more, and of one that was only rounded.
@@ -50,38 +54,53 @@ def evident_kind(raw: RawSeries) -> Kind | None:
     return "correlation" if diagonal.any() else None
 
 
-def require_pearson_name(name: str) -> None:
-    """Refuse a file that is named as partial correlations, which few regions' values hide."""
-    if "partial" in name.casefold():
-        raise InputError(f"by its name, it holds partial correlations. {_PEARSON}")
-
-
 def require_pearson(name: str, values: Square) -> None:
     """Refuse a file's matrix that is of neither kind."""
-    require_pearson_name(name)
     numbers = [str(number) for number in range(1, len(values) + 1)]
     try:
-        scan_from_matrix(values, "correlation", numbers, math.nan)
+        scan_from_matrix(values, "correlation", numbers, math.nan, name)
     except _WrongKindError:
-        scan_from_matrix(values, "fisher-z", numbers, math.nan)
+        scan_from_matrix(values, "fisher-z", numbers, math.nan, name)
 
 
-def scan_from_matrix(values: Square, kind: Kind, names: Sequence[str], tr: float) -> Scan:
-    """Return a scan of regions x regions. A region whose row is all zero or NaN is empty."""
+def scan_from_matrix(
+    values: Square, kind: Kind, names: Sequence[str], tr: float, file_name: str = ""
+) -> Scan:
+    """Return a scan of regions x regions. A region whose row is all zero or NaN is empty.
+
+    The file's name tells what the values of few regions hide.
+    """
+    for word, content in _NOT_PEARSON.items():
+        if word in file_name.casefold():
+            raise InputError(f"by its name, it holds {content}. {PEARSON}")
     values = _whole(values)
     between = np.nan_to_num(values) != 0
     np.fill_diagonal(between, False)
     present = between.any(axis=0) | between.any(axis=1)
-    correlations, no_volumes = np.zeros_like(values), np.zeros((0, len(values)))
-    scan = Scan(no_volumes, tr, np.zeros(0, dtype=bool), present, matrix=correlations)
+    correlations = np.zeros_like(values)
+    scan = matrix_scan(correlations, present, tr)
     if not present.any():
         return scan
     among, names = np.ix_(present, present), list(compress(names, present))
-    table = _Table.of(values[among], kind, names)
+    table = _Table.of(values[among], kind, names, file_name)
     table.require_kind()
     table.require_signals()
-    correlations[among] = table.correlations.clip(-1, 1)
-    return replace(scan, notes=tuple(table.notes(names)), hints=tuple(table.hints()))
+    unshrunk = table.unshrunk()
+    correlations[among] = (table.correlations if unshrunk is None else unshrunk).clip(-1, 1)
+    notes, hints = [*table.notes(names)], [*table.hints()]
+    if unshrunk is not None:
+        notes.append(shrinkage.UNDONE)
+    elif table.is_regular and shrinkage.is_named_shrunk(file_name):
+        hints.append(shrinkage.BY_NAME)
+    elif table.is_regular and shrinkage.seems_shrunk(table.eigenvalues):
+        hints.append(shrinkage.BY_VALUES)
+    return replace(scan, notes=tuple(notes), hints=tuple(hints))
+
+
+def matrix_scan(correlations: Square, present: NDArray[np.bool_], tr: float) -> Scan:
+    """Return the scan that has these correlations, and no volumes."""
+    no_volumes = np.zeros((0, len(correlations)))
+    return Scan(no_volumes, tr, np.zeros(0, dtype=bool), present, matrix=correlations)
 
 
 @dataclass(frozen=True)
@@ -99,18 +118,20 @@ class _Table:
     tolerance: float
 
     @classmethod
-    def of(cls, values: Square, kind: Kind, names: Sequence[str]) -> "_Table":
+    def of(cls, values: Square, kind: Kind, names: Sequence[str], file_name: str) -> "_Table":
         """Read a table as ``kind``, and refuse what is asymmetric, thresholded or a covariance."""
         diagonal, values = _diagonal(values), values.clip(-1e100, 1e100)
         np.fill_diagonal(values, 0)
         step = _last_digit(_pairs(values))
         _require_symmetry(values, step, names)
-        _require_no_variances(diagonal)
         values, identity = (values + values.T) / 2, np.eye(len(values))
+        tolerance = 0.8 * math.sqrt(len(values)) * step
+        if not _is_usual(diagonal):
+            _require_no_variances(values, diagonal, tolerance, file_name)
+            diagonal = np.zeros_like(diagonal)
         _require_every_pair(_pairs(values), step)
         both = np.stack([values, np.tanh(values)][:: 1 if kind == "correlation" else -1]) + identity
         eigenvalues, other_eigenvalues = np.linalg.eigvalsh(both)
-        tolerance = 0.8 * math.sqrt(len(values)) * step
         return cls(
             kind,
             both[0],
@@ -138,7 +159,9 @@ class _Table:
             if self.kind == "fisher-z":
                 return
             if self._is_unsound(self.other_eigenvalues):
-                raise InputError(f"it has values up to {self.largest:.3g}, beyond 1. {_PEARSON}")
+                raise UnusableValuesError(
+                    f"it has values up to {self.largest:.3g}, beyond 1. {PEARSON}"
+                )
             sign = "it has values above 1"
         elif self.kind == "fisher-z" and np.allclose(self.diagonal, 1, atol=_ROUNDING):
             sign = "its diagonal is 1, and no value is larger"
@@ -180,46 +203,29 @@ class _Table:
         least, many = self.eigenvalues[0], len(self.eigenvalues) >= 3 * _LEAST_REGIONS
         negative = least < -self.tolerance - _ROUNDING
         if self._may_be_partial and (negative or (many and self._sums_near_one)):
-            raise InputError(f"by its eigenvalues, it holds partial correlations. {_PEARSON}")
+            raise InputError(f"by its eigenvalues, it holds partial correlations. {PEARSON}")
         if self._is_unsound(self.eigenvalues):
-            raise InputError(
+            raise UnusableValuesError(
                 f"no signals could have these correlations, whose least eigenvalue is {least:.2g}. "
-                f"They may be absolute, harmonised or z-scored. {_PEARSON}"
+                f"They may be absolute, harmonised or z-scored. {PEARSON}"
             )
 
-    def _is_shrunk(self) -> bool:
-        """Return whether the least eigenvalues lie at one level, to which shrinkage lifts them."""
-        least, count = self.eigenvalues[0], len(self.eigenvalues)
-        if count < _LEAST_REGIONS or least <= max(self.tolerance, _ROUNDING):
-            return False
-        rise, middle = self.eigenvalues[[max(4, count // 8), count // 2]] - least
-        level = rise < 0.08 * least + min(self.tolerance, least / 2)
-        steep = count >= 4 * _LEAST_REGIONS and rise < min(0.4 * least, 0.12 * middle)
-        return bool(level or steep)
+    @property
+    def is_regular(self) -> bool:
+        """Whether no eigenvalue is zero. A matrix with one that is was not shrunk."""
+        return bool(self.eigenvalues[0] > max(self.tolerance, _ROUNDING))
 
-    def _may_be_shrunk(self) -> bool:
-        """Return whether the lower eigenvalues are narrower than their skew would have them.
-
-        Sampling skews them as it widens them, and shrinkage narrows them alone. The bound lies
-        above what simulated series give. One matrix says little, and a site's say more.
-        """
-        count = len(self.eigenvalues)
-        if count < 3 * _LEAST_REGIONS or self.eigenvalues[0] <= self.tolerance or self._is_shrunk():
-            return False
-        low, middle, high = map(np.mean, np.array_split(self.eigenvalues[: 2 * count // 3], 3))
-        width = high / low - 1
-        skew = 0.95 + 0.5 * math.log1p(width) + 5 / count
-        return bool(width < 4 and high - middle > skew * (middle - low))
+    def unshrunk(self) -> Square | None:
+        """Return the correlations before shrinkage, where the eigenvalues show its weight."""
+        weight = self.is_regular and shrinkage.evident_shrinkage(self.eigenvalues, self.tolerance)
+        if not weight:
+            return None
+        before = (self.correlations - weight * np.eye(len(self.correlations))) / (1 - weight)
+        # Regions that would become copies were made alike, as in a matrix of blocks.
+        return before if np.mean(np.tril(before > 1 - _ROUNDING, -1).any(axis=1)) < 0.25 else None
 
     def notes(self, names: Sequence[str]) -> Iterator[str]:
         """Yield what is worth a warning in this one matrix."""
-        if self._is_shrunk():
-            yield f"it was {_SHRUNK}"
-        if self.eigenvalues[0] < -self.tolerance - _ROUNDING * math.sqrt(len(names)):
-            yield (
-                "no one run has quite these correlations, so it may be a mean of runs, or altered. "
-                "Give each run's own matrix."
-            )
         if copies := list(compress(names, np.tril(self.correlations > 1 - 1e-6, -1).sum(axis=1))):
             yield (
                 f"it has what looks like a copy of another region under {some(copies, 3)}. Take "
@@ -231,9 +237,7 @@ class _Table:
         if self.kind == "fisher-z" and not self._is_plainly_z:
             yield "no value is above 1, so they may hold correlations and not Fisher's z.", 1
         if self._may_be_partial and self._sums_near_one:
-            yield f"by their eigenvalues, they may hold partial correlations. {_PEARSON}", 1
-        if self._may_be_shrunk():
-            yield f"by their eigenvalues, they may have been {_SHRUNK}", 2 / 3
+            yield f"by their eigenvalues, they may hold partial correlations. {PEARSON}", 1
 
 
 def _whole(values: Square) -> Square:
@@ -254,15 +258,31 @@ def _pairs(values: Square) -> NDArray[np.float64]:
     return np.asarray(values[np.triu_indices(len(values), 1)])
 
 
-def _require_no_variances(diagonal: NDArray[np.float64]) -> None:
-    """Refuse a diagonal that is not a one, a zero, nothing, or Fisher's z of a one."""
+def _is_usual(diagonal: NDArray[np.float64]) -> bool:
+    """Return whether a diagonal holds ones, zeros, nothing, or Fisher's z of a one."""
     odd = diagonal[(diagonal != 0) & (np.abs(diagonal - 1) > _ROUNDING) & (diagonal != np.inf)]
     rounded = (odd > _ROUNDED_ONE[0]) & (odd < _ROUNDED_ONE[1])
-    if rounded.all() or (odd.min() > _CLIPPED_ONE and np.ptp(odd) < _ROUNDING):
+    return bool(rounded.all() or (odd.min() > _CLIPPED_ONE and np.ptp(odd) < _ROUNDING))
+
+
+def _require_no_variances(
+    between: Square, diagonal: NDArray[np.float64], tolerance: float, file_name: str
+) -> None:
+    """Refuse an unusual diagonal, unless it is a filler or each region's correlation within itself.
+
+    The latter lie between about 0 and 1, where a tangent matrix's have either sign. As variances
+    they would be too small for the values ``between`` the regions.
+    """
+    # Standardised series have variances of nearly 1, by whether one divides by T or T - 1.
+    if np.all(np.abs(diagonal - diagonal[0]) < _ROUNDING) and abs(diagonal[0] - 1) > 0.1:
         return
+    if np.all((diagonal > -0.1) & (diagonal < _CLIPPED_ONE)) and 0.05 < np.median(diagonal) < 0.95:
+        least = np.linalg.eigvalsh(between + np.diag(diagonal))[0]
+        if least < -tolerance - 0.05 * diagonal.mean() or _NAMED_PEARSON.match(file_name):
+            return
     raise InputError(
         f"its diagonal runs from {diagonal.min():.3g} to {diagonal.max():.3g}, so it is a "
-        f"covariance, precision or tangent matrix, not a correlation matrix. {_PEARSON}"
+        f"covariance, precision or tangent matrix, not a correlation matrix. {PEARSON}"
     )
 
 
@@ -281,9 +301,10 @@ def _last_digit(values: NDArray[np.float64]) -> float:
 def _require_symmetry(values: Square, step: float, names: Sequence[str]) -> None:
     if len(holes := np.argwhere(np.isnan(values))):
         row, column = holes[0]
-        raise InputError(
+        is_damage = len(holes) <= max(2, _MOST_HOLES * values.size)
+        raise (UnusableValuesError if is_damage else InputError)(
             f"it has no value for {quote(names[row])} with {quote(names[column])}, though both "
-            f"regions have others, as if it was thresholded. {_PEARSON}"
+            f"regions have others, as if it was thresholded. {PEARSON}"
         )
     gaps = np.abs(values - values.T) / np.maximum(1, np.abs(values))
     if gaps.max() > max(1.5 * step, _ROUNDING):
@@ -291,7 +312,7 @@ def _require_symmetry(values: Square, step: float, names: Sequence[str]) -> None
         raise InputError(
             f"it is not symmetric: {quote(names[row])} with {quote(names[column])} is "
             f"{values[row, column]:.3g} one way and {values[column, row]:.3g} the other, as with "
-            f"regression weights or a time series. {_PEARSON}"
+            f"regression weights or a time series. {PEARSON}"
         )
 
 
@@ -306,10 +327,10 @@ def _require_every_pair(pairs: NDArray[np.float64], step: float) -> None:
     if binary or zeros > 3 * beside + 2 + 0.5 * math.sqrt(step * len(pairs) * 100):
         raise InputError(
             f"it was thresholded: {zeros / len(pairs):.0%} of its pairs of regions are exactly "
-            f"zero. {_PEARSON}"
+            f"zero. {PEARSON}"
         )
     if pairs.min() >= 0 and np.count_nonzero((sizes > 0) & (sizes < 0.02)) >= 25:
         raise InputError(
             "it has many values near zero but none below, so they are absolute or squared. "
-            + _PEARSON
+            + PEARSON
         )

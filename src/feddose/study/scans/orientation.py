@@ -30,6 +30,8 @@ CLEAR_LEAD = 0.15
 SMOOTH_AS_TIME = 0.6
 #: A clock has skipped a volume where its step is this many times its usual one.
 _SKIP = 1.5
+#: No window spans a gap of so many volumes, so a longer one need not be kept whole.
+_LONGEST_GAP = 1000
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Reading:
     columns: tuple[int, ...] = ()
     left_out: tuple[str, ...] = ()
     seams: tuple[int, ...] = ()
-    #: Whether the file's own clock shows that volumes were taken out.
-    skips: bool = False
+    #: Each volume's place in the run, where the file's own clock shows that some were taken out.
+    ticks: NDArray[np.intp] | None = None
     notes: tuple[str, ...] = ()
 
     @property
@@ -90,6 +92,11 @@ def readings(
         allowed[0] = _with_clock(replace(allowed[0], seams=raw.seams), _numbers(raw.row_labels))
     if options.select:
         allowed = [_selected(_one_way_round(allowed), options.select)]
+        if raw.margins[0]:
+            note = (
+                "its lines begin with a separator, and scans.select counts from the first number."
+            )
+            allowed = [replace(allowed[0], notes=(*allowed[0].notes, note))]
     candidates = [_regions_only(allowed[0], known, count)]
     with suppress(InputError):  # The rows' labels need not be those of regions.
         candidates += [_regions_only(reading, known, count) for reading in allowed[1:]]
@@ -186,8 +193,10 @@ def _with_clock(reading: Reading, clock: NDArray[np.float64] | None) -> Reading:
     usual = np.median(steps)
     if usual <= 0 or np.mean(np.abs(steps / usual - 1) < 0.2) < 0.75:
         return reading
-    skips = reading.skips or bool(np.any(steps > _SKIP * usual))
-    return replace(reading, seams=reading.seams + rows_after(steps < 0), skips=skips)
+    if np.any(skips := steps > _SKIP * usual):
+        strides = np.where(skips, np.rint(steps / usual).clip(2, _LONGEST_GAP), 1)
+        reading = replace(reading, ticks=np.cumsum([0, *strides], dtype=np.intp))
+    return replace(reading, seams=reading.seams + rows_after(steps < 0))
 
 
 def _regions_only(reading: Reading, known: Callable[[str], bool], count: int | None) -> Reading:

@@ -15,24 +15,40 @@ from feddose.core.errors import InputError
 from feddose.core.wording import at, quote
 from feddose.study import limits
 from feddose.study.records import Atlas, Participant, Scan
+from feddose.study.scanners import SCANNER
+from feddose.study.scans import shrinkage
 from feddose.study.scans.align import Aligner
-from feddose.study.scans.matrices import require_pearson_name, scan_from_matrix
+from feddose.study.scans.matrices import matrix_scan, scan_from_matrix
 from feddose.study.scans.orientation import Reading
-from feddose.study.scans.readers import read_series
-from feddose.study.scans.readers.raw import RawSeries
+from feddose.study.scans.readers import as_kind, read_series
+from feddose.study.scans.readers.raw import RawSeries, require_series_shape
 from feddose.study.scans.scan import (
     require_fitting_mask,
     scan_from_array,
     window_starts,
     window_volumes,
 )
-from feddose.study.scans.sidecars import Sidecars, entities, read_outliers
-from feddose.study.scans.signals import SEAMS_FIX, signal_notes
+from feddose.study.scans.sidecars import SCANNER_NAMES, Sidecars, entities, read_outliers
+from feddose.study.scans.signals import SEAMS_FIX, parted_at_jumps, signal_notes
 from feddose.study.spec.schema import Exclude, Kind, Scans
 from feddose.study.spec.settings import ConnectivitySettings
+from feddose.study.tables.meanings import ColumnMeaning
 
 #: Two sources agree on a TR when they differ by no more than rounding would.
 _TR_TOLERANCE = 0.005
+#: Statistics of a region's voxels that do not follow its signal.
+_NO_SIGNALS = {
+    "std",
+    "stdev",
+    "sd",
+    "sigma",
+    "var",
+    "variance",
+    "count",
+    "coverage",
+    "alff",
+    "reho",
+}
 _UNEVEN = (
     "volumes were scrubbed from it without a mask, so the rest are not evenly spaced and windows "
     "span the gaps. Name a mask in the outliers column, fill those rows with n/a, or denoise "
@@ -52,8 +68,9 @@ class ScanReader:
         self._places = self._target.places_of(atlas) if target else None
 
     def sources(self, path: Path, outliers: Path | None) -> tuple[list[Path], object]:
-        """Return every file that ``read`` may open, and what it takes from a CONN project."""
-        files, trs_of_project = [path, *self._sidecars.files(path), *filter(None, [outliers])], None
+        """Return the other files that ``read`` may open, and what it takes from a CONN project."""
+        named = filter(None, [outliers, shrinkage.series_beside(path)])
+        files, trs_of_project = [*self._sidecars.files(path), *named], None
         if "Subject" in path.name:
             from feddose.study.scans.readers.matlab import project_tr
 
@@ -67,12 +84,14 @@ class ScanReader:
         stated_trs: Sequence[tuple[float, str]],
         outliers: Path | None = None,
         kind: Kind = "series",
+        layer: RawSeries | None = None,
     ) -> tuple[Scan, dict[str, Any]]:
         """Return a file's scan, and what its sidecars say of motion and the scanner.
 
-        ``stated_trs`` pairs each TR that the study gives, in seconds, with its source.
+        ``stated_trs`` pairs each TR that the study gives, in seconds, with its source. ``layer``
+        is the scan's own part of a file that is a stack.
         """
-        raw = read_series(path, self._options.variable, kind)
+        raw = read_content(path, self._options, kind, layer)
         reading, places = self.match(raw)
         if len(reading.values) > limits.VOLUMES:
             raise InputError(f"it has more than the limit of {limits.VOLUMES:,} volumes.")
@@ -81,35 +100,38 @@ class ScanReader:
         in_file = [(raw.tr, "the file's header or its CONN project")] if raw.tr else []
         trs = [*stated_trs, *(companions.trs or in_file)]
         if kind != "series":
-            require_pearson_name(path.name)
-            return self._matrix(reading, places, trs, kind), companions.facts
+            series = shrinkage.series_beside(path)
+            scan = self._correlated(series, trs) if series else None
+            return scan or self._matrix(reading, places, trs, kind, path.name), companions.facts
+        statistic = entities(path.name).get("stat", "mean")
+        if statistic.casefold() in _NO_SIGNALS:
+            raise InputError(
+                f"its name says that it holds the {quote(statistic)}, not the regions' signals. "
+                "Name the file of their means."
+            )
         tr = agreed_tr(trs)
         mask = outliers or companions.outliers
         flags, marked = read_outliers(mask) if mask else (None, ())
         if mask and flags is not None:
             require_fitting_mask(len(reading.values), flags, mask.name)
-        seams = reading.seams
-        if flags is not None and len(reading.values) == (~flags).sum():
-            seams = tuple(np.flatnonzero(~flags)[list(seams)].tolist())
+        flags, seams = _censoring(reading, flags)
         lengths = self._sidecars.run_lengths(path)
         if sum(lengths) == len(reading.values if flags is None else flags):
             seams += tuple(accumulate(lengths[:-1]))
-        seams += marked
-        scan = self._scan(replace(reading, seams=seams), places, tr, flags)
+        scan = self._scan(reading, places, tr, flags, seams + marked)
         notes = []
-        if scan.kept_volumes.all() and flags is None and (companions.scrubbed or reading.skips):
+        if scan.kept_volumes.all() and flags is None and companions.scrubbed:
             notes.append(_UNEVEN)
-        if companions.joins_runs and not seams:
+        if companions.joins_runs and not scan.seams:
             notes.append(f"its sidecar says that it joins several runs. {SEAMS_FIX}")
-        if (statistic := entities(path.name).get("stat", "mean")).casefold() != "mean":
+        if statistic.casefold() != "mean":
             notes.append(f"its name says that it holds the {quote(statistic)}, not the mean.")
         return replace(scan, notes=(*scan.notes, *notes)), companions.facts
 
     def take(self, raw: RawSeries, tr: float) -> Scan:
         """Return the scan of a series that is in memory, and so has no sidecar."""
         reading, places = self.match(raw)
-        scan = self._scan(reading, places, tr, None)
-        return replace(scan, notes=(*scan.notes, _UNEVEN)) if reading.skips else scan
+        return self._scan(reading, places, tr, *_censoring(reading, None))
 
     def take_kind(self, raw: RawSeries, trs: Sequence[tuple[float, str]], kind: Kind) -> Scan:
         """Return the scan of a series or a matrix that is in memory."""
@@ -123,19 +145,37 @@ class ScanReader:
         return reading, [self._places[at] for at in places] if self._places else places
 
     def _scan(
-        self, reading: Reading, places: list[int], tr: float, flags: NDArray[np.bool_] | None
+        self,
+        reading: Reading,
+        places: list[int],
+        tr: float,
+        flags: NDArray[np.bool_] | None,
+        seams: Sequence[int],
     ) -> Scan:
         values = self._target.spread(reading.values, places)
-        scan = scan_from_array(values, tr=tr, outliers=flags, seams=reading.seams)
-        return self._noted(scan, reading, places, signal_notes(scan, self._names))
+        scan = parted_at_jumps(scan_from_array(values, tr=tr, outliers=flags, seams=seams))
+        notes = signal_notes(scan, self._names, labelled=reading.named)
+        return self._noted(scan, reading, places, [*scan.notes, *notes])
 
     def _matrix(
-        self, reading: Reading, places: list[int], trs: Sequence[tuple[float, str]], kind: Kind
+        self,
+        reading: Reading,
+        places: list[int],
+        trs: Sequence[tuple[float, str]],
+        kind: Kind,
+        file_name: str = "",
     ) -> Scan:
-        """Return the scan of a matrix. It needs no TR, but a known one describes the scanner."""
         values = self._target.spread(self._target.spread(reading.values, places).T, places).T
-        scan = scan_from_matrix(values, kind, self._names, agreed_tr(trs) if trs else math.nan)
+        scan = scan_from_matrix(values, kind, self._names, _any_tr(trs), file_name)
         return self._noted(scan, reading, places, scan.notes)
+
+    def _correlated(self, series: Path, trs: Sequence[tuple[float, str]]) -> Scan:
+        """Return the scan of a matrix, computed afresh from the series that it was made from."""
+        with at(f"its time series {series.name}"):
+            # Correlations are the same at any TR.
+            scan = self.take(replace(read_series(series), rows="volumes"), 1.0)
+        matrix = matrix_scan(np.nan_to_num(scan.correlations()), scan.present_regions, _any_tr(trs))
+        return replace(matrix, notes=(*scan.notes, shrinkage.FROM_SERIES))
 
     def _noted(
         self, scan: Scan, reading: Reading, places: list[int], scan_notes: Sequence[str]
@@ -148,6 +188,32 @@ class ScanReader:
                 "order given."
             )
         return replace(scan, notes=tuple(notes))
+
+
+def read_content(path: Path, options: Scans, kind: Kind, layer: RawSeries | None) -> RawSeries:
+    """Return the numbers and labels of a file, or of its ``layer`` if it is a stack."""
+    if layer is None:
+        return read_series(path, options.variable, kind)
+    require_series_shape(layer.values.shape)
+    return as_kind(layer, kind)
+
+
+def _censoring(
+    reading: Reading, flags: NDArray[np.bool_] | None
+) -> tuple[NDArray[np.bool_] | None, tuple[int, ...]]:
+    """Return the censored volumes, by ``flags`` or else by the clock, and the seams among all."""
+    if flags is None and reading.ticks is not None:
+        if reading.ticks[-1] >= limits.VOLUMES:
+            raise InputError(f"its clock spans more than the limit of {limits.VOLUMES:,} volumes.")
+        flags = ~np.isin(np.arange(reading.ticks[-1] + 1), reading.ticks)
+    if flags is None or len(reading.values) != (~flags).sum():
+        return flags, reading.seams
+    return flags, tuple(np.flatnonzero(~flags)[list(reading.seams)].tolist())
+
+
+def _any_tr(sources: Sequence[tuple[float, str]]) -> float:
+    """Return a matrix's TR. It needs none, but a known one describes the scanner."""
+    return agreed_tr(sources) if sources else math.nan
 
 
 def agreed_tr(sources: Sequence[tuple[float, str]]) -> float:
@@ -173,10 +239,19 @@ def agreed_tr(sources: Sequence[tuple[float, str]]) -> float:
 
 
 def with_facts(participant: Participant, facts: dict[str, Any]) -> Participant:
-    """Fill the table's missing values from the sidecars."""
-    new = {key: value for key, value in facts.items() if getattr(participant, key) is None}
-    columns = participant.columns | {key: str(value) for key, value in new.items()}
-    return replace(participant, **new, columns=columns) if new else participant
+    """Fill the table's missing values from the sidecars.
+
+    Their names for the scanner are used only where no column of the table has one.
+    """
+    names = {key: facts[key] for key in SCANNER_NAMES.values() if key in facts}
+    new = {k: v for k, v in facts.items() if k not in names and getattr(participant, k) is None}
+    meanings = participant.meanings
+    if names.keys() & meanings.keys() or any(each.role == SCANNER for each in meanings.values()):
+        names = {}
+    if names:
+        meanings = {**meanings, **{key: ColumnMeaning(key, key, SCANNER) for key in names}}
+    columns = participant.columns | {key: str(value) for key, value in (new | names).items()}
+    return replace(participant, **new, columns=columns, meanings=meanings)
 
 
 def unusable_scan(
@@ -231,4 +306,6 @@ def read_scan_file(
         scan, _ = ScanReader(atlas, Scans()).read(Path(path), trs, kind=kind)
         if unusable := unusable_scan(scan, settings, Exclude()):
             raise InputError(f"{unusable[0]}: {unusable[1]}.")
-    return scan
+    return replace(
+        scan, notes=(*scan.notes, *[shrinkage.ONE_BY_NAME] * (shrinkage.BY_NAME in scan.hints))
+    )

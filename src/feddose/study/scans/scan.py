@@ -21,6 +21,13 @@ LEAST_WINDOW_VOLUMES = 3
 LEAST_KEPT_SHARE = 0.5
 
 
+class UnusableValuesError(InputError):
+    """A file is whole and of the right kind, but its values are those of no scan.
+
+    A study leaves out a few such scans.
+    """
+
+
 def scan_from_array(
     series: ArrayLike,
     *,
@@ -43,7 +50,7 @@ def scan_from_array(
     values[gaps] = 0
     if max(values.max(), -values.min()) > _LARGEST_VALUE:
         volume, region = np.argwhere(np.abs(values) > _LARGEST_VALUE)[0] + 1
-        raise InputError(
+        raise UnusableValuesError(
             f"volume {volume}, region {region} is infinite or nearly so. Extract the series again."
         )
     kept = np.any(values != 0, axis=1)
@@ -51,7 +58,7 @@ def scan_from_array(
         return Scan(values, tr, kept, np.zeros(values.shape[1], dtype=bool))
     gaps = gaps[kept]
     if gaps.any() and len(holes := np.argwhere(gaps & ~gaps.all(axis=0))):
-        raise InputError(
+        raise UnusableValuesError(
             f"volume {np.flatnonzero(kept)[holes[0, 0]] + 1}, region {holes[0, 1] + 1} has no "
             "value, though that volume and that region have others. Extract the series again, or "
             "blank the whole volume or region."

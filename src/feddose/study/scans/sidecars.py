@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from feddose.core.errors import InputError
 from feddose.core.wording import at, quote, refuse
 from feddose.study import limits
-from feddose.study.cells import NUMBERS, number
+from feddose.study.cells import NUMBERS, is_missing, number, tidy
 from feddose.study.files import decode, read_bytes
 from feddose.study.scans.labels import without_hash
 from feddose.study.scans.readers.raw import rows_after
@@ -32,6 +32,8 @@ _FACTS = {
     "EchoTime": "echo_time",
     "FlipAngle": "flip_angle",
 }
+#: The further columns that tell two scanners of one make apart.
+SCANNER_NAMES = {"ManufacturersModelName": "scanner_model", "DeviceSerialNumber": "scanner_serial"}
 _FD = "framewise_displacement"
 
 
@@ -171,6 +173,9 @@ def _facts(fields: dict[str, Any]) -> dict[str, Any]:
         # Scanners write "SIEMENS", "Siemens Healthineers" and "GE MEDICAL SYSTEMS".
         maker = re.split(r"[\s_]", vendor.strip())[0]
         facts["scanner_vendor"] = maker.upper() if len(maker) < 4 else maker.capitalize()
+    for name, column in SCANNER_NAMES.items():
+        if isinstance(given := fields.get(name), str | int) and not is_missing(str(given)):
+            facts[column] = tidy(str(given))[:100]
     return facts
 
 

@@ -1,6 +1,7 @@
 """Signs, in one scan's own numbers, that its columns are not the signals of brain regions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from feddose.core.wording import some
 from feddose.study.records import Scan
 from feddose.study.scans.labels import ramps
 from feddose.study.scans.orientation import CLEAR_LEAD, SMOOTH_AS_TIME, smoothness
+from feddose.study.scans.scan import scan_from_array
 
 SEAMS_FIX = "Windows then cross the seams: give each run its own file, or add a run column."
 _REMOVE = "Take what is no region out of the series and the region table."
@@ -19,12 +21,30 @@ _ENOUGH = 40
 _MOSTLY = 0.9
 #: A column that follows the mean of the others this closely is the global signal.
 _GLOBAL = 0.985
+#: Six parameters of motion, their derivatives, the squares of both, and some tissues.
+MOST_NUISANCE_COLUMNS = 36
 #: A run's level differs from the one before by this many of its standard deviations.
 _JUMP = 4.0
 
 
-def signal_notes(scan: Scan, names: Sequence[object]) -> list[str]:
-    """Return what is unlike brain signals in a scan, whose columns have these names."""
+def parted_at_jumps(scan: Scan) -> Scan:
+    """Return a scan with a seam wherever its level jumps, as where runs were joined."""
+    kept = np.flatnonzero(scan.kept_volumes)
+    if scan.present_regions.sum() < 2:
+        return scan
+    few = np.flatnonzero(scan.present_regions)[:: max(1, scan.present_regions.sum() // 12)]
+    if not (jumps := _jumps(scan.series[np.ix_(kept, few)])):
+        return scan
+    parted = scan_from_array(scan.series, tr=scan.tr, seams=[*scan.seams, *kept[jumps].tolist()])
+    note = "its level jumps as if runs were joined, so each part was centred as a run of its own."
+    return replace(parted, notes=(note,))
+
+
+def signal_notes(scan: Scan, names: Sequence[object], *, labelled: bool = False) -> list[str]:
+    """Return what is unlike brain signals in a scan, whose columns have these names.
+
+    Columns that the file itself has ``labelled`` as an atlas's regions are no head motion.
+    """
     values = scan.series if scan.kept_volumes.all() else scan.series[scan.kept_volumes]
     present = np.flatnonzero(scan.present_regions)
     if len(values) < _LEAST_VOLUMES or len(present) < 2:
@@ -43,21 +63,22 @@ def signal_notes(scan: Scan, names: Sequence[object]) -> list[str]:
         for what, marked in signs.items()
         if marked.any()
     ]
-    if motion := head_motion_sign(values):
+    if not labelled and (motion := head_motion_sign(values)):
         notes.append(f"{motion}. Name the file of the regions' signals, without these.")
     if len(present) >= _LEAST_VOLUMES and _is_smoother_across(values[:_ENOUGH, :_ENOUGH]):
         notes.append(
             "it is smoother from region to region than over time, so it may be transposed. "
             "Give volumes x regions."
         )
-    if not scan.seams and _jumps(values):
-        notes.append(f"its level jumps as if two runs were joined. {SEAMS_FIX}")
     return notes
 
 
 def head_motion_sign(values: NDArray[np.float64]) -> str | None:
     """Say why volumes x columns look like head motion, if they do, whatever their names."""
     if values.shape[1] < 6 or len(values) < _LEAST_VOLUMES:
+        return None
+    # Regions that were not centred can all look so. Motion differs from the regions beside it.
+    if values.shape[1] > MOST_NUISANCE_COLUMNS and _is_motion(values[:, 18:24]):
         return None
     for end, six in ("first", values[:, :6]), ("last", values[:, -6:]):
         if _is_motion(six):
@@ -110,13 +131,17 @@ def _is_smoother_across(values: NDArray[np.float64]) -> bool:
     return across > max(SMOOTH_AS_TIME, down + 2 * CLEAR_LEAD)
 
 
-def _jumps(values: NDArray[np.float64]) -> bool:
-    """Return whether most regions change their level at one volume, as at the seam of two runs."""
-    few = values[:, :: max(1, values.shape[1] // 12)]
-    steps = np.abs(few[1:] - few[:-1]).sum(axis=1)
-    at = int(steps.argmax()) + 1
-    before, later = few[:at][-_ENOUGH:], few[at:][:_ENOUGH]
-    if steps.max() < 3 * steps.mean() or min(len(before), len(later)) < _LEAST_VOLUMES:
-        return False
-    gaps = np.abs(before.mean(axis=0) - later.mean(axis=0))
-    return bool(np.mean(gaps > _JUMP * np.maximum(before.std(axis=0), later.std(axis=0))) > 0.5)
+def _jumps(values: NDArray[np.float64]) -> list[int]:
+    """Return the volumes at which most regions change their level, as at the seam of two runs."""
+    if len(values) < 2 * _LEAST_VOLUMES:
+        return []
+    steps = np.abs(np.diff(values, axis=0)).sum(axis=1)
+    jumps = []
+    for at in np.flatnonzero(steps > 3 * steps.mean()) + 1:
+        before, later = values[:at][-_ENOUGH:], values[at:][:_ENOUGH]
+        is_largest = steps[at - 1] == steps[max(0, at - _LEAST_VOLUMES) :][:_ENOUGH].max()
+        if is_largest and min(len(before), len(later)) >= _LEAST_VOLUMES:
+            gaps = np.abs(before.mean(axis=0) - later.mean(axis=0))
+            if np.mean(gaps > _JUMP * np.maximum(before.std(axis=0), later.std(axis=0))) > 0.5:
+                jumps.append(int(at))
+    return jumps

@@ -224,12 +224,31 @@ REFUSED = {
         lambda lab, x: lab.text(x, header=[f"#{n}" for n in IDS]) * 2,
         "line 62, column 1 holds '#10'",
     ),
+    **{
+        f"units under {name}": (
+            lambda lab, x, top=top: "\t".join(top) + "\n" + lab.text(x, header=["a.u."] * 6),
+            "line 2 holds 'a.u.' under the header, like a row of units",
+        )
+        for name, top in {
+            "names": NAMES,
+            "ids": [*map(str, IDS)],
+            "a commented header": [f"#{n}" for n in IDS],
+        }.items()
+    },
+    "units that differ": (
+        lambda lab, x: "\t".join(NAMES) + "\n" + lab.text(x, header=["%", "-"] * 3),
+        "line 2 holds '%', '-' under the header, like a row of units",
+    ),
+    "units in the first column": (
+        lambda lab, x: labelled(lab, [f"{v:.3f} %" for v in x[:, 0]], x),
+        "line 1, column 1 holds '.* %'",
+    ),
     "a total": (lambda lab, x: labelled(lab, [*["a.nii"] * 59, "Total"], x), "line 60 sums up"),
     "one gap": (lambda lab, x: with_value(x, np.nan), "volume 8, region 3 has no value"),
     "infinity": (lambda lab, x: with_value(x, np.inf), "volume 8, region 3 is infinite"),
     "connectivity": (lambda lab, x: np.corrcoef(x.T), "connectivity matrix, not a time series"),
     "a vector": (lambda lab, x: npy(x.ravel()), "holds 360 values"),
-    "a stack of scans": (lambda lab, x: npy(np.stack([x, x])), "2 x 60 x 6"),
+    "a stack of scans": (lambda lab, x: npy(np.stack([x, x])), "2 x 60 x 6.*stack = "),
     "objects": (lambda lab, x: npy(x.astype(object)), "real numbers"),
     "a missing column": (lambda lab, x: x[:, 1:], "60 x 5 values, but the atlas has 6"),
     "a dropped, counted column": (

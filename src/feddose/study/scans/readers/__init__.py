@@ -1,10 +1,9 @@
 """Reading a file of time series or a matrix, in the format that its content shows.
 
-CIFTI-2 and NumPy's ``.npy`` need only a library's call, and are read here.
+CIFTI-2 needs only a library's call, and is read here.
 """
 
 import io
-import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,15 +14,18 @@ from feddose.core.errors import InputError
 from feddose.core.wording import reading_as
 from feddose.study import limits
 from feddose.study.files import decode, ignoring_library_warnings, read_bytes
+from feddose.study.scans.readers.arrays import read_array
 from feddose.study.scans.readers.delimited import read_delimited, read_square
-from feddose.study.scans.readers.raw import RawSeries, is_connectivity, require_series_shape
+from feddose.study.scans.readers.raw import (
+    STACK_FIX,
+    RawSeries,
+    is_connectivity,
+    require_series_shape,
+)
 from feddose.study.spec.schema import Kind
 
 #: Workbench's step when it is told none. A true TR of 1 s has to be stated elsewhere.
 _PLACEHOLDER_STEP = 1.0
-
-#: NumPy parses headers with ``ast``, which some Pythons fail at in two threads (CPython 106905).
-_PARSING = threading.Lock()
 
 
 def read_series(path: Path, variable: str | None = None, kind: Kind = "series") -> RawSeries:
@@ -70,7 +72,9 @@ def _read(path: Path, variable: str | None, *, square: bool) -> RawSeries:
         )
     content = read_bytes(path, limits.SERIES_BYTES)
     if content.startswith(b"\x93NUMPY"):
-        return _read_npy(content)
+        values = read_array(io.BytesIO(content), limits.SERIES_VALUES).squeeze()
+        require_series_shape(values.shape)
+        return RawSeries(values)
     if content.startswith(b"MATLAB"):
         from feddose.study.scans.readers.matlab import read_matlab
 
@@ -78,7 +82,9 @@ def _read(path: Path, variable: str | None, *, square: bool) -> RawSeries:
     if content[4:7] == b"n+2" or content[344:348] == b"n+1\0":
         return _read_cifti(content)
     if content.startswith((b"PK\x03\x04", b"\x80")):
-        raise InputError("it is a workbook, archive or pickle. Save the series as text or .npy.")
+        raise InputError(
+            f"it is a workbook, archive or pickle. Save the series as text or .npy. {STACK_FIX}"
+        )
     return (read_square if square else read_delimited)(decode(content))
 
 
@@ -111,20 +117,3 @@ def _read_cifti(content: bytes) -> RawSeries:
         rows="volumes",
         tr=float(time.step) if stated else None,
     )
-
-
-def _read_npy(content: bytes) -> RawSeries:
-    with reading_as("a NumPy array"), ignoring_library_warnings(), _PARSING:
-        stream = io.BytesIO(content)
-        first_version = np.lib.format.read_magic(stream) == (1, 0)
-        shape, _, dtype = (
-            np.lib.format.read_array_header_1_0(stream)
-            if first_version
-            else np.lib.format.read_array_header_2_0(stream)
-        )
-        if dtype.kind not in "fiu":
-            raise InputError(f"it holds {dtype} values. Save an array of real numbers.")
-        require_series_shape(tuple(side for side in shape if side != 1))
-        values = np.load(io.BytesIO(content), allow_pickle=False)
-    with np.errstate(invalid="ignore", over="ignore"):
-        return RawSeries(values.squeeze().astype(np.float64))

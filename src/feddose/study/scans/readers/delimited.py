@@ -8,17 +8,23 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feddose.core.errors import InputError
-from feddose.core.wording import quote
+from feddose.core.wording import quote, some
 from feddose.study import limits
 from feddose.study.cells import MISSING_WORDS, tidy
-from feddose.study.scans.readers.raw import RawSeries, require_series_shape, rows_after
+from feddose.study.scans.readers.raw import (
+    RawSeries,
+    empty_regions_in,
+    require_series_shape,
+    rows_after,
+    with_empty_regions,
+)
 from feddose.study.spec.schema import Rows
 from feddose.study.tables.sheets import find_separator, split_rows
 
@@ -41,6 +47,8 @@ _IMAGE_NAME = re.compile(r"\.nii|\+(tlrc|orig)")
 #: A dash means missing in a table of people, but here it is a number cut off after its sign.
 _MISSING_MARKS = MISSING_WORDS - {"-", "--", "."}
 _BLANK_ROW = re.compile(r'^("[^"\n]*+"|[^\t,;\n]*+)([\t,;])(\2++)$', re.MULTILINE)
+#: A number with a unit or a thousands separator, which is no row's label.
+_DRESSED = re.compile(r"\W{0,3}\d[\d,.' ]{0,20}[.,]\d+\D{0,8}")
 _SUMMARIES = {"total", "sum", "mean", "average"}
 _TIME_HEADINGS = {"time", "t", "seconds", "onset", "volume", "frame", "timepoint", "index", "tr"}
 
@@ -51,18 +59,26 @@ def read_delimited(text: str, *, square: bool = False) -> RawSeries:
     sample = [line for _, line in lines[: 2 * _TOP_LINES]]
     separator = find_separator(sample[len(sample) // 2])
     start, header = _find_start(sample, separator, square)
+    _refuse_units([(0, line) for line in comments[-1:]] + lines[: start + 2], separator)
     lines = lines[start:]
     first = _cells(lines[0][1], separator)
+    margins = before, after = _margins(lines, separator)
     # Two rows must agree, or one mistyped number would turn a region into labels.
     middle = _cells(lines[len(lines) // 2][1], separator)
-    text_columns = min(_text_columns(first), _text_columns(middle))
+    text_columns = min(_text_columns(first[before:]), _text_columns(middle[before:]))
+    if text_columns and all(
+        _DRESSED.fullmatch(r[before + text_columns - 1]) for r in (first, middle)
+    ):
+        text_columns -= 1
+    skipped = before + text_columns
     require_series_shape((len(lines), len(first) - text_columns))
     try:
-        values = _parse([line for _, line in lines], separator, len(first), text_columns)
+        values = _parse([line for _, line in lines], separator, len(first), skipped)
     except ValueError:
-        raise _first_fault(lines, separator, len(first), text_columns) from None
+        raise _first_fault(lines, separator, len(first), skipped) from None
+    values = values[:, : values.shape[1] - after]
     _refuse_blank_rows(text, lines, separator)
-    if text_columns and _cells(lines[-1][1], separator)[0].casefold() in _SUMMARIES:
+    if text_columns and _cells(lines[-1][1], separator)[before].casefold() in _SUMMARIES:
         raise InputError(f"line {lines[-1][0]} sums up the rows above it. Delete it.")
     if not text.endswith("\n"):
         _require_whole_last_number(lines, separator)
@@ -70,29 +86,27 @@ def read_delimited(text: str, *, square: bool = False) -> RawSeries:
     if text_columns == _LABEL_COLUMNS:
         afni_sources = [line for _, line in lines]
     seams = _afni_seams(afni_sources)
-    header = header or _comment_header(comments[-_TOP_LINES:], separator, first)
+    header = header or _comment_header(comments[-_TOP_LINES:], separator, first[before:])
     # These headers come only from tools that write a row for each volume.
     declared = header is not None and (start == 0 or header[-1].startswith(("#", "Mean_")))
-    if header is not None and len(header) == len(first) - 1:
-        header = ["", *header]  # R writes no heading above its row names.
-    if header is not None and len(header) != len(first):
-        raise InputError(
-            f"its header has {len(header)} names, but line {lines[0][0]} has {len(first)} values. "
-            "Give each column one name."
-        )
-    if not first[-1] and (margin := _empty_margin(lines, separator, header)):
-        values, header = values[:, :-margin], header and header[:-margin]
-        require_series_shape(values.shape)
+    if header is not None:
+        header, empty = _fitted_header(header, lines[0], len(first), margins)
+        values, margins = with_empty_regions(values, empty), (0, 0)
+    require_series_shape((len(values), values.shape[1] + sum(margins) * square))
     row_labels = None
     if text_columns == 1:
-        row_labels = tuple(_cells(line, separator)[0] for _, line in lines)
+        row_labels = tuple(_cells(line, separator)[before] for _, line in lines)
     elif not text_columns and _is_index(values, header[0] if header else None):
         row_labels = tuple(f"{value:.10g}" for value in values[:, 0])
         values = values[:, 1:]
+    # What is blank before the rows' labels is no region.
+    margins = (0, margins[1]) if row_labels or text_columns else margins
+    if square and (ends := empty_regions_in(margins, len(values) - values.shape[1])):
+        values, margins = with_empty_regions(values, ends), (0, 0)
     require_series_shape(values.shape)
     labels = header and tuple(name.lstrip("# ") for name in header[-values.shape[1] :])
     rows: Rows | None = "volumes" if declared or seams else None
-    return RawSeries(values, labels or None, row_labels, rows, seams=seams)
+    return RawSeries(values, labels or None, row_labels, rows, seams=seams, margins=margins)
 
 
 def read_square(text: str) -> RawSeries:
@@ -219,8 +233,8 @@ def _comment_header(comments: list[str], separator: str, first: list[str]) -> li
         numbered = sum(name[-1].isdecimal() for name in ids)
         fits = len(ids) == sum(map(bool, first)) - _text_columns(first)
         if len(ids) >= max(2, len(names) - _LABEL_COLUMNS) and (fits or numbered == len(ids)):
-            return [""] * _text_columns(first) + ids + [""] * (not first[-1])
-        if len(names) == len(first):
+            return ["#"] * _text_columns(first) + ids
+        if len(names) in (len(first), sum(map(bool, first))):
             return names
     return None
 
@@ -297,14 +311,54 @@ def _afni_seams(sources: Sequence[str]) -> tuple[int, ...]:
     return rows_after(np.diff(counts) < 0) if len(counts) == len(sources) else ()
 
 
-def _empty_margin(lines: Lines, separator: str, header: list[str] | None) -> int:
-    """Count the separators that end every line under no heading, and so open no column."""
+def _margins(lines: Lines, separator: str) -> tuple[int, int]:
+    """Count the blank columns with which every line begins, and those with which it ends."""
     if separator == " ":
-        return 0
-    margin = min(line[len(line.rstrip(_BLANKS)) :].count(separator) for _, line in lines)
-    if header:
-        return min(margin, next((n for n, name in enumerate(header[::-1]) if name), 0))
-    return margin
+        return 0, 0
+    blanks = f' \t"{separator}'
+    before = min(line[: len(line) - len(line.lstrip(blanks))].count(separator) for _, line in lines)
+    after = min(line[len(line.rstrip(blanks)) :].count(separator) for _, line in lines)
+    return before, after
+
+
+def _fitted_header(
+    header: list[str], first: tuple[int, str], width: int, margins: tuple[int, int]
+) -> tuple[list[str], tuple[int, int]]:
+    """Return the header of the columns that stay, and how many of the ``margins`` stay with it.
+
+    A blank column under a name is an empty region, and any other is a stray separator. ``first``
+    is the first line of numbers, and ``width`` its count of cells.
+    """
+    named = [place for place, name in enumerate(header) if name]
+    start, end = named[0], named[-1] + 1
+    if len(header) == width:
+        start, end = min(start, margins[0]), max(end, width - margins[1])
+        return header[start:end], (margins[0] - start, end - width + margins[1])
+    names = header[start:end]
+    lacking = len(names) - (width - sum(margins))
+    # R writes no heading above its row names, which it quotes.
+    is_from_r = first[1].startswith('"') and not margins[0] and len(header) == width - 1
+    if lacking == -1 or (is_from_r and not start and margins[1]):
+        names, lacking = ["", *names], lacking + 1
+    if (empty := empty_regions_in(margins, lacking)) is None:
+        raise InputError(
+            f"its header has {len(header)} names, but line {first[0]} has {width} values. "
+            "Give each column one name."
+        )
+    return names, empty
+
+
+def _refuse_units(lines: Lines, separator: str) -> None:
+    """Refuse a line of a few repeated words that stands under a header of many."""
+    for (_, header), (number, line) in pairwise(lines):
+        names, cells = ([*filter(None, _cells(each, separator))] for each in (header, line))
+        words = [cell for cell in cells if _value(cell) is None]
+        are_headers = min(len(names), len(words)) > len(cells) / 2
+        if are_headers and len(set(words)) < min(len(words), len(set(names))):
+            raise InputError(
+                f"line {number} holds {some(dict.fromkeys(words), 3)} under the header, like a row "
+                "of units. Delete it, so that only the regions' names stand above the numbers."
+            )
 
 
 def _refuse_blank_rows(text: str, lines: Lines, separator: str) -> None:

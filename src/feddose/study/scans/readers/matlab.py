@@ -1,14 +1,14 @@
 """Series in MATLAB files: DPABI's ``ROISignals``, CONN's cells, or any one matrix.
 
 SciPy reads versions up to 7, and h5py version 7.3. From either, a variable comes back as an array
-of floats, a string, a list for a cell array, a dictionary for a structure, or ``None``.
+of floats, a string, ``Cells`` for a cell array, a dictionary for a structure, or ``None``.
 """
 
 import io
 import re
 import struct
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from feddose.core.errors import InputError
 from feddose.core.wording import at, quote, reading_as, some
 from feddose.study import limits
 from feddose.study.files import ignoring_library_warnings, read_bytes
-from feddose.study.scans.readers.raw import RawSeries, require_series_shape, rows_after
+from feddose.study.scans.readers.raw import STACK_FIX, RawSeries, require_series_shape, rows_after
 
 _NOT_A_REGION = re.compile(
     r"(gr[ea]y ?matter|white ?matter|csf|realignment|scrubbing)$|effect of |qc_", re.IGNORECASE
@@ -37,9 +37,18 @@ _COMPLEX = 0x800
 
 #: What is nested deeper in structures and cells is not read.
 _DEEPEST = 4
-_TOO_LARGE = (
-    f"it unpacks to more than the limit of {limits.SERIES_VALUES:,} values. Save the series alone."
-)
+
+
+class Cells(list[Any]):
+    """The cells of a cell array of this ``shape``, column by column."""
+
+    def __init__(self, cells: Iterable[Any], shape: tuple[int, ...]) -> None:
+        super().__init__(cells)
+        self.shape = shape
+
+
+def _too_large(most: int) -> InputError:
+    return InputError(f"it unpacks to more than the limit of {most:,} values. Save the scan alone.")
 
 
 def read_matlab(path: Path, content: bytes, variable: str | None, square: bool) -> RawSeries:
@@ -63,6 +72,7 @@ def read_matlab(path: Path, content: bytes, variable: str | None, square: bool) 
             '"..." under [scans] in the study file.'
             if matrices
             else "it holds no matrix of real numbers. Save the series as volumes x regions."
+            + f" {STACK_FIX}" * bool(cells)
         )
     require_series_shape(matrices[variable].shape)
     return RawSeries(matrices[variable], rows="volumes" if variable == _DPABI else None)
@@ -112,7 +122,9 @@ def read_conn_matrix(path: Path, variables: dict[str, Any]) -> RawSeries:
     values = variables["Z"]
     sources, targets = (list(map(str, variables[key])) for key in ("names", "names2"))
     if values.ndim > 2:
-        raise InputError("it holds all subjects' matrices. Name the resultsROI_Subject files.")
+        raise InputError(
+            f"it holds several matrices. Name the resultsROI_Subject files. {STACK_FIX}"
+        )
     if values.shape != (len(sources), len(targets)):
         raise InputError("its Z and its names differ in size. Run CONN's analysis again.")
     columns = {name: at for at, name in enumerate(targets)}
@@ -152,28 +164,33 @@ def _project_trs(project: Path, modified: int) -> list[float]:
     return [float(tr) for tr in node.ravel()] if isinstance(node, np.ndarray) else []
 
 
-def read_variables(content: bytes, fields: Collection[str] | None = None) -> dict[str, Any]:
-    """Return every variable, or only the variables and structure fields named in ``fields``."""
+def read_variables(
+    content: bytes, fields: Collection[str] | None = None, most: int = limits.SERIES_VALUES
+) -> dict[str, Any]:
+    """Return every variable, or only the variables and structure fields named in ``fields``.
+
+    A file that unpacks to more than ``most`` values is refused.
+    """
     with reading_as("a MATLAB file"), ignoring_library_warnings():
         if content[512:516] == b"\x89HDF":
-            return _Hdf5Reader(content, fields).read()
+            return _Hdf5Reader(content, fields, most).read()
         from scipy.io import loadmat
 
-        _require_sound(content)
+        _require_sound(content, most)
         stream: Any = io.BytesIO(content)  # SciPy's stubs allow only a path.
         loaded = loadmat(stream, variable_names=list(fields) if fields else None)
-        return {name: _from_scipy(item) for name, item in loaded.items() if name[:2] != "__"}
+        return {name: _from_scipy(item, most) for name, item in loaded.items() if name[:2] != "__"}
 
 
-def _require_sound(content: bytes) -> None:
+def _require_sound(content: bytes, most: int) -> None:
     """Bound the unpacked size and check each tag, since SciPy crashes outright on a wrong one."""
     order = "<" if content[126:128] == b"IM" else ">"
-    room = 8 * limits.SERIES_VALUES
+    room = 8 * most
     for kind, body in _elements(memoryview(content)[_HEADER_BYTES:], order):
         if kind == _COMPRESSED:
             unpacked = zlib.decompressobj().decompress(body, room + 1)
             if (room := room - len(unpacked)) < 0:
-                raise InputError(_TOO_LARGE)
+                raise _too_large(most)
             kind, body = next(_elements(memoryview(unpacked), order))
         _require_sound_array(body, order)
 
@@ -213,30 +230,32 @@ def _require_sound_array(body: memoryview, order: str) -> None:
             raise ValueError(f"an array has a part of the unknown type {kind}")
 
 
-def _from_scipy(item: Any, depth: int = 0) -> Any:
+def _from_scipy(item: Any, most: int, depth: int = 0) -> Any:
     if not isinstance(item, np.ndarray) or depth > _DEEPEST:
         return None
-    if item.dtype.names and item.size == 1:
-        return {name: _from_scipy(item[name].item(), depth + 1) for name in item.dtype.names}
+    if names := item.dtype.names:
+        # An array of structures becomes one structure, with a cell array for each field.
+        fields = {name: item[name].item() if item.size == 1 else item[name] for name in names}
+        return {name: _from_scipy(field, most, depth + 1) for name, field in fields.items()}
     if item.dtype.kind == "O":
-        return [_from_scipy(cell, depth + 1) for cell in item.ravel(order="F")]
+        return Cells((_from_scipy(c, most, depth + 1) for c in item.ravel(order="F")), item.shape)
     if item.dtype.kind == "U":
-        return "".join(item.ravel())
-    if item.size > limits.SERIES_VALUES:
-        raise InputError(_TOO_LARGE)
-    return item.astype(np.float64) if item.dtype.kind in "fiu" else None
+        return Cells(map(str, item.ravel()), item.shape) if item.size > 1 else "".join(item.ravel())
+    if item.size > most:
+        raise _too_large(most)
+    return item.astype(np.float64, copy=False) if item.dtype.kind in "fiu" else None
 
 
 class _Hdf5Reader:
     """Reads a file of version 7.3, and counts its values against the limit as it goes."""
 
-    def __init__(self, content: bytes, fields: Collection[str] | None) -> None:
+    def __init__(self, content: bytes, fields: Collection[str] | None, most: int) -> None:
         import h5py
 
         self._h5py = h5py
         self._file = h5py.File(io.BytesIO(content), "r")
         self._fields = fields
-        self._values = 0
+        self._values, self._most = 0, most
 
     def read(self) -> dict[str, Any]:
         with self._file:
@@ -248,8 +267,8 @@ class _Hdf5Reader:
             return None
         # Each node counts for something, so that references in a circle also reach the limit.
         self._values += 200 + getattr(node, "size", 0)
-        if self._values > limits.SERIES_VALUES:
-            raise InputError(_TOO_LARGE)
+        if self._values > self._most:
+            raise _too_large(self._most)
         if isinstance(node, self._h5py.Group):
             return {
                 name: self._convert(node[name], depth + 1)
@@ -261,7 +280,8 @@ class _Hdf5Reader:
         if node.attrs.get("MATLAB_empty") or node.external or node.is_virtual:
             return None
         if node.dtype == self._h5py.ref_dtype:
-            return [self._convert(self._file[cell], depth + 1) for cell in node[()].ravel()]
+            cells = (self._convert(self._file[cell], depth + 1) for cell in node[()].ravel())
+            return Cells(cells, node.shape[::-1])
         if node.dtype.kind not in "fiu":
             return None
         if node.attrs.get("MATLAB_class") in (b"char", "char"):

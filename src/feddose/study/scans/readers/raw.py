@@ -9,6 +9,8 @@ from feddose.core.errors import InputError
 from feddose.study import limits
 from feddose.study.spec.schema import Rows
 
+STACK_FIX = 'If it holds everybody\'s scans, name it with stack = "..." under [scans].'
+
 
 @dataclass(frozen=True)
 class RawSeries:
@@ -17,6 +19,8 @@ class RawSeries:
     ``rows`` is set when the format itself says which way round ``values`` is, and ``tr`` when it
     states one, in seconds. ``seams`` are the rows at which the file says that a later run starts.
     ``is_matrix`` marks regions x regions, and ``is_fisher_z`` a format that holds nothing else.
+    ``margins`` counts the blank columns that were dropped before and after ``values``, where no
+    header said whether they are stray separators or empty regions.
     """
 
     values: NDArray[np.float64]
@@ -27,6 +31,19 @@ class RawSeries:
     seams: tuple[int, ...] = ()
     is_matrix: bool = False
     is_fisher_z: bool = False
+    margins: tuple[int, int] = (0, 0)
+
+
+def empty_regions_in(margins: tuple[int, int], lacking: int) -> tuple[int, int] | None:
+    """Return how many blank columns at each end make up ``lacking``, if there is just one way."""
+    before, after = margins
+    least, most = max(0, lacking - after), min(before, lacking)
+    return (least, lacking - least) if least == most else None
+
+
+def with_empty_regions(values: NDArray[np.float64], ends: tuple[int, int]) -> NDArray[np.float64]:
+    """Return the values with so many columns of NaN before and after them."""
+    return np.pad(values, ((0, 0), ends), constant_values=np.nan) if any(ends) else values
 
 
 def is_connectivity(values: NDArray[np.float64]) -> bool:
@@ -59,7 +76,7 @@ def require_series_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2 or min(shape) < 2:
         raise InputError(
             f"it holds {size} values. Give one scan, as a table of volumes x regions or, for a "
-            "matrix, of regions x regions."
+            "matrix, of regions x regions." + f" {STACK_FIX}" * (len(shape) == 3)
         )
     if (
         min(shape) > limits.REGIONS
