@@ -187,9 +187,7 @@ def survey(
         # Whether a private run goes on may not follow from people's values. Files' names are safe.
         problems += shrunk_by_name(study)
         warnings += [] if problems else together[:1]
-    left_out += [
-        scan_exclusion(entry, "unusable values", why.removesuffix(".")) for entry, why in odd
-    ]
+    left_out += [scan_exclusion(entry, "unusable values", why.split(". ")[0]) for entry, why in odd]
     warnings += [] if problems else left_out_warnings(odd)
     excluded = _exclusions(study, left_out, {scan.participant.participant_id for scan in usable})
     if not (usable or problems or may_be_empty):

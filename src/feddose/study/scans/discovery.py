@@ -17,6 +17,8 @@ from feddose.study.tables.regions import with_networks_from_names
 
 #: Headers of one atlas share at least this much of the smaller; the others are refused later.
 _SHARED_LABELS = 0.8
+#: A smaller share of wider files is of another atlas, and does not show that the rest have blanks.
+_WHOLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -101,20 +103,27 @@ def _from_headers(headers: Counter[tuple[str, ...]]) -> Atlas:
     return Atlas(regions=tuple(with_networks_from_names([Region(id=label) for label in ids])))
 
 
+def _with_blank_regions(outlines: Sequence[Outline]) -> Sequence[Outline]:
+    """Count files' blank columns as regions, where enough other files have numbers in them."""
+    widest = max(item.counts.get("volumes", 0) for item in outlines)
+    whole = [item.blanks for item in outlines if item.counts.get("volumes", 0) == widest]
+    if len(whole) < _WHOLE_SHARE * len(outlines):
+        return outlines
+    columns = widest + min(whole)
+    return [
+        replace(item, counts=item.counts | {"volumes": widest})
+        if item.counts.get("volumes") == columns - item.blanks
+        else item
+        for item in outlines
+    ]
+
+
 def _region_count(outlines: Sequence[Outline]) -> tuple[int, list[str]]:
     """Return the count of regions in files without labels, and any assumption that was made.
 
     Scans differ in length but not in regions. Failing that, time is the smoother side.
     """
-    # Blank columns are regions where another file has numbers in all of them.
-    widest = max(item.counts.get("volumes", 0) for item in outlines)
-    strays = min(item.blanks for item in outlines if item.counts.get("volumes", 0) == widest)
-    outlines = [
-        replace(item, counts=item.counts | {"volumes": widest})
-        if item.blanks > strays and item.counts.get("volumes") == widest + strays - item.blanks
-        else item
-        for item in outlines
-    ]
+    outlines = _with_blank_regions(outlines)
     votes = Counter(count for item in outlines for count in set(item.counts.values()))
     (count, most), *others = votes.most_common(2)
     if not others or others[0][1] < 0.9 * most:
