@@ -1,5 +1,6 @@
 """One synthetic file with everybody's scans, in each form that MATLAB and NumPy give it."""
 
+import h5py
 import numpy as np
 import pytest
 from scipy.io import savemat
@@ -73,6 +74,27 @@ def test_each_row_gets_its_own_scan(lab, form, kind):
     scans = scans_of(lab, kind)
     for regions in range(1, 7), None:
         assert_in_order(lab.screen(study(lab, name, pack(scans), kind, regions=regions)), scans)
+
+
+@pytest.mark.parametrize("in_cells", [False, True])
+def test_matlabs_hdf5_files_list_their_sides_backwards(lab, in_cells):
+    scans = scans_of(lab)
+    path = study(lab, "s.mat", {})
+    with h5py.File(lab.folder / "s.mat", "w", userblock_size=512) as file:
+        refs = [file.create_dataset(f"#refs#/{n}", data=x.T).ref for n, x in enumerate(scans)]
+        content = {"data": [refs], "dtype": h5py.ref_dtype}
+        file.create_dataset("all", **(content if in_cells else {"data": np.stack(scans, 2).T}))
+    with (lab.folder / "s.mat").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file")
+    assert_in_order(lab.screen(path), scans)
+
+
+def test_conns_matrices_of_all_subjects_are_a_stack(lab):
+    scans, names = scans_of(lab, "correlation"), [f"area{n}x" for n in range(6, 0, -1)]
+    z = np.arctanh(np.stack(scans, 2)[::-1, ::-1] - np.eye(6)[:, :, None])
+    z = np.concatenate([z, np.ones((6, 1, PEOPLE))], axis=1)
+    content = {"Z": z, "SE": z * 0, "names": cells(names), "names2": cells([*names, "CSF"])}
+    assert_in_order(lab.screen(study(lab, "results.mat", content, "fisher-z")), scans)
 
 
 @pytest.mark.parametrize("axis", [0, 2])
