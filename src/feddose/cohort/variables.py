@@ -34,11 +34,12 @@ def selected(study: Study, *, whole: bool = True, private: bool = False) -> Stud
     cannot be compared is left out, and nobody may be left.
     """
     selection = Selection.of(study.settings.analysis.only, study.columns)
+    kept = replace(study, is_private=private or study.is_private).among(selection)
     if not private:
         selection.require_sense([entry.participant for entry in study.entries], whole=whole)
     judged = [(entry, selection.failure(entry.participant)) for entry in study.entries]
-    entries = tuple(entry for entry, reason in judged if not reason)
-    used, excluded, partly_used = {entry.participant.participant_id for entry in entries}, [], set()
+    used = {entry.participant.participant_id for entry in kept.entries}
+    excluded, partly_used = [], set()
     for entry, reason in judged:
         row = entry.participant
         if reason and row.participant_id in used:
@@ -46,13 +47,10 @@ def selected(study: Study, *, whole: bool = True, private: bool = False) -> Stud
             reason = f"only the scan {entry.file.name}: {reason}; the person's others are used"
         if reason:
             excluded.append(Exclusion(row.participant_id, row.site, UNSELECTED, reason))
-    study = study.review(entries, selection)
     whom = counted(len(partly_used), "person", "people")
     note = f"The selection keeps only some visits or runs of {whom}: those whose own row meets it."
-    warnings = (*study.warnings, note) if partly_used else study.warnings
-    study = replace(
-        study, entries=entries, excluded=(*study.excluded, *excluded), warnings=warnings
-    )
+    warnings = (*kept.warnings, note) if partly_used else kept.warnings
+    study = replace(kept, excluded=(*study.excluded, *excluded), warnings=warnings)
     return with_outcome(study, private=private)
 
 
@@ -100,7 +98,7 @@ def confound(people: People, name: str) -> Array:
     if column is None or canonical == "diagnosis":
         return people.labels.astype(np.float64)
     meaning, levels = column.meaning, column.levels()
-    words = [level for level in levels if number(level) is None]
+    words = [level for level in levels if meaning.number(level) is None]
     if not words and not meaning.declared_factor:
         return column.numbers()
     if len(levels) > 2:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from feddose.core.errors import InputError
@@ -23,8 +24,9 @@ _LOWEST_DOUBLE = re.compile(r"-1[.,]79769\d*e\+?308")
 #: Thousands to some, and three decimals to others.
 GROUPED_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]0*)?")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?0?\d{1,2})?", re.ASCII | re.IGNORECASE)
 
+_WIDE = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 _NUMBER_AND_UNIT = re.compile(r"(.*?\d\.?)\+? ?(\D*)")
 
 #: The plausible range of each number, and its standard unit.
@@ -45,6 +47,11 @@ def tidy(text: str) -> str:
         text = unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text))
         text = text.replace("\xa0", " ")
     return text.strip()
+
+
+def narrow(text: str) -> str:
+    """Return a text with plain letters and digits for the wide ones of East Asian keyboards."""
+    return text if text.isascii() else text.translate(_WIDE)
 
 
 def code(text: str) -> str:
@@ -71,6 +78,7 @@ def number(text: str) -> float | None:
     return float(plain) if len(plain) < 100 and _NUMBER.fullmatch(plain) else None
 
 
+@lru_cache(2**16)
 def value_key(text: str) -> str:
     """Return a form like ``code``'s, in which ``0.50`` also equals ``0,5``."""
     form = code(text)
@@ -109,6 +117,8 @@ UNITS = {
     "mean_fd": {
         "millimetres": Unit(1, "millimetre millimeter millimeters mm"),
         "centimetres": Unit(10, "centimetre centimeter centimeters cm"),
+        "micrometres": Unit(1e-3, "micrometre micrometer micrometers micron microns um \u03bcm"),
+        "metres": Unit(1000, "metre meter meters"),
     },
     "field_strength": {"tesla": Unit(1, "t"), "millitesla": Unit(1e-3, "mt")},
     "echo_time": _TIME,

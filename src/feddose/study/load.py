@@ -1,10 +1,9 @@
 """Loading a study: its file, its two tables and its outcome. The scans are read later.
 
-Some faults, such as one id with two diagnoses, count only among the rows that a selection keeps. So
-they are sought here, and not while the table is read.
+Most faults of a table count only in the columns that a run uses, and among the rows that it keeps.
+So they are sought here, and not while the table is read.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,29 +13,30 @@ from statistics import mean
 from feddose.core.errors import InputError
 from feddose.core.options import Overrides
 from feddose.core.wording import Caution, counted, quote, refuse, some
-from feddose.study.cells import number
 from feddose.study.records import Atlas, Exclusion
 from feddose.study.spec.schema import SiteSchema
 from feddose.study.spec.settings import OutcomeSettings, Settings
 from feddose.study.spec.study_file import read_study_file
-from feddose.study.tables.columns import (
-    CHOOSE_A_VISIT,
-    cell,
-    find_column,
-    require_numbers,
-    require_one_row,
-)
+from feddose.study.tables.columns import cell, find_column, require_numbers, require_one_row
 from feddose.study.tables.meanings import ColumnMeaning
 from feddose.study.tables.participants import Entry, Need, Roster, beside, read_roster
 from feddose.study.tables.regions import read_atlas
 from feddose.study.tables.selection import Selection
-from feddose.study.tables.visits import may_differ_between_runs
+from feddose.study.tables.usage import (
+    Finding,
+    Usage,
+    changes_within_people,
+    merged_visit_warnings,
+    several_scans,
+)
 
 NO_OUTCOME = "no outcome"
 #: With fewer, nothing can be fitted or judged.
 LEAST_PEOPLE = 10
-#: Sums of squares stay exact between these sizes.
-LARGEST, _LEAST_SPREAD = 1e12, 1e-9
+#: Sums of squares stay exact below this size.
+LARGEST = 1e12
+#: Numbers that differ by less than this share of their size differ by rounding.
+_ROUNDING = 1e-14
 
 
 @dataclass(frozen=True)
@@ -59,25 +59,62 @@ class Study:
     columns: tuple[ColumnMeaning, ...] = ()
     #: Those of the ``warnings`` that depend on the settings, and on whom they select.
     reviewed: tuple[str, ...] = ()
+    #: What it was loaded for. Unless that is "optional", it is for a model that predicts.
+    need: Need = True
+    #: Whether it is for a private run, which no doubt about people's values stops.
+    is_private: bool = False
+
+    @property
+    def table(self) -> Path:
+        return beside(self.path, self.schema.participants)
+
+    @property
+    def usage(self) -> Usage:
+        predicts = self.need != "optional" or bool(self.settings.outcome.column)
+        columns = {each.name: each for each in self.columns}
+        return Usage(self.table, columns, self.schema.exclude, predicts, self.need is True)
 
     def with_column_warnings(self, columns: Sequence[str]) -> "Study":
-        """Return the study with the warnings about these columns too."""
-        warnings = _column_warnings(self.entries, self.columns, columns)
-        return replace(self, warnings=tuple(dict.fromkeys([*self.warnings, *warnings])))
+        """Return the study of a task that uses these columns too, or refuse what they hold."""
+        usage, meanings = self.usage, self.usage.named(columns)
+        findings = [found for each in meanings for found in usage.findings(each, self.entries)]
+        refuse(self.stopping(findings))
+        warnings = [*self.warnings, *(each.text for each in findings)]
+        if any(changes_within_people(self.entries, each) for each in meanings):
+            # A formula then keeps the visits apart.
+            for merged in merged_visit_warnings(self.entries, self.columns):
+                scoped = Caution(merged, merged.for_readers, bears_on="prediction")
+                warnings = [scoped if each == merged else each for each in warnings]
+        return replace(self, warnings=tuple(dict.fromkeys(warnings)))
 
-    def review(self, used: Sequence[Entry], selection: Selection) -> "Study":
-        """Return the study with the warnings about the visits and columns of the ``used`` scans."""
-        named = [
-            *(rule[0].meaning.name for rule in selection.rules),
-            *self.settings.named_columns(),
-        ]
-        reviewed = (
-            *_merged_visit_warnings(used, self.columns),
-            *_column_warnings(used, self.columns, named),
-            *selection.warnings([entry.participant for entry in self.entries]),
-        )
+    def among(self, selection: Selection) -> "Study":
+        """Return the study of the rows that a selection keeps, or refuse what they hold.
+
+        The other rows count for nothing in how its columns are read.
+        """
+        study, problems = self.review(selection)
+        refuse(problems)
+        entries = [entry for entry in self.entries if not selection.failure(entry.participant)]
+        columns = {
+            each.name: each.among(cell(entry.participant, each.name) for entry in entries)
+            for each in self.columns
+        }
+        if tuple(columns.values()) != self.columns:
+            entries = [
+                replace(e, participant=replace(e.participant, meanings=columns)) for e in entries
+            ]
+        return replace(study, entries=tuple(entries), columns=tuple(columns.values()))
+
+    def review(self, selection: Selection) -> tuple["Study", list[str]]:
+        """Return the study with the warnings about the selected rows, and what stops a run."""
+        findings = self.usage.review(self.entries, selection, self.settings.named_columns())
+        problems = self.stopping(findings)
+        reviewed = tuple(each.text for each in findings if each.text not in problems)
         kept = (warning for warning in self.warnings if warning not in self.reviewed)
-        return replace(self, warnings=(*kept, *reviewed), reviewed=reviewed)
+        return replace(self, warnings=(*kept, *reviewed), reviewed=reviewed), problems
+
+    def stopping(self, findings: Iterable[Finding]) -> list[str]:
+        return [each.text for each in findings if each.stops and not self.is_private]
 
 
 def load_study(
@@ -86,19 +123,23 @@ def load_study(
     overrides: Overrides = (),
     need_diagnosis: Need = True,
     outcome: OutcomeSettings | None = None,
+    private: bool = False,
 ) -> Study:
     """Load a study, or raise one ``InputError`` that lists what is wrong with its tables.
 
     ``overrides`` are ``KEY=VALUE`` strings. Without ``need_diagnosis`` the study needs no
     diagnosis or site, and every label is ``None``. If that is "optional", a label is ``None`` only
-    where the diagnosis is missing, or the study file declares none. So it is for a study that
-    predicts a number. ``outcome`` takes the place of the file's, as a saved model's does.
+    where the diagnosis is missing or in no list, or the study file declares none. So it is for a
+    study that predicts a number. ``outcome`` takes the place of the file's, as a saved model's
+    does. A study is ``private`` also if its file has an epsilon.
+
+    Only single cells of the standard columns are refused here. ``Study.among`` refuses the rest.
     """
-    study, problems = load_with_problems(
-        path, overrides=overrides, need_diagnosis=need_diagnosis, outcome=outcome
+    study, selection, problems = _load(
+        Path(path), overrides, need_diagnosis, outcome, private=private
     )
     refuse(problems)
-    return study
+    return study.review(selection)[0]
 
 
 def load_with_problems(
@@ -108,14 +149,32 @@ def load_with_problems(
     need_diagnosis: Need = True,
     outcome: OutcomeSettings | None = None,
 ) -> tuple[Study, list[str]]:
-    """Return as much of a study as can be read, and its problems. Only a bad study file raises."""
-    path = Path(path)
+    """Return as much of a study as can be read, and all that would stop a run of its settings.
+
+    Each column has the warnings that a run which used it would get. Only a bad study file raises.
+    """
+    study, selection, problems = _load(
+        Path(path), overrides, need_diagnosis, outcome, private=False
+    )
+    study, stopping = study.review(selection)
+    usage, used = study.usage, [e for e in study.entries if not selection.failure(e.participant)]
+    columns = tuple(
+        replace(each, warnings=tuple(found.text for found in usage.findings(each, used)))
+        for each in study.columns
+    )
+    return replace(study, columns=columns), list(dict.fromkeys([*problems, *stopping]))
+
+
+def _load(
+    path: Path, overrides: Overrides, need: Need, outcome: OutcomeSettings | None, *, private: bool
+) -> tuple[Study, Selection, list[str]]:
+    """Return a study, its own selection, and the problems that would stop any run."""
     schema, settings = read_study_file(path, overrides)
     settings = settings.model_copy(update={"outcome": outcome or settings.outcome})
-    if need_diagnosis and settings.outcome.column:
-        need_diagnosis = "optional"
+    need = "optional" if need and settings.outcome.column else need
+    private = private or schema.privacy.epsilon is not None
     try:
-        roster = read_roster(path, schema, need_diagnosis=need_diagnosis)
+        roster = read_roster(path, schema, need_diagnosis=need, private=private)
     except InputError as error:
         roster = Roster(problems=[str(error)])
     atlas = None
@@ -134,20 +193,22 @@ def load_with_problems(
         excluded=tuple(roster.excluded),
         warnings=tuple(roster.warnings),
         columns=roster.columns,
+        need=need,
+        is_private=private,
     )
     selection = Selection(())
-    if need_diagnosis:  # Prediction selects nobody.
+    if need:  # Prediction selects nobody.
         with suppress(InputError):  # Refused where the selection is made.
             selection = Selection.of(settings.analysis.only, study.columns)
     used = [entry for entry in study.entries if not selection.failure(entry.participant)]
-    problems = [*roster.problems, *_conflicts(used, beside(path, schema.participants))]
-    return study.review(used, selection), problems
+    faults = study.usage.standard_faults(study.entries, selection)
+    return study, selection, [*roster.problems, *faults, *_conflicts(used, study.table)]
 
 
 def _conflicts(entries: Iterable[Entry], table: Path) -> list[str]:
     """List the ids that are at two sites, have two diagnoses, or are in two families."""
     problems = []
-    for first, *later in _by_person(entries):
+    for first, *later in several_scans(entries):
         for entry in later:
             one, other = first.participant, entry.participant
             if one.site != other.site:
@@ -171,77 +232,6 @@ def _conflicts(entries: Iterable[Entry], table: Path) -> list[str]:
     return problems
 
 
-def _merged_visit_warnings(entries: Iterable[Entry], columns: Sequence[ColumnMeaning]) -> list[str]:
-    """Warn of people whose scans of several visits are averaged.
-
-    Scans are of two visits if their files say so, or their rows differ as runs' do not.
-    """
-    telling = [each for each in columns if not may_differ_between_runs(each.name)]
-    merged, changed = [], dict[str, None]()
-    for scans in _by_person(entries):
-        differing = [each.heading for each in telling if _changes(scans, each)]
-        changed |= dict.fromkeys(differing)
-        if differing or len({entry.session for entry in scans} - {None}) > 1:
-            merged.append(scans)
-    if not merged:
-        return []
-    first = merged[0]
-    fix = (
-        f"Their rows differ in {some(changed, 5)}. {CHOOSE_A_VISIT}"
-        if changed
-        else "No column of the table tells those sessions apart, so scans.visit and --only cannot "
-        "choose one. To choose, name the session in scans.files, or mark its place with {COLUMN}."
-    )
-    merging = "The scans of several visits (sessions) are averaged as runs of one"
-    text = (
-        f"{merging}, for {counted(len(merged), 'person', 'people')}, such as "
-        f"{quote(first[0].participant.participant_id)} with "
-        f"{some((entry.file.name for entry in first), 2)}. {fix}"
-    )
-    return [Caution(text, f"{merging}.")]
-
-
-def _column_warnings(
-    entries: Iterable[Entry], columns: Sequence[ColumnMeaning], named: Iterable[str]
-) -> list[str]:
-    """Return the warnings about each column that an option names.
-
-    An unknown name is refused elsewhere.
-    """
-    meanings, used = {each.name: each for each in columns}, {}
-    for name in named:
-        with suppress(InputError):
-            meaning = find_column(name, meanings)
-            used[meaning.name] = meaning
-    several, warnings = _by_person(entries), list[str]()
-    for meaning in used.values():
-        column = f"The column {quote(meaning.heading)}"
-        general = f"{column} has cells that may be misread. feddose check shows them."
-        warnings += [Caution(doubt, general) for doubt in meaning.warnings]
-        changed = sum(_changes(scans, meaning) for scans in several)
-        if changed and meaning.kind == "number" and meaning.name != "mean_fd":
-            changes = f"{column} changes between the visits or runs of"
-            averaged = "so its numbers are averaged, as their scans are."
-            people = counted(changed, "person", "people")
-            text = f"{changes} {people}, {averaged} {CHOOSE_A_VISIT}"
-            warnings.append(Caution(text, f"{changes} some people, {averaged}"))
-    return warnings
-
-
-def _by_person(entries: Iterable[Entry]) -> list[list[Entry]]:
-    """Return the scans of each person who has several."""
-    by_id = defaultdict(list)
-    for entry in entries:
-        by_id[entry.participant.participant_id].append(entry)
-    return [scans for scans in by_id.values() if len(scans) > 1]
-
-
-def _changes(scans: Sequence[Entry], meaning: ColumnMeaning) -> bool:
-    """Return whether a column's value differs between a person's scans."""
-    texts = {cell(entry.participant, meaning.name) for entry in scans}
-    return len({meaning.form(text) for text in texts if text is not None}) > 1
-
-
 def with_outcome(study: Study, *, private: bool = False) -> Study:
     """Return the study with each scan's value, and without the scans that have none.
 
@@ -261,7 +251,7 @@ def with_outcome(study: Study, *, private: bool = False) -> Study:
     entries, left = [], []
     for entry in study.entries:
         row = entry.participant
-        if (value := _value(cell(row, meaning.name))) is None:
+        if (value := _value(meaning, cell(row, meaning.name))) is None:
             reason = f"{meaning.heading} is missing for {entry.file.name}"
             left.append(Exclusion(row.participant_id, row.site, NO_OUTCOME, reason))
         else:
@@ -285,15 +275,15 @@ def _require_readable(study: Study, meaning: ColumnMeaning) -> None:
     texts = [text for row in rows if (text := cell(row, meaning.name)) is not None]
     require_one_row(meaning, rows)
     require_numbers(meaning, texts)
-    for text in (text for text in texts if _value(text) is None):
+    for text in (text for text in texts if _value(meaning, text) is None):
         raise InputError(
             f"The outcome {quote(meaning.heading)} holds {text}, past the limit of {LARGEST:g}. "
             "If that marks a missing value, list it under [gaps]. Otherwise use a larger unit."
         )
 
 
-def _value(text: str | None) -> float | None:
-    value = number(text or "")
+def _value(meaning: ColumnMeaning, text: str | None) -> float | None:
+    value = meaning.number(text or "")
     return value if value is not None and abs(value) <= LARGEST else None
 
 
@@ -306,13 +296,14 @@ def require_learnable(column: str, by_site: dict[str, list[float]]) -> None:
             f"with a usable scan. That is too few: it needs {LEAST_PEOPLE}. Check the column, and "
             "see who was left out with feddose check."
         )
-    if max(values) == min(values):
+    rounding = _ROUNDING * max(map(abs, values))
+    if max(values) - min(values) <= rounding:
         raise InputError(
             f"The outcome {quote(column)} is constant: it is {mean(values):g} for everybody, so "
             "there is nothing to predict. Choose another column."
         )
-    if all(max(at_site) - min(at_site) < _LEAST_SPREAD for at_site in by_site.values()):
+    if all(max(at_site) - min(at_site) <= rounding for at_site in by_site.values()):
         raise InputError(
-            f"The outcome {quote(column)} is constant within each site, to {_LEAST_SPREAD:g}, so "
-            "a model could only learn the scanner. Choose another column, or a smaller unit."
+            f"The outcome {quote(column)} is constant within each site, so a model could only "
+            "learn the scanner. Choose another column."
         )

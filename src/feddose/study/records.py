@@ -71,6 +71,8 @@ class Participant:
     #: Where the study predicts a number: the row's, and the name of its column.
     outcome: float | None = None
     outcome_column: str | None = None
+    #: By column, what is wrong with a cell. It stops only a run that uses the column and the row.
+    faults: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from feddose.core.errors import InputError
 from feddose.study.load import load_study
 from feddose.study.spec.settings import Subgroups
 from feddose.study.spec.study_file import parse_settings
-from feddose.study.tables.meanings import likely_codes
+from feddose.study.tables.columns import Column
 
 
 def study(lab, tables="", **columns):
@@ -158,47 +158,14 @@ def test_a_code_under_gaps_is_missing_for_every_option(lab):
 
 def test_check_warns_of_codes_in_any_column_and_tries_the_options(lab):
     path = study(lab, "privacy.minimum_group = 2", x=[1, 2, 777, 999])
-    for overrides in [], ["analysis.only=['x>0']"]:
-        check = check_study(path, overrides=overrides)
-        assert (check.problems, sum("[777, 999]" in text for text in check.warnings)) == ([], 1)
-    for option, cause in ("only=['x<0']", "Nobody meets"), ("adjust_for=['y']", "no column 'y'"):
+    check = check_study(path)
+    assert (check.problems, sum("[777, 999]" in text for text in check.warnings)) == ([], 1)
+    for option, cause in (
+        ("only=['x>0']", "[777, 999]"),
+        ("only=['x<0']", "Nobody meets"),
+        ("adjust_for=['y']", "no column 'y'"),
+    ):
         assert cause in check_study(path, overrides=[f"analysis.{option}"]).problems[0]
-
-
-@pytest.mark.parametrize(
-    "option", ["analysis.only=['x>0']", "analysis.adjust_for=['X']", "reporting.subgroups=['x']"]
-)
-def test_likely_codes_are_warned_of_where_the_column_is_used(lab, option):
-    path = study(lab, x=[1, 2, 777, 999])
-    assert not load_study(path).warnings
-    (warning,) = selected(load_study(path, overrides=[option])).warnings
-    assert "'x' = [777, 999] under [gaps]" in warning
-    settled = load_study(path, overrides=[option, "gaps.x=[777,999]"])
-    assert "look like codes" not in " ".join(settled.warnings)
-
-
-@pytest.mark.parametrize(
-    ("ordinary", "codes"),
-    [
-        (range(1, 11), ["777", "999"]),
-        (range(1, 11), ["77", "98", "99"]),
-        (range(1, 6), ["9"]),
-        (range(2), ["-9", "9"]),
-        (range(5), ["-1"]),
-        (range(30), ["-99", "-9", "999.9"]),
-        (range(-20, 20), ["-888", "9999"]),
-        (range(20_000, 90_000, 5000), ["999", "999999"]),
-        (["yes", "no"], ["Don't know", "refused"]),
-        (range(70, 131), []),
-        (range(100), []),
-        (range(1, 10), []),
-        (range(-3, 4), []),
-        (range(500, 1200), []),
-        ([0, 1, 2, 4, 5, 6, 7, 9], []),
-    ],
-)
-def test_codes_are_told_from_values(ordinary, codes):
-    assert likely_codes(Counter([*map(str, ordinary), *codes]), {}) == codes
 
 
 def test_types_and_levels_come_from_the_study_file_then_the_sidecar_then_the_cells(lab):
@@ -209,7 +176,8 @@ def test_types_and_levels_come_from_the_study_file_then_the_sidecar_then_the_cel
     a, b, c, d = (column_of(cohort, name) for name in "abcd")
     assert [each.meaning.kind for each in (a, b, c, d)] == ["number", *["factor"] * 3]
     assert (a.meaning.reading, a.numbers().tolist()) == ("1 to 7 mg", [1, 2, 7])
-    assert "'b' = [7] under [gaps]" in b.meaning.warnings[0]
+    warnings = load_study(lab.folder / "study.toml").with_column_warnings(["b"]).warnings
+    assert "'b' = [7] under [gaps]" in warnings[0]
     assert (d.levels(), d.places(d.levels()).tolist()) == (["NA", "EU"], [0, 1, 1])
     with pytest.raises(InputError, match="numbers or two levels"):
         confound(cohort, "c")
@@ -222,19 +190,136 @@ def test_types_and_levels_come_from_the_study_file_then_the_sidecar_then_the_cel
         ("units.scroe = 'mg'", "units.scroe names a column"),
         ("types.score = 'number'", "row 3: score is 'x', no number"),
         ("levels.score = [1]", "row 3: score is 'x'"),
-        ("types.age = 'factor'", "cannot change a standard column"),
+        ("types.tr = 'factor'", "cannot change a standard column"),
         ("types.score = 'int'", "'number' or 'factor'"),
     ],
 )
 def test_a_declaration_that_does_not_fit_is_refused(lab, tables, cause):
     with pytest.raises(InputError, match=cause):
-        load_study(study(lab, tables, score=[1, "x"]))
+        load_study(study(lab, tables, score=[1, "x"])).with_column_warnings(["score"])
+
+
+def test_words_among_numbers_are_warned_of(lab):
+    loaded = load_study(study(lab, x=[1, 2, "<5"]), overrides=["reporting.subgroups=['x']"])
+    assert "words among its numbers" in loaded.warnings[0]
+
+
+def column(loaded, name):
+    return Column.of([[entry.participant] for entry in loaded.entries], name)
+
+
+GROUPS = """diagnosis = { case = ["SZ", "BP"], control = ["well"] }\n"""
+
+
+def three_groups(lab, tables="", need="optional", cells=("SZ", "well", "BP", "sz", "SZ", "?")):
+    rows = [row | {"diagnosis": cell} for row, cell in zip(lab.rows(6), cells, strict=True)]
+    return load_study(lab.study(rows, GROUPS + tables, diagnosis=""), need_diagnosis=need)
 
 
 @pytest.mark.parametrize(
-    ("cells", "doubt"),
-    [([1, 2, "<5"], "words among its numbers"), (["12,000", 900], "groups thousands")],
+    ("only", "who"),
+    [
+        ("diagnosis=case", "0234"),
+        ("diagnosis=Controls", "1"),
+        ("diagnosis!=case", "15"),
+        ("diagnosis=sz", "034"),
+        ("diagnosis=control ; diagnosis=BP", "12"),
+    ],
 )
-def test_numbers_that_may_be_misread_are_warned_of(lab, cells, doubt):
-    overrides = ["reporting.subgroups=['x']"]
-    assert doubt in load_study(study(lab, x=cells), overrides=overrides).warnings[0]
+def test_the_diagnosis_selects_by_its_group_or_by_its_code(lab, only, who):
+    assert kept(three_groups(lab), *only.split(" ; ")) == who
+
+
+def test_a_diagnosis_in_no_list_stops_only_a_run_that_needs_its_label(lab):
+    loaded = selected(three_groups(lab))
+    assert [entry.participant.label for entry in loaded.entries] == [1, 0, 1, 1, 1, None]
+    assert [(each.bears_on, "'?'" in each) for each in loaded.warnings] == [("diagnosis", True)]
+    with pytest.raises(InputError, match=r"row 7: the diagnosis '\?'"):
+        three_groups(lab, need=True)
+    assert len(selected(three_groups(lab, "analysis.only = ['age<15']", need=True)).entries) == 5
+
+
+def test_the_diagnosis_has_its_own_levels_with_the_controls_first(lab):
+    assert column(three_groups(lab), "diagnosis").levels() == ["well", "?", "BP", "SZ"]
+    listed = three_groups(lab, "levels.diagnosis = ['BP', '?', 'SZ', 'well']")
+    assert column(listed, "diagnosis").levels() == ["BP", "?", "SZ", "well"]
+    assert [entry.participant.label for entry in listed.entries] == [1, 0, 1, 1, 1, None]
+    graded = three_groups(lab, "types.diagnosis = 'number'", cells="012012")
+    assert column(graded, "diagnosis").meaning.kind == "number"
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["HC", "AD", "bp", "SZ"],
+        ["Placebo", "5", "10", "drug"],
+        ["-1", "0.25", "0.5", "10"],
+        ["arm 2", "Arm10", "Ecole", "étude", "Zoo"],
+        ["<18", "18-25", "26 to 99", "100+"],
+        ["A", "A+", "A-"],
+    ],
+)
+def test_levels_come_in_a_stated_order(lab, levels):
+    for respelt in str, str.upper, str.lower:
+        loaded = load_study(study(lab, x=[*map(respelt, levels[::-1])]))
+        assert column(loaded, "x").levels() == [*map(respelt, levels)]
+
+
+def test_a_level_is_one_in_any_spelling_and_has_its_commonest(lab):
+    cells = ["non-smoker", "Non smoker", "smoker", "Non smoker", "nonsmoker", "Smöker.", "smoker"]
+    smoking = column(load_study(study(lab, x=cells)), "x")
+    assert smoking.levels() == ["Non smoker", "smoker"]
+    assert smoking.places(smoking.levels()).tolist() == [0, 0, 1, 0, 0, 1, 1]
+
+
+def test_rows_that_are_not_selected_count_for_nothing(lab):
+    columns = {"dose": [1, 2, "high", "low", 3, 4], "x": [1, 2, 999, 3, 3, 4], "hand": "RLxxLR"}
+    loaded = load_study(study(lab, "levels.hand = ['R', 'L']", **columns))
+    assert column(selected(loaded), "dose").meaning.kind == "factor"
+    for name in "x", "hand":
+        with pytest.raises(InputError, match="row"):
+            selected(loaded).with_column_warnings([name])
+    at_one_site = selected(asking(loaded, "site=A")).with_column_warnings(list(columns))
+    assert column(at_one_site, "dose").meaning.kind == "number"
+    assert not at_one_site.warnings
+
+
+def test_a_cell_that_cannot_be_read_stops_a_selection_and_no_run_that_ignores_it(lab):
+    loaded = load_study(study(lab, iq=[100, 9999, 90], sex="F1M"), need_diagnosis="optional")
+    assert kept(loaded) == "012"
+    for only in "iq>95", "sex=F":
+        with pytest.raises(InputError, match="row 3"):
+            kept(loaded, only)
+    assert kept(loaded, "iq>95", private=True) == "0"
+
+
+@pytest.mark.parametrize(
+    "bands",
+    [
+        ["22-25", "26-30", "31-35", "36+"],
+        ["<18", "18\N{EN DASH}24", "25 to 64 years", "65 and over"],
+        ["[8, 10)", "[10, 12)", "[12, 14)", "[14, Inf)"],
+        ["20s", "30s", "40s", "50s"],
+    ],
+)
+@pytest.mark.parametrize("name", ["age", "iq"])
+def test_bands_are_a_factor_and_no_number(lab, name, bands):
+    loaded = selected(load_study(study(lab, **{name: bands[::-1]})))
+    assert {getattr(entry.participant, name) for entry in loaded.entries} == {None}
+    assert (column(loaded, name).meaning.kind, column(loaded, name).levels()) == ("factor", bands)
+    assert kept(loaded, f"{name}={bands[-1]}") == "0"
+    with pytest.raises(InputError, match="holds bands"):
+        kept(loaded, f"{name}<30")
+
+
+def test_bands_may_be_codes_or_one_sites_and_take_no_bound(lab):
+    mixed = load_study(study(lab, age=[21, 34, "20-29", "30-39"]))
+    assert [entry.participant.age for entry in mixed.entries] == [21, 34, None, None]
+    assert column(selected(asking(mixed, "site=A")), "age").meaning.kind == "number"
+    with pytest.raises(InputError, match=r"no bound under \[exclude\]"):
+        selected(load_study(study(lab, "exclude.age_below = 25", age=["20-29", "30-39"])))
+    declared = load_study(study(lab, "types.age = 'factor'", age=[1, 2]))
+    lab.write("participants.json", json.dumps({"age": {"Levels": {"1": "18-25", "2": "26-40"}}}))
+    for coded in declared, load_study(study(lab, age=[1, 2])):
+        assert [entry.participant.age for entry in coded.entries] == [None, None]
+        assert column(coded, "age").levels() == ["1", "2"]

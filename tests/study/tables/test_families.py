@@ -2,6 +2,7 @@
 
 import pytest
 
+from feddose.cohort.variables import selected
 from feddose.core.errors import InputError
 from feddose.study.load import load_study
 
@@ -20,11 +21,23 @@ def test_relatives_are_one_family_however_its_id_is_spelt(lab):
 
 
 @pytest.mark.parametrize("heading", ["family", "FamID", "rel_family_id", "Mother_ID", "twin pair"])
-def test_a_column_of_families_is_never_taken_unasked_nor_passed_over(lab, heading):
-    loaded = load_study(study(lab, heading=heading))
-    assert {entry.participant.family for entry in loaded.entries} == {None}
-    assert f"{heading!r} looks like a family's id" in loaded.warnings[0]
-    assert not load_study(study(lab, "columns.family = ''", heading)).warnings
+def test_a_plain_column_of_families_is_used_unless_the_study_declines_it(lab, heading):
+    def families(tables):
+        return [e.participant.family for e in load_study(study(lab, tables, heading)).entries]
+
+    assert families("") == ["A", "A", "7", "7", None, None, "c", "d"]
+    assert set(families("columns.family = ''")) == {None}
+    private = load_study(study(lab, "privacy.epsilon = 1.0", heading))
+    assert {entry.participant.family for entry in private.entries} == {None}
+    assert f"{heading!r} looks like a family's id, and is not used" in private.warnings[0]
+
+
+def test_a_code_for_no_family_stops_the_run_until_it_is_settled(lab):
+    cells = [*"aabbcc", *"0" * 10]
+    with pytest.raises(InputError, match=r"'family' = \[0\] under \[gaps\]"):
+        selected(load_study(study(lab, cells=cells)))
+    entries = selected(load_study(study(lab, "gaps.family = [0]", cells=cells))).entries
+    assert {entry.participant.family for entry in entries} == {*"abc", None}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from feddose.cohort.variables import selected
 from feddose.core.errors import InputError
 from feddose.study.load import load_study
 
@@ -16,7 +17,7 @@ def load(lab, tables="", **columns):
         for n, row in enumerate(lab.rows(count))
     ]
     without_codes = {"diagnosis": ""} if "diagnosis" in tables else {}
-    return load_study(lab.study(rows, tables, **without_codes))
+    return selected(load_study(lab.study(rows, tables, **without_codes)))
 
 
 def values(study, name):
@@ -37,7 +38,8 @@ def test_a_column_of_letters_is_not_a_column_of_gaps(lab):
 
 def test_a_labs_own_mark_is_a_gap_in_its_column_alone(lab):
     columns = {"age": [99, 9], "iq": [99, 110]}
-    assert "If 99 means missing" in load(lab, **columns).warnings[0]
+    with pytest.raises(InputError, match=r"row 2: The column 'age' has '99'.*'age' = \[99\] under"):
+        load(lab, **columns)
     study = load(lab, "gaps.age = [99]", **columns)
     assert (values(study, "age"), values(study, "iq")) == ([None, 9], [99, 110])
 
@@ -45,7 +47,8 @@ def test_a_labs_own_mark_is_a_gap_in_its_column_alone(lab):
 def test_a_declared_code_beats_every_default(lab):
     study = load(lab, "sex = { female = ['M', '-'], male = 'H' }", sex="MH-.")
     assert values(study, "sex") == ["F", "M", "F", None]
-    assert "all read as male" in load(lab, "sex.male = 'H'", sex="MH").warnings[0]
+    with pytest.raises(InputError, match="all read as male"):
+        load(lab, "sex.male = 'H'", sex="MH")
     codes = "diagnosis = { case = 'ASD', control = 'NA' }"
     assert values(load(lab, codes, diagnosis=["ASD", "NA"]), "label") == [1, 0]
     with pytest.raises(InputError, match="the diagnosis 'n/a'"):
@@ -89,16 +92,26 @@ def test_times_in_milliseconds_become_seconds(lab):
 
 def test_a_unit_in_doubt_is_never_passed_over(lab):
     lab.write("participants.json", '{"age": {"Units": "moons"}, "age_months": {"Units": "year"}}')
-    assert "unknown unit 'moons'" in load(lab, age=[30]).warnings[0]
+    with pytest.raises(InputError, match="unknown unit 'moons'"):
+        load(lab, age=[30])
     with pytest.raises(InputError, match=r"in years by participants.json's Units and in months by"):
         load(lab, "columns.age = 'age_months'", age_months=[30])
     lab.write("participants.json", '{"age": {"Units": "mon')
-    assert "participants.json cannot be read" in load(lab, age=[30]).warnings[0]
+    with pytest.raises(InputError, match=r"participants\.json cannot be read"):
+        load(lab, age=[30])
+    assert values(load(lab, "units.age = 'months'", age=[30]), "age") == [2.5]
 
 
 def test_a_site_is_one_however_its_number_is_written(lab):
     assert values(load(lab, site=["1", "1.0", "01", "1"]), "site") == ["1"] * 4
-    assert "read as two sites" in load(lab, site=["UM_1", "UM 1"]).warnings[0]
+
+
+def test_a_site_is_one_in_any_punctuation_unless_the_study_file_names_both(lab):
+    sites = ["UM_1", "UM 1", "um1", "UM 1", "1-1", "11"]
+    assert values(load(lab, site=sites), "site") == [*["UM 1"] * 4, "1-1", "11"]
+    assert values(load(lab, "exclude.sites = ['UM_1']", site=sites), "site") == ["1-1", "11"]
+    both = "levels.site = ['UM_1', 'UM 1']"
+    assert values(load(lab, both, site=sites[:2]), "site") == ["UM_1", "UM 1"]
 
 
 def test_the_study_says_how_each_column_was_understood(lab):
@@ -140,7 +153,7 @@ def test_a_persons_rows_are_merged_and_nobody_is_also_left_out(lab, order):
 
 def test_rows_that_disagree_are_refused_until_the_visit_is_named(lab):
     rows = ["0,start,A,ASD,F,8", "0,mri,A,,,9", "1,start,A,TD,M,7"]
-    with pytest.raises(InputError, match=r"rows 2 and 3: '0' has several rows.*age as .*visit ="):
+    with pytest.raises(InputError, match=r"'0' has several rows.*age as .*rows 2, 3.*visit ="):
         redcap(lab, rows)
     study = redcap(lab, rows, "visit = { event = 'MRI' }")
     assert (values(study, "age"), values(study, "label")) == ([9], [1])

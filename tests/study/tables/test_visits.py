@@ -77,11 +77,51 @@ def test_a_missed_visit_does_not_get_another_s_scan(lab):
 @pytest.mark.parametrize(("values", "on_disk"), [("01", ["ses-1", "ses-2"]), ("ab", "xy")])
 def test_files_that_no_row_names_are_not_guessed_at(lab, values, on_disk):
     path = visits(lab, values, on_disk)
-    study = chosen(path, f"scans.visit={{visit='{values[1]}'}}")
-    assert len(study.entries) == 6
-    assert "all the files of 3 people are used" in " ".join(study.warnings)
     with pytest.raises(InputError, match="'visit' changes between the rows that share a scan"):
         chosen(path, f"analysis.only=['visit={values[1]}']")
+
+
+def test_a_chosen_visit_is_never_the_mean_of_several_sessions(lab):
+    with pytest.raises(InputError, match="all the files of 3 people to be averaged"):
+        chosen(visits(lab, "01", ["ses-1", "ses-2"]), "scans.visit={visit='1'}")
+
+
+def test_files_that_may_be_runs_of_a_chosen_visit_are_warned_of(lab):
+    study = chosen(visits(lab, "ab", "xy"), "scans.visit={visit='b'}")
+    assert len(study.entries) == 6
+    assert "all the files of 3 people to be averaged" in " ".join(study.warnings)
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+@pytest.mark.parametrize(
+    ("heading", "cell", "folder", "files"),
+    [
+        ("session_id", "ses-d{:04}", "ses-d{:04}", "*"),
+        ("mr", "ses-d{:04}", "ses-d{:04}", "*"),
+        ("visit", "{}", "ses-{:04}", "*"),
+        ("session", "2011-{:04}", "ses-2011{:04}", "*"),
+        ("visit", "day {}", "scan_day{:04}", "*"),
+        ("day", "{}", "d{:04}", "d{day}"),
+    ],
+)
+def test_everybody_may_have_their_own_labels_of_sessions(lab, heading, cell, folder, files, kept):
+    rows = []
+    for person in range(60):
+        days = 3 * person + 1, 3 * person + 700
+        for day in days * bool(person):  # The first person's scans are absent.
+            lab.write(f"in/p{person}/{folder.format(day)}/scan.tsv", str(day))
+        row = {"participant_id": f"p{person}", "site": "A", "diagnosis": "ASD"}
+        rows += [row | {heading: cell.format(day), "x": day} for day in days[:kept]]
+    study = load_study(lab.study(rows, f"scans.files = 'in/{{participant_id}}/{files}/*.tsv'"))
+    assert len(study.entries) == 59 * kept
+    assert all(each.file.read_text() == each.participant.columns["x"] for each in study.entries)
+
+
+def test_visits_are_said_to_be_averaged_only_where_they_are(lab):
+    study = chosen(visits(lab, score=[2, 5], hand="LL"))
+    for column, bears_on in ("hand", "any run"), ("score", "prediction"):
+        (warning,) = study.with_column_warnings([column]).warnings
+        assert (MERGED in warning, warning.bears_on) == (True, bears_on)
 
 
 def test_sessions_under_one_row_are_warned_of_and_runs_are_not(lab):

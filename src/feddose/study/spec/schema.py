@@ -52,7 +52,7 @@ class Columns(Table):
     tr: str | None = None
     #: The path of a column of flags, with 1 at each censored volume.
     outliers: str | None = None
-    #: Years, from 0 to 120. ``89+`` is read as 89.
+    #: Years, from 0 to 120. ``89+`` is read as 89, and bands such as ``22-25`` as a factor.
     age: str | None = None
     #: A word, or a code that is listed under ``[sex]``.
     sex: str | None = None
@@ -71,12 +71,14 @@ class Columns(Table):
     echo_time: str | None = None
     #: In degrees.
     flip_angle: str | None = None
-    #: The id that relatives share. Unlike the others, this column is read only if you name it.
+    #: The id that relatives share. By default it is a column that is plainly one, by its heading
+    #: and its values.
     family: str | None = None
 
 
 class Diagnosis(Table):
-    """What each code in the diagnosis column means. A code in no list is an error."""
+    """What each code in the diagnosis column means. A code in no list is an error where a
+    diagnosis is needed."""
 
     #: The codes of the cases, such as ``["ASD"]``.
     case: Codes = ()
@@ -116,7 +118,7 @@ class Units(Table):
 
     #: Years, months, weeks or days.
     age: str | None = None
-    #: Millimetres or centimetres.
+    #: Millimetres, micrometres, centimetres or metres.
     mean_fd: str | None = None
     #: Tesla or millitesla.
     field_strength: str | None = None
@@ -268,6 +270,13 @@ class SiteSchema(Table):
     units: Units = Units()
     #: A column's own codes for a missing value, as in ``gaps.income = [777, 999]``.
     gaps: dict[str, Codes] = Field(default_factory=dict)
+    #: Values that only look like such codes, or like slips, as in ``true_values.score = [99]``.
+    true_values: dict[str, Codes] = Field(default_factory=dict)
+    #: The mark before the decimals, ``"."`` or ``","``, where a number such as 1,250 leaves it
+    #: open. It may be given by column, as in ``decimal_mark.dose = "."``.
+    decimal_mark: Annotated[dict[str, Literal[".", ","]], BeforeValidator(_for_every_file)] = Field(
+        default_factory=dict
+    )
     #: Whether a column is a ``"number"`` or a ``"factor"``, as in ``types.scanner = "factor"``.
     types: dict[str, ColumnKind] = Field(default_factory=dict)
     #: The levels of a factor, in order, as in ``levels.hand = ["R", "L"]``.

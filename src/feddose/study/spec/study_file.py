@@ -167,7 +167,7 @@ def _word(model: type[BaseModel], key: str, detail: Mapping[str, Any]) -> str:
     table, _, name = key.rpartition(".")
     known = [other.rpartition(".") for other in _keys(model)]
     siblings = [other for home, _, other in known if home == table]
-    tables = {home for home, _, _ in known} | {"gaps", "types", "levels"}
+    tables = {home for home, _, _ in known} | {"gaps", "true_values", "types", "levels"}
     homes = [home for home, _, other in known if other == name]
     fault, here = f"unknown key {quote(key)}.", f" The keys here are {', '.join(siblings)}."
     if table == "exclude" and name in Columns.model_fields:

@@ -1,18 +1,22 @@
 """What a table says of its own columns: in a BIDS sidecar, a row of descriptions or a heading."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from feddose.core.errors import InputError
 from feddose.core.wording import quote
 from feddose.study import limits
-from feddose.study.cells import NUMBERS, column_key, number, unit_named
+from feddose.study.cells import NUMBERS, column_key, is_missing, number, unit_named
 from feddose.study.files import decode, read_bytes
-from feddose.study.tables.sheets import Row, Sheet
+
+if TYPE_CHECKING:
+    from feddose.study.tables.sheets import Row, Sheet
 
 #: The NIMH Data Archive defines this column in months.
 _NDA_AGE = "interviewage"
@@ -22,13 +26,33 @@ _NDA_AGE = "interviewage"
 class Codebook:
     """The descriptions of a table's columns, by ``column_key``.
 
-    ``entries`` are the sidecar's, and ``descriptions`` are those in the table's first row.
+    ``entries`` are the sidecars', and ``descriptions`` are those in the table's first row.
     """
 
+    #: The table's own sidecar, and that of each column which was joined to it.
     sidecar: str
     entries: dict[str, dict[str, Any]]
-    descriptions: dict[str, str]
-    warnings: tuple[str, ...]
+    sidecars: dict[str, str] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    #: Why a sidecar could not be read, by its name.
+    unreadable: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, sidecar: Path) -> Codebook:
+        """Return what one sidecar says, which is nothing if there is no such file."""
+        if not os.path.lexists(sidecar):
+            return cls(sidecar.name, {})
+        try:
+            fields = json.loads(decode(read_bytes(sidecar, limits.SETTINGS_BYTES)))
+        except (ValueError, RecursionError) as error:
+            fault = (
+                f"{sidecar.name} cannot be read as a sidecar ({error}), so any units in it are "
+                "not known. Mend it, or give them under [units]."
+            )
+            return cls(sidecar.name, {}, unreadable={sidecar.name: fault})
+        listed = fields.items() if isinstance(fields, dict) else ()
+        return cls(sidecar.name, {column_key(k): v for k, v in listed if isinstance(v, dict)})
 
     def levels(self, heading: str) -> dict[str, str]:
         """Return each code's description, which BIDS gives as text or within an object."""
@@ -42,16 +66,15 @@ class Codebook:
         """Return the sidecar's ``Units`` of a column, as they are spelt there."""
         return str(self.entries.get(column_key(heading), {}).get("Units") or "")[:60] or None
 
-    def unit(self, role: str, heading: str, warnings: list[str]) -> tuple[str, str] | None:
-        """Return the unit of the standard column ``role`` and what states it, if anything does."""
+    def units(self, role: str, heading: str) -> dict[str, str]:
+        """Return each unit that is stated for the standard column ``role``, and what states it."""
         key = column_key(heading)
-        entry = self.entries.get(key, {})
+        entry, sidecar = self.entries.get(key, {}), self.sidecars.get(key, self.sidecar)
         stated = str(entry.get("Units") or "")
         words = _words(heading)
         words_by_source = {
-            f"{self.sidecar}'s Units": [word for word in _words(stated) if len(word) > 1]
-            + [stated],
-            f"{self.sidecar}'s Description": _after_in(str(entry.get("Description"))),
+            f"{sidecar}'s Units": [word for word in _words(stated) if len(word) > 1] + [stated],
+            f"{sidecar}'s Description": _after_in(str(entry.get("Description"))),
             "its description": _after_in(self.descriptions.get(key, "")),
             # In "age_6_months" and "age_at_scan_day" the word names a visit.
             "its heading": [
@@ -65,18 +88,25 @@ class Codebook:
         for source, candidates in words_by_source.items():
             for unit in filter(None, (unit_named(role, word) for word in candidates)):
                 units.setdefault(unit, source)
+        return units
+
+    def unit_problem(self, role: str, heading: str) -> str | None:
+        """Return why the unit of the standard column ``role`` is in doubt, if it is."""
+        units, sidecar = self.units(role, heading), self.sidecars.get(column_key(heading))
+        likely = min(units, default=NUMBERS[role][2])
+        fix = f'Give the right unit as {role} = "{likely}" under [units].'
         if len(units) > 1:
             claims = " and ".join(f"in {unit} by {source}" for unit, source in units.items())
-            raise InputError(
-                f"the column {quote(heading)} is {claims}. Give the right unit in the study file, "
-                f'as {role} = "{min(units)}" under [units].'
-            )
-        if stated and not units:
-            warnings.append(
-                f"{self.sidecar} gives {quote(heading)} the unknown unit {quote(stated)}, so it is "
-                f"read in {NUMBERS[role][2]}. Give {role} under [units]."
-            )
-        return next(iter(units.items()), None)
+            return f"The column {quote(heading)} is {claims}. {fix}"
+        if not units and not is_missing(stated := self.stated_unit(heading) or ""):
+            name = sidecar or self.sidecar
+            return f"{name} gives {quote(heading)} the unknown unit {quote(stated)}. {fix}"
+        return None if units else self.unreadable.get(sidecar or self.sidecar)
+
+
+def sidecar_of(table: Path) -> Path:
+    """Return where the sidecar of a table would be."""
+    return table.with_name(re.sub(r"\.\w+(\.gz)?$", "", table.name) + ".json")
 
 
 def _words(text: str) -> list[str]:
@@ -97,24 +127,22 @@ def read_codebook(sheet: Sheet, id_place: int) -> tuple[Sheet, Codebook]:
         cells = first.cells
         descriptions = dict(zip(map(column_key, sheet.header), cells, strict=True))
         sheet = replace(sheet, rows=tuple(row for row in sheet.rows if row.cells != cells))
-    sidecar = sheet.path.with_name(re.sub(r"\.\w+(\.gz)?$", "", sheet.path.name) + ".json")
-    entries, warnings = {}, []
+    own = sidecar_of(sheet.path)
+    books = {path: Codebook.of(path) for path in {own, *sheet.sidecars.values()} - {sheet.path}}
+    entries = dict(books[own].entries if own in books else {})
+    for key, path in sheet.sidecars.items():
+        entries[key] = books[path].entries.get(key, {}) | entries.get(key, {})
+    unreadable = {
+        name: why for path in sorted(books) for name, why in books[path].unreadable.items()
+    }
+    warnings = [*unreadable.values()]
     if descriptions:
         warnings.append(
             f"Row {first.line} of {sheet.path.name} describes the columns, and is not read as a "
             "person."
         )
-    if sidecar != sheet.path and os.path.lexists(sidecar):
-        try:
-            fields = json.loads(decode(read_bytes(sidecar, limits.SETTINGS_BYTES)))
-            listed = fields.items() if isinstance(fields, dict) else ()
-            entries = {column_key(key): entry for key, entry in listed if isinstance(entry, dict)}
-        except (ValueError, RecursionError) as error:
-            warnings.append(
-                f"{sidecar.name} cannot be read as a sidecar ({error}), so any units in it are "
-                "not known. Mend it, or give them under [units]."
-            )
-    return sheet, Codebook(sidecar.name, entries, descriptions, tuple(warnings))
+    names = {key: path.name for key, path in sheet.sidecars.items()}
+    return sheet, Codebook(own.name, entries, names, descriptions, unreadable, tuple(warnings))
 
 
 def _describes(first: Row, sheet: Sheet, id_place: int) -> bool:

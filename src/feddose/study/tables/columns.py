@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from feddose.core.errors import InputError
 from feddose.core.wording import counted, quote, some, suggestion
-from feddose.study.cells import column_key, is_missing, number, value_key
+from feddose.study.cells import column_key, is_missing, usual_spellings, value_key
 from feddose.study.records import Participant
+from feddose.study.tables.levels import level_order
 from feddose.study.tables.meanings import ColumnMeaning, kind_of
 
 #: Columns that the study's codes and units have already been applied to.
@@ -54,7 +55,10 @@ def _meaning(rows: Sequence[Participant], asked: str) -> ColumnMeaning:
 def cell(row: Participant, name: str) -> str | None:
     """Return a row's text under a column's own ``name``, or ``None`` for a missing value."""
     if name in _UNDERSTOOD:
-        return None if (value := getattr(row, name)) is None else str(value)
+        if (value := getattr(row, name)) is not None:
+            return str(value)
+        if name not in row.meanings or not row.meanings[name].has_bands:
+            return None
     text = row.columns.get(name)
     return None if text is None or (name not in row.meanings and is_missing(text)) else text
 
@@ -110,7 +114,12 @@ def require_numbers(meaning: ColumnMeaning, texts: Iterable[str]) -> None:
         raise InputError(
             f"The study file makes {quote(meaning.heading)} a factor, and numbers are needed here."
         )
-    if words := sorted({text for text in texts if number(text) is None}):
+    if words := sorted({text for text in texts if meaning.number(text) is None}):
+        if meaning.has_bands:
+            raise InputError(
+                f"Numbers are needed here, and the column {quote(meaning.heading)} holds bands: "
+                f"{some(words, 4)}. Give exact numbers, or list the bands under [gaps]."
+            )
         raise InputError(
             f"Numbers are needed here, and the column {quote(meaning.heading)} holds words: "
             f"{some(words, 4)}. If they mark missing values, list them under [gaps]. If they carry "
@@ -144,19 +153,26 @@ class Column:
         Their scans are averaged, and so are their numbers.
         """
         require_numbers(self.meaning, (text for texts in self.texts for text in texts))
-        values = ([number(text) or 0.0 for text in texts] or [np.nan] for texts in self.texts)
+        read = self.meaning.number
+        values = ([read(text) or 0.0 for text in texts] or [np.nan] for texts in self.texts)
         # An exact mean, so that equal runs leave a person tied with their equals.
         means = [runs[0] if len(runs) == 1 else statistics.mean(runs) for runs in values]
         return np.array(means, dtype=np.float64)
 
     def levels(self) -> list[str]:
-        """Return one spelling of each value, in the order of ``[levels]`` or else sorted."""
-        form = self.meaning.form
-        spelt = {
-            form(text): text for text in sorted(text for texts in self.texts for text in texts)
-        }
-        declared = [level for level in self.meaning.levels if form(level) in spelt]
-        return declared or sorted(spelt.values())
+        """Return each level once: in the order of ``[levels]``, and else by ``level_order``.
+
+        A level is spelt as it is listed, or else in its commonest way.
+        """
+        meaning = self.meaning
+        usual = usual_spellings((text for texts in self.texts for text in texts), meaning.form)
+        spelt = {meaning.form(text): text for text in usual.values()}
+        declared = [level for level in meaning.levels if spelt.pop(meaning.form(level), None)]
+        controls = {each for each, group in meaning.groups.items() if group == "control"}
+        ranked = sorted(
+            spelt, key=lambda at: level_order(at if meaning.dates else spelt[at], controls)
+        )
+        return declared + [spelt[form] for form in ranked]
 
     def places(self, levels: Sequence[str]) -> NDArray[np.intp]:
         """Return each person's place among ``levels``, or -1. Nobody may have two."""

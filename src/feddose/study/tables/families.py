@@ -33,17 +33,30 @@ def family_columns(sheet: Sheet, id_place: int) -> list[str]:
     return headings
 
 
-def unused_family_warnings(sheet: Sheet, id_place: int) -> list[str]:
-    """Warn of a column that looks like a family's id, in a study that names none."""
-    return [
-        shareable(
-            f"The column {quote(heading)} looks like a family's id, and is not used. Relatives "
-            "resemble each other, so treating them as strangers makes results look better than "
-            f'they are. Write family = {quote(heading)} under [columns], or family = "" if it is '
-            "none."
-        )
-        for heading in family_columns(sheet, id_place)[:1]
-    ]
+def evident_family(sheet: Sheet, id_place: int) -> str | None:
+    """Return the heading of the column that plainly holds the families' ids, if any does."""
+    headings = family_columns(sheet, id_place)
+    # A family is wider than one parent's children, or a pair of twins.
+    for heading in sorted(headings, key=lambda name: "fam" not in name.casefold()):
+        cells = zip(sheet.column(id_place), sheet.column(sheet.header.index(heading)), strict=True)
+        pairs = {(code(person), code(family)) for person, family in cells if not is_missing(family)}
+        if len(pairs) == len(dict(pairs)):
+            return heading
+    return None
+
+
+def family_note(heading: str, *, is_used: bool) -> Caution:
+    """Word what became of a column that looks like a family's id, in a study that names none."""
+    outcome = (
+        "so relatives are kept together"
+        if is_used
+        else "and is not used. Relatives who count as strangers make results look too good"
+    )
+    return shareable(
+        f"The column {quote(heading)} looks like a family's id, {outcome}. Write family = "
+        f'{quote(heading)} under [columns], or family = "" if it is none.',
+        bears_on="check" if is_used else "any run",
+    )
 
 
 def family_warnings(rows: Sequence[Participant]) -> list[str]:

@@ -6,42 +6,31 @@ The study file decides first, then what the table says of itself, then the defau
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from statistics import median
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cache
 
-from feddose.core.errors import InputError
-from feddose.core.wording import counted, quote, some, suggestion
+from feddose.core.wording import Caution, counted, quote, some
 from feddose.study.cells import (
-    GROUPED_DIGITS,
     NUMBERS,
     UNITS,
     code,
     column_key,
     is_missing,
     number,
-    parse_number,
-    quantity,
-    unit_named,
     usual_spellings,
     value_key,
 )
 from feddose.study.scanners import SCANNER
 from feddose.study.spec.schema import ColumnKind, Columns, SiteSchema
+from feddose.study.tables.amounts import Amounts
 from feddose.study.tables.codebook import Codebook
-from feddose.study.tables.sheets import Sheet
-
-#: As in 9, 77, 98, 555, 997, 9999 and 999.9.
-_HIGH = re.compile(r"9|77|88|9+[6-9](\.9+)?|([5-8])\2{2,}")
-#: As in -1, -77, -98, -999.9 and -1000.
-_LOW = re.compile(r"-([1-9]|([5-9])\2+|9+[5-9](\.9+)?|10{2,})")
-_NO_ANSWER = re.compile(
-    r"\?+|unk(nown)?|missing|refused?( to answer)?|decline[d]?( to answer)?|do(n.?t| not) know|dk"
-    r"|no (answer|response|data)|prefer not to (say|answer)|pending|n\.?d\.?"
-    r"|not (available|applicable|assessed|collected|done|known|recorded|reported)"
+from feddose.study.tables.dates import DateOrder, date_order, days
+from feddose.study.tables.declared import declarations
+from feddose.study.tables.levels import word_key
+from feddose.study.tables.numerals import (
+    decimal_marks,
 )
-
-Setting = TypeVar("Setting")
+from feddose.study.tables.sheets import Sheet
 
 FEMALE, MALE, NEITHER = "female", "male", "unknown"
 SEX_WORDS = {
@@ -55,6 +44,8 @@ SEX_WORDS = {
 }
 #: The standard columns whose every code is shown with its meaning.
 _CODED = "site", "diagnosis", "sex", "scanner_vendor"
+#: The standard columns whose values name a person or a file.
+NAMING = "participant_id", "family", "timeseries", "outliers"
 #: SAS exports a special missing value as one capital letter or an underscore.
 _SAS_MISSING = re.compile("[A-Z_]")
 _SCANNER_HEADING = re.compile(
@@ -92,24 +83,74 @@ class ColumnMeaning:
     codes: tuple[CodeMeaning, ...] = ()
     kind: ColumnKind = "factor"
     unit: str | None = None
-    #: Whether the table's numbers are in another unit.
-    converted: bool = False
+    #: The size of the table's own unit, from which a standard column's numbers are converted.
+    unit_size: float = 1
     #: In order, where the study file makes the column a factor.
     levels: tuple[str, ...] = ()
-    #: Warnings for a study that uses the column.
+    #: How its missing values were filled from other rows.
+    notes: tuple[str, ...] = ()
+    #: For ``check``: all that a run which used the column would be told.
     warnings: tuple[str, ...] = ()
     declared_factor: bool = False
+    #: Whether nothing declares the kind, and the column has both numbers and words.
+    kind_is_open: bool = False
+    #: Whether a standard column of numbers holds bands, such as 22-25, which stay text.
+    has_bands: bool = False
+    unit_is_stated: bool = True
+    #: The ``value_key``s of ``[true_values]``, and whether ``[gaps]`` has an empty list.
+    true_values: frozenset[str] = frozenset()
+    has_no_codes: bool = False
+    #: What the study file must settle before the column is used.
+    unsettled: tuple[str, ...] = ()
+    #: By ``code``, a sidecar's descriptions, and the diagnosis column's lists under [diagnosis].
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    groups: Mapping[str, str] = field(default_factory=dict, compare=False)
+    #: Whether levels that differ only in punctuation or accents stay apart.
+    is_spelt_exactly: bool = False
+    #: In a column of dates, which are numbers of days, the order of day and month.
+    dates: DateOrder | None = None
+
+    @property
+    def converted(self) -> bool:
+        return self.unit_size != 1
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it is a column of people's values, and not of ids, files or the study's codes."""
+        return self.name not in (*NAMING, *_CODED)
+
+    def number(self, text: str) -> float | None:
+        """Return the number that a cell's text stands for, if any."""
+        return days(text, self.dates) if self.dates else number(text)
 
     def form(self, text: str) -> str:
         """Return what two cells must share to be one level. Version 1.10 of a factor is not 1.1."""
+        if self.dates and (day := days(text, self.dates)) is not None:
+            return repr(day)
+        if not self.is_spelt_exactly and number(text) is None:
+            return word_key(text)
         return code(text) if self.declared_factor else value_key(text)
+
+    def among(self, cells: Iterable[str | None]) -> "ColumnMeaning":
+        """Return the meaning that the column has in some rows, which have these cells."""
+        texts = set(filter(None, cells)) if self.kind_is_open else ()
+        return replace(self, kind=kind_of(texts)) if texts else self
 
 
 class Meanings:
-    """Reads the cells of ``sheet``, in which ``standard`` locates the standard columns."""
+    """Reads the cells of ``sheet``, in which ``standard`` locates the standard columns.
+
+    If ``private``, no number's reading depends on another person's row.
+    """
 
     def __init__(
-        self, sheet: Sheet, standard: dict[str, int], schema: SiteSchema, codebook: Codebook
+        self,
+        sheet: Sheet,
+        standard: dict[str, int],
+        schema: SiteSchema,
+        codebook: Codebook,
+        *,
+        private: bool,
     ) -> None:
         taken = {*Columns.model_fields} - {"family", SCANNER} | {*standard}
         self.others = {
@@ -119,38 +160,45 @@ class Meanings:
         }
         #: Every column, by its name, in the table's order.
         self.places = places = dict(sorted((standard | self.others).items(), key=lambda at: at[1]))
-        self._sheet, self._schema, self._codebook = sheet, schema, codebook
-        self.warnings = list(codebook.warnings)
-        #: The study file's keys that name no column, or not one that they apply to.
-        self.problems: list[str] = []
-        self._declared_units = self._by_name("units", ((k, v) for k, v in schema.units if v))
-        self._types = self._by_name("types", schema.types.items())
-        self._levels = self._by_name("levels", schema.levels.items())
-        self._codes = {
-            "diagnosis": {code(c): group for group, codes in schema.diagnosis for c in codes},
-            "sex": {code(c): sex for sex, codes in schema.sex for c in codes},
-            "site": dict.fromkeys(map(code, [*schema.exclude.sites, *schema.scans.tr]), "site"),
-        } | {
-            name: dict.fromkeys(map(code, levels), "level") for name, levels in self._levels.items()
-        }
-        gaps = self._by_name("gaps", schema.gaps.items())
-        self._missing = {name: set(map(value_key, marks)) for name, marks in gaps.items()}
+        self._sheet, self._schema, self._codebook, self._private = sheet, schema, codebook, private
+        #: The problems are the study file's keys that name no column, or not one that they fit.
+        self._declared, self.problems = declarations(schema, sheet, places, standard, self.name_of)
+        self._groups = {code(c): group for group, codes in schema.diagnosis for c in codes}
+        self._listed_sexes = {code(c): sex for sex, codes in schema.sex for c in codes}
         self._sexes = SEX_WORDS | described_sexes(codebook, self._heading("sex"))
-        self._spellings = {
-            key: usual_spellings(self._column(key), form)
-            for key, form in (
-                ("participant_id", _person),
-                ("site", code),
-                ("scanner_vendor", code),
-                ("family", code),
-            )
+        sites = [*schema.exclude.sites, *schema.scans.tr, *schema.scans.kind]
+        coded = {"diagnosis": [*self._groups], "sex": [*self._listed_sexes], "site": sites}
+        #: By column, the codes that the study file lists, which are never missing by default.
+        self._listed = {
+            name: set(map(code, [*each.levels, *each.true_values, *coded.get(name, ())]))
+            for name, each in self._declared.items()
         }
+        forms = {"participant_id": _person, "scanner_vendor": code, "family": code}
+        self._spellings = {key: usual_spellings(self._column(key), forms[key]) for key in forms}
+        self._spellings["site"] = self._site_spellings()
         self._with_numbers = {
             key for key in NUMBERS if any(number(text) is not None for text in self._column(key))
         }
-        self._units = {key: self._unit(key, codebook) for key in UNITS if key in places}
+        marks = cache(lambda: decimal_marks({cell for row in sheet.rows for cell in row.cells}))
+        #: The readers of the columns that may hold numbers.
+        self.amounts = {
+            name: Amounts(
+                name,
+                self._heading(name),
+                () if private else self._cells(name),
+                self._declared[name],
+                codebook,
+                sheet.separator,
+                marks,
+            )
+            for name in places
+            if name in NUMBERS or name in self.others
+        }
         self._read: dict[str, dict[str, str | None]] = {name: {} for name in places}
-        self._warn_of_likely_mistakes()
+        self.warnings = [
+            *(Caution(each, bears_on="check") for each in codebook.warnings),
+            *(warning for each in self.amounts.values() for warning in each.warnings()),
+        ]
 
     def name_of(self, asked: str) -> str | None:
         """Return the column that the study file means by a standard name or a heading."""
@@ -158,78 +206,60 @@ class Meanings:
         names = [name for name, at in self.places.items() if at == place]
         return asked if asked in names else next(iter(names), None)
 
-    def _by_name(self, table: str, given: Iterable[tuple[str, Setting]]) -> dict[str, Setting]:
-        """Key one of the study file's tables by the columns' names, and note keys that fit none."""
-        by_name: dict[str, Setting] = {}
-        for asked, setting in given:
-            if (name := self.name_of(asked)) is None:
-                if asked not in Columns.model_fields:
-                    self.problems.append(
-                        f"{table}.{asked} names a column that {self._sheet.path.name} lacks."
-                        + (suggestion(asked, self._sheet.header) or " Remove it.")
-                    )
-            elif name in by_name:
-                self.problems.append(f"[{table}] names the column {quote(asked)} twice. Keep one.")
-            elif table in ("types", "levels") and name not in self.others:
-                if setting != ("number" if name in NUMBERS else "factor"):
-                    self.problems.append(f"{table}.{asked} cannot change a standard column.")
-            else:
-                by_name[name] = setting
-        return by_name
-
     def _heading(self, key: str) -> str:
         return self._sheet.header[self.places[key]] if key in self.places else ""
 
     def _column(self, key: str) -> list[str]:
         return self._sheet.column(self.places[key]) if key in self.places else []
 
-    def _unit(self, key: str, codebook: Codebook) -> tuple[str, str]:
-        """Return the column's unit, and who says so."""
-        if declared := self._declared_units.get(key):
-            if not (named := unit_named(key, declared)):
-                raise InputError(f"under [units], give {key} one of {', '.join(UNITS[key])}.")
-            return named, "the study file"
-        usual = NUMBERS[key][2]
-        unit, source = codebook.unit(key, self._heading(key), self.warnings) or (usual, "")
-        if unit != usual:
-            self.warnings.append(
-                f"The column {quote(self._heading(key))} is converted from {unit} to {usual}, as "
-                f"{source} says. To overrule that, give {key} under [units]."
-            )
-        return unit, source
+    def _cells(self, key: str) -> set[str]:
+        """Return the different cells of a column that are not missing."""
+        return {cell for cell in set(self._column(key)) if not self._is_missing(key, cell)}
+
+    def _site_spellings(self) -> dict[str, str]:
+        """Map ``UM 1`` and ``UM_1`` to one site, unless the study file names both."""
+        listed, sites = self._listed.get("site", set()), self._column("site")
+        twice = {key for key, count in Counter(map(word_key, listed)).items() if count > 1}
+        usual = usual_spellings(sites, lambda s: code(s) if word_key(s) in twice else word_key(s))
+        named = usual_spellings(site for site in sites if code(site) in listed)
+        preferred = {usual[site]: spelt for site, spelt in named.items()}
+        return {site: preferred.get(spelt, spelt) for site, spelt in usual.items()}
 
     def text(self, key: str, cell: str) -> str | None:
-        """Return a cell in its usual spelling, or ``None`` if missing."""
+        """Return a cell in its usual spelling, with no groups of digits, or ``None`` if missing."""
         if cell not in (known := self._read[key]):
             known[cell] = self._text(key, cell)
         return known[cell]
 
     def _text(self, key: str, cell: str) -> str | None:
-        if key in self._missing and value_key(cell) in self._missing[key]:
+        if self._is_missing(key, cell):
             return None
-        if (form := code(cell)) not in self._codes.get(key, ()) or form in ("", "n/a"):
-            if is_missing(cell) or (key in self._with_numbers and _SAS_MISSING.fullmatch(cell)):
-                return None
-            if key in self.others and (unit := self._unit_of(key)) and number(cell) is None:
-                return cell if (amount := quantity(cell, unit)) is None else f"{amount:.10g}"
-        return self._spellings.get(key, {}).get(cell, cell)
+        text = self.amounts[key].plain(cell) if key in self.amounts else cell
+        if text != cell and self._is_missing(key, text):
+            return None
+        return self._spellings.get(key, {}).get(text, text)
 
-    def _unit_of(self, key: str) -> str | None:
-        if key not in self.others:
-            return NUMBERS[key][2] if key in NUMBERS else None
-        return self._declared_units.get(key) or self._codebook.stated_unit(self._heading(key))
+    def _is_missing(self, key: str, cell: str) -> bool:
+        if (gaps := self._declared[key].gaps) and value_key(cell) in gaps:
+            return True
+        if (form := code(cell)) in self._listed[key] and form not in ("", "n/a"):
+            return False
+        is_lettered = key in self._with_numbers and _SAS_MISSING.fullmatch(cell)
+        return bool(is_lettered) or is_missing(cell)
 
     def mistake(self, key: str, text: str) -> str | None:
-        """Return how a cell of another column breaks what the study file declares of it."""
-        if key in self._levels and code(text) not in self._codes[key]:
+        """Return how a cell breaks what the study file declares of its column."""
+        declared = self._declared[key]
+        if declared.levels and word_key(text) not in map(word_key, declared.levels):
             return f"{key} is {quote(text)}. Correct it, or list it under [levels] or [gaps]."
-        if self._types.get(key) == "number" and number(text) is None:
+        needs_number = declared.kind == "number" and key not in NUMBERS
+        if needs_number and number(text) is None and not date_order([text]):
             return f"{key} is {quote(text)}, no number. Correct it, or list it under [gaps]."
         return None
 
     def group(self, text: str | None) -> str | None:
         """Return ``case``, ``control`` or ``exclude``, or ``None`` for a diagnosis in no list."""
-        groups = self._codes["diagnosis"]
+        groups = self._groups
         if text is not None:
             return groups.get(code(text))
         # Any mark under exclude stands for any missing value. Only "n/a" or "" makes it a class.
@@ -238,109 +268,98 @@ class Meanings:
 
     def sex(self, text: str) -> str | None:
         """Return ``female``, ``male`` or ``unknown``, or ``None`` for a code in no list."""
-        return self._codes["sex"].get(code(text)) or self._sexes.get(code(text))
-
-    def number(self, key: str, text: str) -> float:
-        """Return a cell's number in the standard unit."""
-        try:
-            return parse_number(key, text, self._units[key][0] if key in self._units else None)
-        except InputError as error:
-            other_unit = ", or its unit under [units]" if key in UNITS else ""
-            raise InputError(
-                f"{error} The study file can give the column's missing-value codes under "
-                f"[gaps]{other_unit}."
-            ) from None
+        return self._listed_sexes.get(code(text)) or self._sexes.get(code(text))
 
     def value(self, key: str, text: str) -> object:
         """Return what two cells must share to say the same."""
         if key in NUMBERS:
-            try:
-                return self.number(key, text)
-            except InputError:
-                return text
+            return text if (value := self.amounts[key].value(text)) is None else value
         if key in self.others:
-            return value_key(text)
+            return word_key(text) if number(text) is None else value_key(text)
         meaning = {"diagnosis": self.group, "sex": self.sex}.get(key)
         return (meaning(text) or code(text)) if meaning else text
 
-    def converted(self, key: str) -> bool:
-        """Return whether a standard column is given in another unit than the standard one."""
-        return key in self._units and self._units[key][0] != NUMBERS[key][2]
-
-    def _texts(self, key: str) -> set[str]:
-        return {text for cell in set(self._column(key)) if (text := self.text(key, cell))}
-
-    def _numbers(self, key: str) -> list[float]:
-        values = (self.value(key, text) for text in self._texts(key))
-        return sorted({value for value in values if isinstance(value, float)})
-
-    def _warn_of_likely_mistakes(self) -> None:
-        """Warn of readings of age, sex and site that are lawful, and likely wrong."""
-        ages = self._numbers("age")
-        if len(ages) > 1 and ages[-1] == 99 and ages[-2] < 75:
-            self.warnings.append(
-                f"An age is 99, and no other is above {ages[-2]:g}. If 99 means missing, write "
-                "age = [99] under [gaps]."
-            )
-        codes = sorted(t for t in self._texts("sex") if self.sex(t) in (FEMALE, MALE))
-        declared = {code(text) in self._codes["sex"] for text in codes}
-        if len(declared) > 1 and len(sexes := set(map(self.sex, codes))) == 1:
-            self.warnings.append(
-                f"The codes {some(codes)} are all read as {sexes.pop()}, some by default. "
-                "List each under [sex]."
-            )
-        sites = sorted(self._texts("site"))
-        usual = usual_spellings(sites, lambda site: re.sub(r"[\W_]", "", site.casefold()))
-        self.warnings += [
-            f"{quote(usual[site])} and {quote(site)} are read as two sites. If they are one, "
-            "spell it alike."
-            for site in sites
-            if usual[site] != site
-        ]
-
     def describe(self, key: str) -> ColumnMeaning:
         """Return how a column was understood."""
-        heading, cells = self._heading(key), Counter(self._column(key))
-        texts: Counter[str] = Counter()
-        for cell, rows in cells.items():
-            if (text := self.text(key, cell)) is not None:
-                texts[text] += rows
-        labels = {code(c): label for c, label in self._codebook.levels(heading).items()}
-        kind, unit = self._kind(key, texts, labels), self._unit_of(key)
-        codes = []
+        heading, cells, declared = (
+            self._heading(key),
+            Counter(self._column(key)),
+            self._declared[key],
+        )
+        texts = {text for cell in cells if (text := self.text(key, cell)) is not None}
+        sites = texts if key == "site" else ()
+        # Two levels that the study file tells apart by their punctuation are meant to differ.
+        are_close = any(
+            len(set(map(word_key, names))) < len(set(map(code, names)))
+            for names in (declared.levels, sites)
+        )
+        meaning = ColumnMeaning(
+            name=key,
+            heading=heading,
+            role=self._role(key),
+            reading="codes" if key in _CODED else "text",
+            gaps=sum(rows for cell, rows in cells.items() if self.text(key, cell) is None),
+            kind=declared.kind or "factor",
+            levels=declared.levels,
+            declared_factor=declared.is_factor,
+            true_values=declared.true_values,
+            has_no_codes=declared.gaps == frozenset(),
+            unsettled=self._unsettled_sexes(texts) if key == "sex" else (),
+            labels={code(c): label for c, label in self._codebook.levels(heading).items()},
+            groups=self._groups if key == "diagnosis" else {},
+            is_spelt_exactly=are_close or key in (*NAMING, "diagnosis"),
+        )
+        if key in self.amounts:
+            meaning = self._with_amounts(meaning, self.amounts[key], texts)
+        return replace(meaning, codes=self._codes(meaning, cells))
+
+    def _with_amounts(
+        self, meaning: ColumnMeaning, amounts: Amounts, texts: Collection[str]
+    ) -> ColumnMeaning:
+        """Add the kind and the unit of a column that may hold numbers."""
+        kind, is_standard = amounts.declared.kind, meaning.name in NUMBERS
+        has_bands = any(map(amounts.is_band, texts))
+        may_be_dates = not (is_standard or meaning.declared_factor or self._private)
+        dates = date_order(texts) if may_be_dates else None
+        if amounts.are_codes:
+            kind = "factor"
+        elif dates or (is_standard and not has_bands):
+            kind = "number"
+        elif meaning.labels and all(code(text) in meaning.labels for text in texts):
+            kind = kind or "factor"
+        if (kind or kind_of(texts)) == "factor":
+            reading = counted(len(set(map(meaning.form, texts))), "level")
+        else:
+            reading = "dates, as numbers of days" if dates else amounts.span(texts)
+        return replace(
+            meaning,
+            reading=reading,
+            kind=kind or kind_of(texts),
+            kind_is_open=not kind and len({number(text) is None for text in texts}) > 1,
+            declared_factor=meaning.declared_factor or amounts.are_codes,
+            has_bands=has_bands,
+            dates=dates,
+            unit=amounts.unit,
+            unit_size=amounts.unit_size,
+            unit_is_stated=meaning.name not in UNITS or bool(amounts.stated),
+            unsettled=tuple(filter(None, [amounts.unit_problem()])),
+        )
+
+    def _codes(self, meaning: ColumnMeaning, cells: Counter[str]) -> tuple[CodeMeaning, ...]:
+        """Return what each spelling was taken for, apart from numbers and names."""
+        key, codes = meaning.name, []
+        is_free = key in self.others or meaning.has_bands
         for cell, rows in sorted(cells.items()):
             if (text := self.text(key, cell)) is None:
                 codes.append(CodeMeaning(cell, "missing", rows))
             elif key in _CODED:
-                meaning = {"diagnosis": self.group, "sex": self.sex}.get(key, str)(text)
-                codes.append(CodeMeaning(cell, meaning or "in no list", rows))
-            elif key in self.others and (kind == "factor" or number(text) is None):
-                codes.append(CodeMeaning(cell, labels.get(code(text), text), rows))
-        if key in self.others:  # They are cut short, and the missing values matter most.
+                taken_for = {"diagnosis": self.group, "sex": self.sex}.get(key, str)(text)
+                codes.append(CodeMeaning(cell, taken_for or "in no list", rows))
+            elif is_free and (meaning.kind == "factor" or meaning.number(text) is None):
+                codes.append(CodeMeaning(cell, meaning.labels.get(code(text), text), rows))
+        if is_free:  # They are cut short, and the missing values matter most.
             codes.sort(key=lambda each: self.text(key, each.text) is not None)
-        if kind == "number":
-            reading = self._span(key, texts, unit)
-        elif key in self.others:
-            reading = counted(len(set(map(code, texts))), "level")
-        else:
-            reading = "codes" if key in _CODED else "text"
-        may_be_misread = key in self.others or key in NUMBERS
-        return ColumnMeaning(
-            name=key,
-            heading=heading,
-            role=self._role(key),
-            reading=reading,
-            gaps=cells.total() - texts.total(),
-            codes=tuple(codes[:_LISTED_CODES]),
-            kind=kind,
-            unit=unit,
-            converted=self.converted(key),
-            levels=self._levels.get(key, ()),
-            warnings=tuple(self._column_warnings(key, cells, texts, labels))
-            if may_be_misread
-            else (),
-            declared_factor=key in self._levels or self._types.get(key) == "factor",
-        )
+        return tuple(codes[:_LISTED_CODES])
 
     def _role(self, key: str) -> str | None:
         if key not in self.others:
@@ -349,58 +368,16 @@ class Meanings:
             return SCANNER if _SCANNER_HEADING.fullmatch(column_key(key)) else None
         return SCANNER if named and self._sheet.find(named) == self.places[key] else None
 
-    def _kind(self, key: str, texts: Collection[str], labels: Collection[str]) -> ColumnKind:
-        if key not in self.others:
-            return "number" if key in NUMBERS else "factor"
-        listed = key in self._levels or (labels and all(code(text) in labels for text in texts))
-        return self._types.get(key) or ("factor" if listed else kind_of(texts))
-
-    def _span(self, key: str, texts: Iterable[str], unit: str | None) -> str:
-        """Word the range and the unit of a column of numbers."""
-        if key in NUMBERS:
-            values, style = self._numbers(key), ".3g"
-        else:
-            values, style = sorted(v for v in map(number, texts) if v is not None), ".8g"
-        if not values:
-            return "empty"
-        span = f"{values[0]:{style}} to {values[-1]:{style}} {unit or ''}".strip()
-        source = ", from {} as {} says".format(*self._units[key]) if self.converted(key) else ""
-        return span + source
-
-    def _column_warnings(
-        self, key: str, cells: Counter[str], texts: Counter[str], labels: dict[str, str]
-    ) -> list[str]:
-        """Return the warnings for a study that uses this column."""
-        column, warnings = f"The column {quote(self._heading(key))}", []
-        listed = self._codes.get(key, ())
-        codes = [text for text in likely_codes(texts, labels) if code(text) not in listed]
-        if codes:
-            marks = ", ".join(text if text.lstrip("-").isdigit() else quote(text) for text in codes)
-            warnings.append(
-                f"{column} has {some(codes)} in {counted(sum(texts[c] for c in codes), 'row')}. "
-                f"{LIKELY_CODES}, and are read as values. If they are "
-                f"codes, write {quote(key)} = [{marks}] under [gaps]."
-            )
-        words = sorted(text for text in texts if number(text) is None)
-        undeclared = key in self.others and key not in self._levels and key not in self._types
-        if undeclared and {*words} - {*codes} and 2 * sum(texts[w] for w in words) < texts.total():
-            warnings.append(
-                f"{column} holds words among its numbers: {some(words, 4)}. List marks for a "
-                "missing value under [gaps], or make it a factor under [types]."
-            )
-        commas = sorted(text for text in texts if "," in text and number(text) is not None)
-        if commas and all(map(GROUPED_DIGITS.fullmatch, commas)):
-            warnings.append(
-                f"{column} has {quote(commas[0])}, which is read as {number(commas[0]):g}. If the "
-                "comma groups thousands, save the table without it."
-            )
-        unlisted = {code(cell) for cell in cells if self.text(key, cell) is None}
-        if numeric := sorted(unlisted & {"-999", "-9999"} - self._missing.get(key, set())):
-            warnings += [
-                f"{column} has {some(numeric)}, read as missing. List such codes under [gaps] to "
-                "confirm that."
-            ] * (key in self.others)
-        return warnings
+    def _unsettled_sexes(self, texts: Iterable[str]) -> tuple[str, ...]:
+        """Word it if a listed letter and one read by default are one sex. M is a woman in Spain."""
+        codes = sorted(text for text in texts if self.sex(text) in (FEMALE, MALE))
+        listed = {code(text) in self._listed_sexes for text in codes if len(text) == 1}
+        if len(listed) < 2 or len(sexes := set(map(self.sex, codes))) > 1:
+            return ()
+        return (
+            f"The codes {some(codes)} are all read as {sexes.pop()}, some by default. "
+            "List each under [sex].",
+        )
 
 
 def described_sexes(codebook: Codebook, heading: str) -> dict[str, str]:
@@ -422,36 +399,3 @@ def kind_of(texts: Collection[str]) -> ColumnKind:
     numbers = sum(number(text) is not None for text in texts)
     words = len(texts) - numbers
     return "number" if numbers > (max(words, MOST_CODES) if words else 0) else "factor"
-
-
-def likely_codes(counts: Mapping[str, int], labels: Mapping[str, str]) -> list[str]:
-    """Return the texts of a column that look like codes for a missing value.
-
-    ``counts`` gives each text's rows, and ``labels`` a sidecar's description of each ``code``.
-    """
-    values = {text: value for text in counts if (value := number(text)) is not None}
-    shaped = {
-        text
-        for text, value in values.items()
-        if (_LOW if value < 0 else _HIGH).fullmatch(f"{value:.12g}")
-    }
-    # Only the unmistakable shapes are set aside at once, as 77 and 98 are also scores.
-    ordinary = [v for text, v in values.items() if text not in shaped or 0 <= v < 100]
-    while len(ordinary) > 1 and _HIGH.fullmatch(f"{max(ordinary):.12g}"):
-        ordinary.remove(max(ordinary))
-    usual = median(counts.values()) if counts else 0
-
-    def is_outlying(value: float, rows: int) -> bool:
-        low, high = min(ordinary), max(ordinary)
-        margin = (high - low) / 2
-        if value < 0:
-            # A scale from -3 to 3 has no codes.
-            depth = max((-other for other in values.values() if other >= -5), default=0)
-            on_scale = value >= -5 and high <= 2 * depth
-            return not on_scale if low >= 0 else value < low - 2 * margin - 1
-        common = value > 100 and rows >= 3 and (value > high or rows >= 5 * usual)
-        return common or value > high + max(margin, 2) or (value > 100 and value < low / 2)
-
-    outlying = [text for text in shaped if ordinary and is_outlying(values[text], counts[text])]
-    worded = [t for t in counts if _NO_ANSWER.fullmatch(code(labels.get(code(t), t))[:100])]
-    return sorted({*outlying, *worded}, key=lambda text: (values.get(text, 0), text))

@@ -1,26 +1,26 @@
 """The participants table, turned into a list of scans to read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import pairwise
 from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
 from feddose.core.errors import InputError
 from feddose.core.paths import expanded
-from feddose.core.wording import at, counted, quote, some, suggestion
-from feddose.study.cells import NUMBERS, code, is_missing, number
+from feddose.core.wording import Caution, at, counted, quote, some, suggestion
+from feddose.study.cells import code, number
 from feddose.study.records import Exclusion, Participant
 from feddose.study.scanners import SCANNER
 from feddose.study.spec.schema import Columns, SiteSchema
 from feddose.study.tables.codebook import read_codebook
-from feddose.study.tables.families import family_warnings, unused_family_warnings
-from feddose.study.tables.matching import PLACEHOLDER, find_scans, id_key, is_named, match_ids
+from feddose.study.tables.families import evident_family, family_note, family_warnings
+from feddose.study.tables.locating import Locator, stack_layers
+from feddose.study.tables.matching import id_key, is_named
 from feddose.study.tables.meanings import FEMALE, MALE, ColumnMeaning, Meanings
 from feddose.study.tables.sheets import Row, Sheet, read_sheet
-from feddose.study.tables.visits import Visits, session_of
+from feddose.study.tables.visits import session_of
 
 Value = TypeVar("Value")
 
@@ -54,6 +54,8 @@ class Entry:
     session: str | None = None
     #: Where ``file`` is a stack: the row's place from 0, and the number of the table's rows.
     layer: tuple[int, int] | None = None
+    #: By column, the table and the line of each cell that is not from the row at ``line``.
+    origins: Mapping[str, tuple[Path, int]] = field(default_factory=dict, compare=False)
 
 
 @dataclass
@@ -72,11 +74,10 @@ class Roster:
 
 @dataclass(frozen=True)
 class _Record:
-    """A row. ``cells`` has its standard columns, and ``others`` the rest, where present."""
+    """A row. ``cells`` has the text of each column in which it has a value."""
 
     row: Row
     cells: dict[str, str]
-    others: dict[str, str]
     files: tuple[Path, ...]
     layer: tuple[int, int] | None
 
@@ -86,11 +87,23 @@ class _Record:
         return (*self.files, self.layer) if self.files else ()
 
 
-def read_roster(study_path: Path, schema: SiteSchema, *, need_diagnosis: Need) -> Roster:
-    """Read the table, noting every mistake in its rows rather than stopping at the first."""
+def read_roster(
+    study_path: Path, schema: SiteSchema, *, need_diagnosis: Need, private: bool
+) -> Roster:
+    """Read the table, noting every mistake in its rows rather than stopping at the first.
+
+    If ``private``, no number and no family is read by what other people's rows hold.
+    """
     names = {key: heading or key for key, heading in schema.columns}
     sheet = read_sheet(beside(study_path, schema.participants), names.values())
-    return _RosterReader(study_path, schema, sheet, need_diagnosis).read()
+    return _RosterReader(study_path, schema, sheet, need_diagnosis, private=private).read()
+
+
+def rows_named(lines: Iterable[int]) -> str:
+    """Word a few of a table's lines, as in ``rows 2, 7``."""
+    ranked = sorted(set(lines))
+    more = f" and {len(ranked) - 5:,} more" if len(ranked) > 5 else ""
+    return f"row{'s' * (len(ranked) > 1)} {', '.join(map(str, ranked[:5]))}{more}"
 
 
 def beside(file: Path, name: str) -> Path:
@@ -106,7 +119,13 @@ class _RosterReader:
     """
 
     def __init__(
-        self, study_path: Path, schema: SiteSchema, sheet: Sheet, need_diagnosis: Need
+        self,
+        study_path: Path,
+        schema: SiteSchema,
+        sheet: Sheet,
+        need_diagnosis: Need,
+        *,
+        private: bool,
     ) -> None:
         self.study_path = study_path
         self.schema = schema
@@ -115,16 +134,19 @@ class _RosterReader:
         self.reads_diagnosis = need_diagnosis is True or bool(need_diagnosis and declared)
         self.places = self._find_columns(sheet)
         self.sheet, codebook = read_codebook(sheet, self.places["participant_id"])
+        self.roster = Roster(warnings=list(sheet.notes), problems=list(sheet.problems))
+        if need_diagnosis and schema.columns.family is None:
+            self._seek_family(use=not private)
         with at(sheet.path):
-            self.meanings = Meanings(self.sheet, self.places, schema, codebook)
+            self.meanings = Meanings(self.sheet, self.places, schema, codebook, private=private)
         self.columns = {name: self.meanings.describe(name) for name in self.meanings.places}
-        self.roster = Roster(warnings=list(self.meanings.warnings), problems=list(sheet.problems))
+        self.names = {place: name for name, place in self.meanings.places.items()}
+        self.roster.warnings += self.meanings.warnings
         if need_diagnosis:  # A table of people to predict may have fewer columns.
             self.roster.problems += [f"{study_path}: {text}" for text in self.meanings.problems]
-        #: The column by which rows were given the files of their own visit.
-        self.visit_column: str | None = None
+        self.locator = Locator(study_path, schema.scans, self.sheet, self.meanings)
         #: The columns in which some person's rows differ.
-        self.changing: set[str] = set()
+        self.changing = {self.names[place] for place in sheet.changing & self.names.keys()}
         #: By column, the people with no value in their scan's row, and a value in another row.
         self.only_in_other_rows: dict[str, set[str]] = defaultdict(set)
         self.excluded_sites = set(map(code, schema.exclude.sites))
@@ -138,17 +160,14 @@ class _RosterReader:
         records = self._records()
         people = list(self._people(records))
         for rows in (rows for rows in people if len(rows) > 1):
-            said = self._distinct(rows) | self._other_cells(rows)
+            said = self._distinct(rows)
             self.changing.update(name for name, values in said.items() if len(values) > 1)
         for rows in people:
             self._add_person(rows)
         self._note_other_rows()
         self.roster.columns = tuple(self.columns.values())
         for mistake, lines in self.lines_by_mistake.items():
-            lines = sorted(set(lines))
-            place = f"row{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}"
-            more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
-            self.roster.problems.append(f"{self.sheet.path}, {place}{more}: {mistake}")
+            self.roster.problems.append(f"{self.sheet.path}, {rows_named(lines)}: {mistake}")
         self.roster.entries.sort(key=lambda e: (e.participant.participant_id, e.file, e.layer))
         self._drop_partial_exclusions()
         self._exclude_scans()
@@ -156,10 +175,14 @@ class _RosterReader:
         self._note_shared_rows(records)
         if self.need_diagnosis:
             self.roster.warnings += family_warnings([e.participant for e in self.roster.entries])
-            if self.schema.columns.family is None:
-                id_place = self.places["participant_id"]
-                self.roster.warnings += unused_family_warnings(self.sheet, id_place)
         return self.roster
+
+    def _seek_family(self, *, use: bool) -> None:
+        """Take a column that plainly holds the families' ids, though the study file names none."""
+        heading = evident_family(self.sheet, self.places["participant_id"])
+        if heading and (place := self.sheet.header.index(heading)) not in self.places.values():
+            self.places |= {"family": place} if use else {}
+            self.roster.warnings.append(family_note(heading, is_used=use))
 
     def _find_columns(self, sheet: Sheet) -> dict[str, int]:
         """Return the place of each standard column, and refuse a table that lacks a needed one."""
@@ -170,7 +193,7 @@ class _RosterReader:
             required.add("site")
         if not (self.schema.scans.files or self.schema.scans.stack):
             required.add("timeseries")
-        places, lacking = {}, []
+        places, lacking = dict[str, int](), []
         for key in Columns.model_fields:
             heading = getattr(self.schema.columns, key)
             if (heading == "" and key not in required) or (key in _IF_NAMED and not heading):
@@ -189,115 +212,33 @@ class _RosterReader:
         return places
 
     def _records(self) -> list[_Record]:
-        def filled(row: Row, places: dict[str, int]) -> dict[str, str]:
-            texts = ((key, self.meanings.text(key, row.cells[at])) for key, at in places.items())
-            return {key: text for key, text in texts if text is not None}
-
-        cells = [filled(row, self.places) for row in self.sheet.rows]
-        layers = self._layers() if self.schema.scans.stack else {}
+        places, text = self.meanings.places.items(), self.meanings.text
+        cells = [
+            {name: said for name, at in places if (said := text(name, row.cells[at])) is not None}
+            for row in self.sheet.rows
+        ]
+        layers = stack_layers(self.sheet) if self.schema.scans.stack else {}
         return [
-            _Record(
-                row,
-                row_cells,
-                filled(row, self.meanings.others),
-                tuple(files) * at_visit,
-                layers.get(row.line),
-            )
+            _Record(row, row_cells, tuple(files) * at_visit, layers.get(row.line))
             for row, row_cells, files, at_visit in zip(
-                self.sheet.rows, cells, self._files(cells), self._at_visit(), strict=True
+                self.sheet.rows, cells, self._files(cells), self.locator.at_visit(), strict=True
             )
         ]
 
-    def _layers(self) -> dict[int, tuple[int, int]]:
-        """Return each row's place in the stack and the number of rows, by the row's line."""
-        rows = {row.line: row for row in self.sheet.rows}
-        for above, below in pairwise(rows.values()):
-            line = above.line + 1 + sum(cell.count("\n") for cell in above.cells)
-            if below.line > line and not self.sheet.problems:
-                raise InputError(
-                    f"{self.sheet.path}, row {line}: it names nobody, so it is unclear which scans "
-                    "of scans.stack belong to the rows below. Fill it in, or delete it."
-                )
-        return {line: (place, len(rows)) for place, line in enumerate(rows)}
-
-    def _name(self, key: str, column: str) -> str:
-        """Return the name of the ``column`` that the study file's ``key`` refers to."""
-        if (name := self.meanings.name_of(column)) is None:
-            raise InputError(
-                f"{self.study_path}: {key} names the column {quote(column)}, which "
-                f"{self.sheet.path.name} lacks.{suggestion(column, self.sheet.header)}"
-            )
-        return name
-
-    def _column(self, name: str) -> list[str]:
-        return self.sheet.column(self.meanings.places[name])
-
-    def _texts(self, name: str) -> list[str | None]:
-        return [self.meanings.text(name, cell) for cell in self._column(name)]
-
-    def _at_visit(self) -> list[bool]:
-        """Return which rows ``scans.visit`` lets have a scan."""
-        chosen = [True] * len(self.sheet.rows)
-        for column, codes in self.schema.scans.visit.items():
-            cells, wanted = self._column(self._name("scans.visit", column)), set(map(code, codes))
-            if unknown := sorted(wanted - set(map(code, cells))):
-                raise InputError(
-                    f"{self.study_path}: scans.visit lists {some(unknown)}, but the column "
-                    f"{quote(column)} holds {some(sorted(set(cells)))}."
-                )
-            chosen = [old and code(c) in wanted for old, c in zip(chosen, cells, strict=True)]
-        return chosen
-
     def _files(self, rows: Sequence[dict[str, str]]) -> Sequence[Sequence[Path]]:
         """Return each row's scans."""
-        if stack := self.schema.scans.stack:
-            return [[beside(self.study_path, stack)]] * len(rows)
-        if self.schema.scans.files is None:
+        scans, locator = self.schema.scans, self.locator
+        if scans.stack:
+            return [[beside(self.study_path, scans.stack)]] * len(rows)
+        if scans.files is None:
             return [[file] if (file := self._path(cells, "timeseries")) else [] for cells in rows]
-        pattern = expanded(self.schema.scans.files)
-        names = {
-            column: self._name("scans.files", column) for column in PLACEHOLDER.findall(pattern)
-        }
-        # Of two columns in the pattern, the visit's has fewer values, unless the other is the id.
-        of_id, *of_visit = sorted(
-            names, key=lambda c: (names[c] != "participant_id", -len(set(self._column(names[c]))))
-        )
-        ids = self._column(names[of_id])
-        if ids == self._column("participant_id"):
-            ids = [cells.get("participant_id", "") for cells in rows]
-        named = {name for name in ids if not is_missing(name)}
-        any_visit = pattern.replace(f"{{{of_visit[0]}}}", "*") if of_visit else pattern
-        on_disk = find_scans(self.study_path.parent, any_visit, named)
-        if not on_disk:
-            raise InputError(
-                f"{self.study_path}: no file matches scans.files = {pattern!r}. "
-                "The pattern is relative to the study file."
-            )
-        matches = match_ids(named, on_disk)
-        self.roster.warnings += matches.notes()
-        self.roster.problems += [f"{self.sheet.path}: {text}" for text in matches.collisions]
-        files = [matches.files.get(name, []) for name in ids]
-        visits = Visits(
-            ids, files, {file: self._shown(file) for row_files in files for file in row_files}
-        )
-        if of_visit:
-            name = names[of_visit[0]]
-            paired = visits.by_pattern(pattern, of_visit[0], self._texts(name))
-        else:
-            chosen = [self._name("scans.visit", column) for column in self.schema.scans.visit]
-            columns = {name: self._texts(name) for name in [*chosen, *self.meanings.others]}
-            if not (by_visit := visits.by_column(columns, chosen)):
-                self.roster.warnings += visits.unpaired_warnings() if chosen else []
-                return files
-            name, paired = by_visit
-        self.visit_column, meaning = name, self.columns[name]
-        self.columns[name] = replace(meaning, reading=f"{meaning.reading}, naming each row's files")
-        self.roster.warnings += visits.unclaimed_warnings(meaning.heading, paired)
-        return paired
-
-    def _shown(self, file: Path) -> str:
-        """Return a path without the folders above the study's, which name nobody's visit."""
-        return file.as_posix().removeprefix(f"{self.study_path.parent.as_posix()}/")
+        files = locator.by_pattern(scans.files, [row.get("participant_id", "") for row in rows])
+        self.roster.warnings += locator.warnings
+        self.roster.problems += locator.problems
+        if name := locator.visit_column:
+            reading = f"{self.columns[name].reading}, naming each row's files"
+            self.columns[name] = replace(self.columns[name], reading=reading)
+        return files
 
     def _path(self, cells: dict[str, str], key: str) -> Path | None:
         return beside(self.sheet.path, cells[key]) if key in cells else None
@@ -321,7 +262,8 @@ class _RosterReader:
         participant_id = rows[0].cells["participant_id"]
         site = next((row.cells["site"] for row in rows if "site" in row.cells), self.schema.site)
         if site is None and self.need_diagnosis:
-            self._mistake(rows[0], "site is empty. Fill it in, or delete the row.")
+            conflict = rows[0].row.conflicts.get(self.places["site"])
+            self._mistake(rows[0], conflict or "site is empty. Fill it in, or delete the row.")
             return
         site = site or NO_SITE
 
@@ -341,22 +283,37 @@ class _RosterReader:
             reason = f"row {rows[0].row.line} of {self.sheet.path.name} has no scan"
             leave_out(*self._unwanted(diagnosis) or ("no scan", reason))
         else:
-            in_any_row, in_scanless_rows = self._distinct(rows), self._distinct(scanless)
-            fallback = in_scanless_rows | {
-                key: in_any_row[key] for key in _PERSONAL if key in in_any_row
+            in_any_row = self._distinct(rows)
+            fallback = self._distinct(scanless) | {
+                name: said
+                for name, said in in_any_row.items()
+                if name in _PERSONAL or (self.locator.visit_column and name not in self.places)
             }
-            lent = self._other_cells(rows if self.visit_column else scanless)
             for scan_rows in by_scans.values():
-                stated, others = self._distinct(scan_rows), self._other_cells(scan_rows)
-                for name in (fallback.keys() - stated) | (lent.keys() - others):
+                stated = self._distinct(scan_rows)
+                for name in fallback.keys() - stated:
                     self.only_in_other_rows[name].add(participant_id)
-                if (sources := self._merge(scan_rows, stated, self._steady(fallback))) is None:
+                said = self._steady(fallback) | stated
+                if (faults := self._disagreements(scan_rows, said, stated)) is None:
                     continue
-                cells = {key: source.cells[key] for key, source in sources.items()}
-                if unwanted := self._unwanted(cells.get("diagnosis")):
+                sources = {
+                    name: first
+                    for name, (first, *rivals) in said.items()
+                    if not rivals or name == "timeseries"
+                }
+                diagnosis = (
+                    sources["diagnosis"].cells["diagnosis"] if "diagnosis" in sources else None
+                )
+                if unwanted := self._unwanted(diagnosis):
                     leave_out(*unwanted)
-                else:
-                    self._add_scans(scan_rows[0], sources, site, self._steady(lent) | others)
+                    continue
+                row = self._participant(site, sources, faults)
+                differing = {
+                    name: tuple(record.cells[name] for record in records)
+                    for name, records in said.items()
+                    if len(records) > 1 and name not in self.places
+                }
+                self._add_scans(scan_rows[0], sources, replace(row, differing=differing))
 
     def _steady(self, lent: dict[str, Value]) -> dict[str, Value]:
         """Drop what changes between visits, which is never taken from another visit's row."""
@@ -375,10 +332,15 @@ class _RosterReader:
             else:
                 outcome = "is taken from" if name in _IDENTITY else "stays missing, despite"
                 warning = f"{gap}. It changes between visits, and {outcome} another visit's row."
-            if name in self.places and name in self.changing and name != "timeseries":
-                self.roster.warnings.append(warning)
-            elif name not in self.places:
-                self.columns[name] = replace(meaning, warnings=(*meaning.warnings, warning))
+            is_filled = name in _IDENTITY or name not in self.changing
+            general = f"Some missing values of {quote(meaning.heading)} are taken from other rows."
+            note = Caution(
+                warning, general, bears_on="any run" if is_filled else "check", reading=name
+            )
+            if name not in self.places:
+                self.columns[name] = replace(meaning, notes=(note,))
+            elif name in self.changing and name != "timeseries":
+                self.roster.warnings.append(note)
 
     def _unwanted(self, diagnosis: str | None) -> tuple[str, str] | None:
         """Return the kind of exclusion and its reason, if the diagnosis is one to leave out."""
@@ -387,7 +349,7 @@ class _RosterReader:
         return None
 
     def _distinct(self, rows: Sequence[_Record]) -> dict[str, list[_Record]]:
-        """Return, for each standard column that the rows fill, one row for each different value."""
+        """Return, for each column that the rows fill, one row for each different value."""
         if len(rows) == 1:
             return {key: [rows[0]] for key in rows[0].cells}
         said: dict[str, dict[object, _Record]] = defaultdict(dict)
@@ -396,117 +358,113 @@ class _RosterReader:
                 said[key].setdefault(self.meanings.value(key, text), record)
         return {key: list(records.values()) for key, records in said.items()}
 
-    def _merge(
-        self,
-        scan_rows: Sequence[_Record],
-        stated: dict[str, list[_Record]],
-        fallback: dict[str, list[_Record]],
-    ) -> dict[str, _Record] | None:
-        """Return the row that gives each of a scan's cells: its own, or else the person's."""
-        sources = {}
-        for key, (first, *rivals) in (fallback | stated).items():
-            if not rivals or key == "timeseries":
-                sources[key] = first
-            elif key == "diagnosis" and not self.reads_diagnosis:
+    def _disagreements(
+        self, scan_rows: Sequence[_Record], said: dict[str, list[_Record]], stated: Iterable[str]
+    ) -> dict[str, str] | None:
+        """Return how a scan's rows, or the tables joined to them, disagree in each column.
+
+        Where that leaves no scan to use, it is a problem of the roster's, and this gives ``None``.
+        """
+        faults: dict[str, str] = {}
+        for record in scan_rows:
+            conflicts = record.row.conflicts.items()
+            faults |= {self.names[place]: text for place, text in conflicts if place in self.names}
+        for key in (key for key in self.places if key in said and key != "timeseries"):
+            first, *rivals = said[key]
+            if not rivals or (key == "diagnosis" and not self.reads_diagnosis):
                 continue
-            elif key in stated or key == "diagnosis" or not all(r.files for r in (first, *rivals)):
-                lines = sorted(record.row.line for record in (first, rivals[0]))
-                self.roster.problems.append(
-                    f"{self.sheet.path}, rows {lines[0]} and {lines[1]}: "
+            if key in stated or key == "diagnosis" or not all(r.files for r in (first, *rivals)):
+                places = [self._origin(record, key) for record in (first, rivals[0])]
+                faults[key] = (
                     f"{quote(first.cells['participant_id'])} has several rows, which give {key} "
                     f"as {quote(first.cells[key])} and {quote(rivals[0].cells[key])} for the scan "
-                    f"{scan_rows[0].files[0].name}. Correct one, choose the scan's rows with "
-                    'visit = { COLUMN = "VALUE" } under [scans], mark the visit\'s place in '
-                    "scans.files with {COLUMN}, or name each row's own file in a timeseries "
+                    f"{scan_rows[0].files[0].name} ({places[0][0].name}, "
+                    f"{rows_named(line for _, line in places)}). Correct one, choose the scan's "
+                    'rows with visit = { COLUMN = "VALUE" } under [scans], mark the visit\'s place '
+                    "in scans.files with {COLUMN}, or name each row's own file in a timeseries "
                     "column."
                 )
-                return None
-        return sources
+        if self.reads_diagnosis and "diagnosis" in faults:
+            self._mistake(scan_rows[0], faults["diagnosis"])
+            return None
+        return faults
 
-    def _other_cells(self, rows: Sequence[_Record]) -> dict[str, list[str]]:
-        """Return, for each other column that the rows fill, one text for each different value."""
-        if len(rows) == 1:
-            return {name: [text] for name, text in rows[0].others.items()}
-        said: dict[str, dict[object, str]] = defaultdict(dict)
-        for record in sorted(rows, key=lambda record: record.row.cells):
-            for name, text in record.others.items():
-                said[name].setdefault(self.meanings.value(name, text), text)
-        return {name: list(texts.values()) for name, texts in said.items()}
+    def _origin(self, record: _Record, name: str) -> tuple[Path, int]:
+        """Return the table and the line from which a row has its cell."""
+        own = self.sheet.path, record.row.line
+        return record.row.origins.get(self.meanings.places[name], own)
 
-    def _add_scans(
-        self, first: _Record, sources: dict[str, _Record], site: str, others: dict[str, list[str]]
-    ) -> None:
-        """Add an entry for each file of ``first``, with each cell from its row in ``sources``."""
-        for name, text in ((name, text) for name, texts in others.items() for text in texts):
+    def _participant(
+        self, site: str, sources: dict[str, _Record], faults: dict[str, str]
+    ) -> Participant:
+        """Return a scan's row, with each cell from its source, and its faults added to these."""
+        texts = {name: row.cells[name] for name, row in sources.items() if name not in faults}
+        numbers: dict[str, float] = {}
+        for name, text in list(texts.items()):
             if mistake := self.meanings.mistake(name, text):
-                self._mistake(first, mistake)
-        cells = {key: source.cells[key] for key, source in sources.items()}
-        numbers = {key: self._number(sources[key], key) for key in NUMBERS if key in cells}
-        converted = {
-            key: f"{n:g}"
-            for key, n in numbers.items()
-            if n and (self.meanings.converted(key) or number(cells[key]) is None)
-        }
-        texts = (
-            {name: values[0] for name, values in others.items() if len(values) == 1}
-            | cells
-            | converted
-        )
-        tr = numbers.pop("tr", None)
-        participant = Participant(
-            participant_id=cells["participant_id"],
+                faults[name] = mistake
+            amounts = self.meanings.amounts.get(name)
+            try:
+                if amounts and (value := amounts.number(text)) is not None:
+                    numbers[name] = value
+                    if amounts.unit_size != 1 or number(text) is None:
+                        texts[name] = f"{value:g}"
+            except InputError as error:
+                faults[name] = str(error)
+                del texts[name]
+        return Participant(
+            participant_id=texts["participant_id"],
             site=site,
-            label=self._label(sources.get("diagnosis", first)),
+            label=self._label(texts.get("diagnosis"), faults),
             age=numbers.get("age"),
-            sex=self._sex(sources["sex"]) if "sex" in sources else None,
+            sex=self._sex(texts.get("sex"), faults),
             iq=numbers.get("iq"),
             mean_fd=numbers.get("mean_fd"),
-            scanner_vendor=cells.get("scanner_vendor"),
+            scanner_vendor=texts.get("scanner_vendor"),
             field_strength=numbers.get("field_strength"),
             echo_time=numbers.get("echo_time"),
             flip_angle=numbers.get("flip_angle"),
             columns={name: texts.get(name) for name in self.columns} | {"site": site},
-            family=cells.get("family"),
-            differing={name: tuple(values) for name, values in others.items() if len(values) > 1},
+            family=texts.get("family") if "family" in self.places else None,
             meanings=self.columns,
+            faults=faults,
         )
-        in_table = [(tr, f"{self.sheet.path.name}, row {sources['tr'].row.line}")] if tr else []
+
+    def _add_scans(self, first: _Record, sources: dict[str, _Record], row: Participant) -> None:
+        """Add an entry for each file of ``first``, whose cells are from the rows in ``sources``."""
+        own = self.sheet.path, first.row.line
+        origins = {self.names[at]: of for at, of in first.row.origins.items() if at in self.names}
+        origins |= {name: self._origin(at, name) for name, at in sources.items() if at is not first}
+        in_table = []
+        if "tr" in sources and (tr := self.meanings.amounts["tr"].value(sources["tr"].cells["tr"])):
+            table, line = origins.get("tr", own)
+            in_table.append((tr, f"{table.name}, row {line}"))
+        flags = self._path(sources["outliers"].cells, "outliers") if "outliers" in sources else None
         for file in first.files:
-            trs = (*in_table, *self._trs_in_study_file(site, file))
-            outliers, session = self._path(cells, "outliers"), session_of(self._shown(file))
-            entry = Entry(participant, first.row.line, file, trs, outliers, session, first.layer)
+            trs = (*in_table, *self._trs_in_study_file(row.site, file))
+            session = session_of(self.locator.shown(file))
+            entry = Entry(row, first.row.line, file, trs, flags, session, first.layer, origins)
             self.roster.entries.append(entry)
 
     def _mistake(self, record: _Record, mistake: str) -> None:
         self.lines_by_mistake[mistake].append(record.row.line)
 
-    def _number(self, record: _Record, key: str) -> float | None:
-        try:
-            return self.meanings.number(key, record.cells[key])
-        except InputError as error:
-            self._mistake(record, str(error))
-            return None
-
-    def _label(self, record: _Record) -> int | None:
+    def _label(self, text: str | None, faults: dict[str, str]) -> int | None:
         declared = self.schema.diagnosis.case and self.schema.diagnosis.control
         if not self.need_diagnosis or not declared:
             return None
-        text = record.cells.get("diagnosis")
-        group = self.meanings.group(text)
-        if group is None and (text is not None or self.need_diagnosis is True):
-            self._mistake(
-                record,
+        if (group := self.meanings.group(text)) is None and self.need_diagnosis is True:
+            faults["diagnosis"] = (
                 f"the diagnosis {quote(text or 'n/a')} is not in {self.study_path.name}. Correct "
-                "it, or list it under [diagnosis] as case, control or exclude.",
+                "it, or list it under [diagnosis] as case, control or exclude."
             )
         return _LABELS.get(group or "")
 
-    def _sex(self, record: _Record) -> Literal["F", "M"] | None:
-        if (sex := self.meanings.sex(record.cells["sex"])) is None:
-            self._mistake(
-                record,
-                f"sex is {quote(record.cells['sex'])}, and collections differ on what that means. "
-                f"List it under [sex] in {self.study_path.name} as female, male or unknown.",
+    def _sex(self, text: str | None, faults: dict[str, str]) -> Literal["F", "M"] | None:
+        if (sex := text and self.meanings.sex(text)) is None and text:
+            faults["sex"] = (
+                f"sex is {quote(text)}, and collections differ on what that means. "
+                f"List it under [sex] in {self.study_path.name} as female, male or unknown."
             )
         return _LETTERS.get(sex)
 
@@ -545,19 +503,19 @@ class _RosterReader:
         """Warn of repeated rows, and of rows that were merged."""
         distinct = {(record.row.cells, record.layer): record for record in records}
         if repeats := len(records) - len(distinct):
-            self.roster.warnings.append(
-                f"{self.sheet.path.name} has {counted(repeats, 'duplicate row')}, used once."
-            )
+            text = f"{self.sheet.path.name} has {counted(repeats, 'duplicate row')}, used once."
+            self.roster.warnings.append(Caution(text, bears_on="check"))
         scans = defaultdict(list)
         for record in distinct.values():
-            if record.files or not self.visit_column:
+            if record.files or not self.locator.visit_column:
                 scans[record.cells.get("participant_id")].append(record.scans)
         used = {entry.participant.participant_id for entry in self.roster.entries}
         if merged := sum(len(set(filter(None, scans[name]))) < len(scans[name]) for name in used):
-            self.roster.warnings.append(
+            text = (
                 f"{self.sheet.path.name} has several rows for a scan of "
                 f"{counted(merged, 'person', 'people')}. They were merged."
             )
+            self.roster.warnings.append(Caution(text, bears_on="check"))
 
     def _check_names_in_study_file(self, records: Sequence[_Record]) -> None:
         """Check the study file's codes and names: a misspelt exclusion excludes nobody."""

@@ -20,15 +20,14 @@ from feddose.study.cells import (
 from feddose.study.records import Participant
 from feddose.study.spec.settings import Clause, comparison
 from feddose.study.tables.columns import cell, find_column, require_numbers, require_one_row
-from feddose.study.tables.meanings import FEMALE, MALE, SEX_WORDS, ColumnMeaning
+from feddose.study.tables.meanings import FEMALE, MALE, NAMING, SEX_WORDS, ColumnMeaning
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _LETTERS = {FEMALE: "F", MALE: "M"}
 #: Names match in any punctuation, so such a sign would be passed over.
 _STRAY_SIGN = re.compile(r"^[!~^<>+*/|&:(-]|[!~^<>+*/|&:-]$|[<>]")
 
-#: The standard columns whose values name a person or a file.
-_NAMING = ("participant_id", "family", "timeseries", "outliers")
+_GROUPS = {"case": "case", "cases": "case", "control": "control", "controls": "control"}
 _WITHHELD = "(withheld)"
 
 
@@ -51,15 +50,23 @@ class Condition:
                 f"{quote(text)} is not understood. Compare with =, !=, <, <=, > or >=."
             )
         meaning, value = find_column(asked.column, meanings), asked.value
-        amount = quantity(value, meaning.unit)
-        if asked.operator in _ORDERS or (meaning.name in NUMBERS and not is_missing(value)):
+        if meaning.dates and meaning.number(value) is not None:
+            return cls(asked, meaning, value)
+        amount = None if meaning.dates else quantity(value, meaning.unit)
+        is_number = meaning.name in NUMBERS and not meaning.has_bands and not is_missing(value)
+        is_unclear = meaning.kind == "number" and GROUPED_DIGITS.fullmatch(value)
+        if asked.operator in _ORDERS or is_number or is_unclear:
             require_numbers(meaning, ())
             if amount is None or GROUPED_DIGITS.fullmatch(value):
                 raise InputError(
                     f"In {quote(text)}, {quote(value)} is not a plain number. Write one comparison "
-                    "at a time, such as age>=12.5, and compare words with = or !=."
+                    "at a time, such as age>=12.5 or dose<1000, and compare words with = or !=."
                 )
-        if amount is not None and number(value) is None:
+        if (
+            number(value) is None
+            and amount is not None
+            and not (meaning.has_bands and "+" in value)
+        ):
             value = repr(amount)
         return cls(asked, meaning, value)
 
@@ -74,6 +81,10 @@ class Condition:
             if code(row.columns.get("sex") or "") == code(value):
                 return True
             value = _LETTERS.get(SEX_WORDS.get(code(value), ""), value)
+        groups = self.meaning.groups
+        # Where the table has the word as a code of its own, it keeps that meaning.
+        if (group := _GROUPS.get(code(value))) and groups and code(value) not in groups:
+            return row.label == (group == "case") or code(text or "") == code(value)
         return is_missing(value) if text is None else form(text) == form(value)
 
     def holds(self, text: str | None, row: Participant) -> bool:
@@ -82,7 +93,7 @@ class Condition:
             return self.names(text, row)
         if self.asked.operator == "!=":
             return text is not None and not self.names(text, row)
-        value, bound = number(text or ""), number(self.value)
+        value, bound = map(self.meaning.number, (text or "", self.value))
         return (
             value is not None and bound is not None and _ORDERS[self.asked.operator](value, bound)
         )
@@ -122,6 +133,14 @@ class Selection:
                 return f"{column} is {value}" if sign == "!=" else f"{column} is not {sign} {value}"
         return None
 
+    def may_keep(self, row: Participant) -> bool:
+        """Return whether the row is kept, or would be but for cells that cannot be read."""
+        return not any(
+            False in _outcomes(rule, row)
+            for rule in self.rules
+            if rule[0].meaning.name not in row.faults or None not in rule[0].texts(row)
+        )
+
     def require_sense(self, rows: Sequence[Participant], *, whole: bool) -> None:
         """Refuse what is likelier a slip. A site's part of a study may lack some of the values."""
         for rule in self.rules:
@@ -151,7 +170,7 @@ class Selection:
         messages = {}
         for first, *alternatives in self.rules:
             sign, column = first.asked.operator, first.asked.column
-            read = number if sign in _ORDERS else str
+            read = first.meaning.number if sign in _ORDERS else str
             known = {
                 row.participant_id
                 for row in rows
@@ -199,7 +218,7 @@ def _absent(rule: Sequence[Condition], rows: Sequence[Participant]) -> list[str]
 def names_somebody(condition: str) -> bool:
     """Return whether a condition names a person or a file, as far as it shows without the table."""
     column, _, value = comparison(condition)
-    return column_key(column) in map(column_key, _NAMING) or value == _WITHHELD
+    return column_key(column) in map(column_key, NAMING) or value == _WITHHELD
 
 
 def without_names(
@@ -212,7 +231,7 @@ def without_names(
         having = {
             r.participant_id for r in rows if any(condition.names(t, r) for t in condition.texts(r))
         }
-        names = condition.meaning.name in _NAMING or (
+        names = condition.meaning.name in NAMING or (
             len(having) == 1 and condition.meaning.name not in NUMBERS
         )
         stated.append(

@@ -7,9 +7,9 @@ import csv
 import io
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from feddose.core.wording import at, quote, reading_as
 from feddose.study import limits
 from feddose.study.cells import column_key, number, tidy
 from feddose.study.files import decode, ignoring_library_warnings, read_bytes
+from feddose.study.tables.bids import joined
 
 _SEPARATORS = "\t,;| "
 #: Numbers with decimal commas, and spaces between them.
@@ -32,6 +33,12 @@ class Row:
 
     line: int
     cells: tuple[str, ...]
+    #: By place, the table and the line of each cell that was joined from another table.
+    origins: Mapping[int, tuple[Path, int]] = field(default_factory=dict, compare=False)
+    #: By place, how the joined tables disagree. Such a cell is empty.
+    conflicts: Mapping[int, str] = field(default_factory=dict, compare=False)
+    #: Whether it stands for all the sessions that its person's other rows do not name.
+    takes_the_rest: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,14 @@ class Sheet:
     header: tuple[str, ...]
     rows: tuple[Row, ...]
     problems: tuple[str, ...]
+    #: What separates the cells. It is empty for a workbook.
+    separator: str = "\t"
+    #: The sidecar of each column that was joined from another table, by its ``column_key``.
+    sidecars: Mapping[str, Path] = field(default_factory=dict, compare=False)
+    #: The places of the columns in which a session's value replaced another of the person's.
+    changing: frozenset[int] = frozenset()
+    #: Why other tables were not joined.
+    notes: tuple[str, ...] = ()
 
     def find(self, *names: str) -> int | None:
         """Return the place of the first of ``names`` that heads a column, whatever its case."""
@@ -71,15 +86,24 @@ class Sheet:
 def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
     """Read a table whose header is the row near the top with most of the ``expected`` names.
 
-    A table whose first row has a number and none of them gets a header of empty names.
+    A table whose first row has a number and none of them gets a header of empty names. A BIDS
+    ``participants.tsv`` comes with the dataset's sessions and phenotypes joined to it.
     """
+    sheet = _read_alone(path, expected)
+    return joined(sheet, lambda other: _read_alone(other, ["participant_id", "session_id"]))
+
+
+def _read_alone(path: Path, expected: Collection[str]) -> Sheet:
     keys = {column_key(name) for name in expected}
     with at(path):
         content = read_bytes(path, limits.TABLE_BYTES)
         if content.startswith(b"\xd0\xcf\x11\xe0"):
             raise InputError("it is an old or locked Excel file. Save it as .xlsx or .csv.")
         workbook = content.startswith(b"PK\x03\x04")
-        rows = _workbook_rows(content, keys) if workbook else _text_rows(decode(content), keys)
+        if workbook:
+            rows, separator = _workbook_rows(content, keys), ""
+        else:
+            rows, separator = _text_rows(decode(content), keys)
         if not rows:
             raise InputError("it has no rows. Export it again.")
     top = rows[:_HEADER_WITHIN]
@@ -91,7 +115,7 @@ def read_sheet(path: Path, expected: Collection[str]) -> Sheet:
         header, body = ("",) * len(first.cells), rows[rows.index(first) :]
     # Tables joined end to end repeat their header.
     body = [row for row in body if row.cells != header and not _is_comment(row)]
-    return _fit(path, header, body, ragged=workbook)
+    return replace(_fit(path, header, body, ragged=workbook), separator=separator)
 
 
 def _fit(path: Path, header: tuple[str, ...], body: list[Row], *, ragged: bool) -> Sheet:
@@ -132,13 +156,15 @@ def _is_comment(row: Row) -> bool:
     return row.cells[0].startswith("#") and _filled(row) == 1
 
 
-def _text_rows(text: str, keys: set[str]) -> list[Row]:
+def _text_rows(text: str, keys: set[str]) -> tuple[list[Row], str]:
+    """Return the rows, and what separates their cells."""
     if text.count("\n") > 20 * limits.TABLE_ROWS:
         raise InputError(f"it has more than the limit of {limits.TABLE_ROWS:,} rows.")
     if re.search(r"^[^\n]{1000000}", text, re.MULTILINE):
         raise InputError("it has a line of over a million characters, so it is not a table.")
     text = re.sub(r"\A\"?sep=.\"?(?=\n)", "", text)
-    return _collect(_split(text, find_separator(text, keys)))
+    separator = find_separator(text, keys)
+    return _collect(_split(text, separator)), separator
 
 
 def find_separator(text: str, headings: set[str] | None = None) -> str:

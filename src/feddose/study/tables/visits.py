@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from feddose.core.wording import counted, quote, some
@@ -29,14 +30,18 @@ _OF_A_RUN = re.compile(
     r"^(tr|dir|task|acq|scan|rest|series)(id|no|nr|num|number|name)?$|timeseries|outlier|run|echo"
     r"|flip|file|path|fd|motion|dvars|volume|censor|snr|qc|quality|direction|encoding|note|comment"
 )
-#: A column with more values names no visit, and is not sought in every path.
-_MOST_VISITS = 50
+_WORDS = re.compile(r"\d+|[^\W\d_]+")
 
 
 def visit_key(text: str) -> str:
     """Return a form in which ``ses-01`` is ``1`` and ``V1``, and ``year_2`` is ``ses-Year2``."""
     bare = re.sub(r"^ses-", "", code(text))
     return code(_BEFORE_A_NUMBER.sub("", re.sub(r"[\W_]", "", code(bare))))
+
+
+def names_a_visit(column: str) -> bool:
+    """Return whether a column, by its name, holds the visits' labels."""
+    return bool(_HEADING.fullmatch(column_key(column)))
 
 
 def may_differ_between_runs(column: str) -> bool:
@@ -50,20 +55,42 @@ def session_of(path: str) -> str | None:
     return visit_key(labels[-1]) if labels else None
 
 
-def _spelling(text: str) -> str:
-    """Return an expression for a value, in any punctuation and with any leading zeros."""
-    words = re.findall(r"\d+|[^\W\d_]+", code(re.sub(r"^ses-", "", code(text)))[:200])
-    parts = (f"0*{int(word)}" if word.isdecimal() else re.escape(word) for word in words)
-    return WORD_EDGE + "(?:ses-)?" + f"{WORD_EDGE}[ ._-]*".join(parts) + WORD_EDGE
+def _words(text: str) -> tuple[str, ...]:
+    """Return a text's words and numbers, without leading zeros."""
+    return tuple(word.lstrip("0") or "0" for word in _WORDS.findall(text.casefold()))
 
 
 def _finder(values: Collection[str], around: Callable[[str], str]) -> Callable[[str], str | None]:
-    """Return a search for the longest of ``values``, so that ``year`` does not take ``year_2``."""
-    ranked = sorted(values, key=lambda value: (-len(visit_key(value)), value))
-    sought = [(visit_key(v), re.compile(around(_spelling(v)), re.IGNORECASE)) for v in ranked]
-    return lambda path: next(
-        (key for key, expression in sought if key and expression.search(path)), None
-    )
+    """Return a search for the longest of ``values``, so that ``year`` does not take ``year_2``.
+
+    A value may have any punctuation and leading zeros in a path. Only the values whose words the
+    path has are tried, so the time does not grow with their number.
+    """
+    keys = {_words(code(re.sub(r"^ses-", "", code(v)))[:200]): visit_key(v) for v in sorted(values)}
+    lengths = set(map(len, keys)) - {0}
+
+    @cache
+    def expression(words: tuple[str, ...]) -> re.Pattern[str]:
+        parts = (f"0*{word}" if word.isdecimal() else re.escape(word) for word in words)
+        spelling = f"{WORD_EDGE}(?:ses-)?{f'{WORD_EDGE}[ ._-]*'.join(parts)}{WORD_EDGE}"
+        return re.compile(around(spelling), re.IGNORECASE)
+
+    def find(path: str) -> str | None:
+        words = _words(path)
+        spans = {words[at : at + length] for length in lengths for at in range(len(words))}
+        ranked = sorted(filter(keys.__contains__, spans), key=lambda w: (-len(keys[w]), w))
+        return next((keys[each] for each in ranked if expression(each).search(path)), None)
+
+    return find
+
+
+def _may_be_shifted(on_disk: set[str], in_table: set[str]) -> bool:
+    """Return whether the sessions are counted, and the table may count them from another start."""
+    if not on_disk or not all(key.isdecimal() and len(key) < 4 for key in on_disk):
+        return False
+    numbers = set(map(int, on_disk))
+    is_count = max(numbers) - min(numbers) < len(numbers)
+    return is_count and not (on_disk <= in_table or in_table <= on_disk)
 
 
 @dataclass(frozen=True)
@@ -74,6 +101,8 @@ class Visits:
     files: Sequence[Sequence[Path]]
     #: Each file's path from the study's folder.
     paths: Mapping[Path, str]
+    #: The places of the rows that take the files which their person's other rows do not.
+    take_the_rest: Collection[int] = ()
 
     def by_pattern(
         self, pattern: str, column: str, texts: Sequence[str | None]
@@ -93,9 +122,7 @@ class Visits:
         find = _finder(set(filter(None, texts)), around)
         labels = {file: find(path) or "" for file, path in self.paths.items()}
         keys = [text and visit_key(text) for text in texts]
-        return [
-            [f for f in files if labels[f] == k] for files, k in zip(self.files, keys, strict=True)
-        ]
+        return self._by_label(keys, labels)
 
     def by_column(
         self, columns: Mapping[str, Sequence[str | None]], chosen: Collection[str]
@@ -105,27 +132,30 @@ class Visits:
         ``chosen`` are the columns of ``scans.visit``.
         """
         sessions = {file: session_of(path) for file, path in self.paths.items()}
-        likely = [name for name in columns if _HEADING.fullmatch(column_key(name))]
+        distinct = {name: set(filter(None, texts)) for name, texts in columns.items()}
+        # BIDS's own labels are those of the paths, and need no other evidence.
+        labelled = {n for n, v in distinct.items() if v and all(t[:4] == "ses-" for t in v)}
+        likely = [name for name in columns if names_a_visit(name) or name in labelled]
         for name in dict.fromkeys([*chosen, *likely, *columns]):
-            texts, is_likely = columns[name], name in chosen or name in likely
-            values = set(filter(None, texts))
-            if len(values) > _MOST_VISITS:
-                continue
-            keys = [text and visit_key(text) for text in texts]
-            varies = any(len(visits) > 1 for visits in self._by_person(keys).values())
+            values, is_likely = distinct[name], name in chosen or name in likely
             words = {value for value in values if re.search(r"[^\W\d_]", value)}
-            if not (is_likely or (varies and words == values)):
+            if not (is_likely or (words == values and self._varies(columns[name]))):
                 continue
+            keys = [text and visit_key(text) for text in columns[name]]
+            varies = self._varies(keys)
             for labels in self._labellings(sessions, words):
-                on_disk, in_table = set(labels.values()) - {None, ""}, set(keys) - {None}
-                numbered = all(str(key).isdigit() for key in on_disk)
-                if numbered and not (on_disk <= in_table or in_table <= on_disk):
+                on_disk = set(filter(None, labels.values()))
+                numbered = name not in labelled and all(map(str.isdigit, on_disk))
+                if numbered and _may_be_shifted(on_disk, set(filter(None, keys))):
                     continue  # Visits 0 and 1 may be sessions 1 and 2.
                 if len(on_disk) == 1 and (not varies or (numbered and chosen)):
                     continue  # The one session may be any visit.
-                if self._mostly_match(keys, labels):
+                if self._share_matched(keys, labels) > (0 if name in labelled else 0.5):
                     return name, self._paired(keys, labels)
         return None
+
+    def _varies(self, keys: Sequence[str | None]) -> bool:
+        return any(len(visits) > 1 for visits in self._by_person(keys).values())
 
     def _labellings(
         self, sessions: dict[Path, str | None], words: set[str]
@@ -145,15 +175,17 @@ class Visits:
                 visits[person].add(key)
         return visits
 
-    def _mostly_match(self, keys: Sequence[str | None], labels: Mapping[Path, str | None]) -> bool:
-        """Return whether most people have a file of one of their rows' visits."""
+    def _share_matched(
+        self, keys: Sequence[str | None], labels: Mapping[Path, str | None]
+    ) -> float:
+        """Return the share of the people who have a file of one of their rows' visits."""
         visits = self._by_person(keys)
         on_disk = {
             person: {labels[file] for file in files} - {None}
             for person, files in zip(self.ids, self.files, strict=True)
         }
         matched = [bool(named & visits[person]) for person, named in on_disk.items() if named]
-        return 2 * sum(matched) > len(matched)
+        return sum(matched) / max(len(matched), 1)
 
     def _paired(
         self, keys: Sequence[str | None], labels: Mapping[Path, str | None]
@@ -164,10 +196,23 @@ class Visits:
         """
         visits = self._by_person(keys)
         return [
-            [file for file in files if labels[file] == key and key]
-            if visits[person] and any(labels[file] is not None for file in files)
-            else list(files)
-            for person, key, files in zip(self.ids, keys, self.files, strict=True)
+            own if visits[person] and any(labels[f] is not None for f in files) else list(files)
+            for person, own, files in zip(
+                self.ids, self._by_label(keys, labels), self.files, strict=True
+            )
+        ]
+
+    def _by_label(
+        self, keys: Sequence[str | None], labels: Mapping[Path, str | None]
+    ) -> list[list[Path]]:
+        visits = self._by_person(keys)
+        return [
+            [file for file in files if labels[file] not in visits[person]]
+            if place in self.take_the_rest
+            else [file for file in files if key and labels[file] == key]
+            for place, (person, key, files) in enumerate(
+                zip(self.ids, keys, self.files, strict=True)
+            )
         ]
 
     def unclaimed_warnings(self, column: str, paired: Sequence[Sequence[Path]]) -> list[str]:
@@ -179,17 +224,22 @@ class Visits:
             for file in left[:1]
         ]
 
-    def unpaired_warnings(self) -> list[str]:
-        """Warn where a visit was chosen, yet a person's files differ by more than their run."""
-        several = {
-            person: files
-            for person, files in zip(self.ids, self.files, strict=True)
-            if len({_RUN.sub("", self.paths[file]) for file in files}) > 1
-        }
-        return [
-            f"scans.visit chooses rows, but no file's path names its visit as the table does. So "
-            f"all the files of {counted(len(several), 'person', 'people')} are used, such as "
-            f"{some((self.paths[file] for file in files), 2)}. If these are of several visits "
-            "(sessions), narrow scans.files, or mark the visit's place in it with {COLUMN}."
-            for files in list(several.values())[:1]
-        ]
+    def unpaired(self) -> tuple[str, bool] | None:
+        """Word it if a visit was chosen, yet a person's files differ by more than their run.
+
+        The second value is whether the files name different sessions.
+        """
+        by_person = dict(zip(self.ids, self.files, strict=True)).values()
+        several = [[self.paths[file] for file in files] for files in by_person]
+        several = [paths for paths in several if len({_RUN.sub("", path) for path in paths}) > 1]
+        of_sessions = [paths for paths in several if len(set(map(session_of, paths))) > 1]
+        if not several:
+            return None
+        text = (
+            f"scans.visit chooses rows, but no file's path names its visit as the table does. That "
+            f"leaves all the files of {counted(len(several), 'person', 'people')} to be averaged, "
+            f"such as {some((of_sessions or several)[0], 2)}. To tell visits apart, narrow "
+            "scans.files, mark the visit's place in it with {COLUMN}, or name each row's files in "
+            "a timeseries column."
+        )
+        return text, bool(of_sessions)
