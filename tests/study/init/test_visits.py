@@ -63,6 +63,23 @@ def test_a_pattern_may_name_the_visit_and_scans_are_counted_once(lab):
     assert new.to_do == ["Under [scans], give the TR: 18 scans have none."]
 
 
+def test_bids_sessions_give_each_visit_its_age_and_are_not_called_passed_over(lab):
+    for person in PEOPLE:
+        ages = {"ses-a": person - 90, "ses-b": person - 80}
+        rows = [{"session_id": session, "age": age} for session, age in ages.items()]
+        lab.table(rows, f"bids/sub-{person}/sub-{person}_sessions.tsv")
+        for session, age in ages.items():
+            name = f"sub-{person}_{session}_task-rest_seg-a_timeseries.tsv"
+            lab.write(f"bids/sub-{person}/{session}/func/{name}", lab.series(age))
+    table = lab.table([{"participant_id": f"sub-{n}"} for n in PEOPLE], "bids/participants.tsv")
+    new = init_study(table.parent, table, out=lab.folder, tr=2)
+    assert not new.to_do and not any("Passed over" in note for note in new.notes)
+    scans = read(new)
+    assert len(scans) == 12
+    for scan in scans:
+        np.testing.assert_array_equal(scan.result.series, lab.series(int(scan.participant.age)))
+
+
 def test_visits_that_no_column_names_are_all_taken(lab):
     for person, visit in product(PEOPLE, (1, 2)):
         lab.write(f"out/{person}_Visit{visit}.txt", lab.series(person + 9 * visit))
