@@ -7,6 +7,7 @@ batch a scanner, and a cluster a person with their relatives. ``requests`` and `
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, Protocol
@@ -15,6 +16,7 @@ import numpy as np
 
 from feddose.cohort.disclosure import few
 from feddose.cohort.holding import SiteData
+from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import families_of
 from feddose.cohort.variables import column_of
@@ -42,6 +44,10 @@ class Table(Protocol):
     def __getitem__(self, rows_and_span: tuple[Array, slice], /) -> Array: ...
 
 
+def _of_table(formula: Formula, rows: People) -> Array:
+    return values_of(formula, rows_of(rows))
+
+
 @dataclass(frozen=True)
 class Observations:
     """One site's rows of a model."""
@@ -56,16 +62,21 @@ class Observations:
     used: Array
 
     @classmethod
-    def of(cls, site: SiteData, formula: Formula) -> "Observations":
-        """Everybody's rows. Where a variable changes within people, each visit is one."""
-        key = cls, formula.planned.model_dump_json(), formula.by_visit
+    def of(
+        cls, site: SiteData, formula: Formula, read: Callable[[Formula, People], Array] = _of_table
+    ) -> "Observations":
+        """Everybody's rows. Where a variable changes within people, each visit is one.
+
+        ``read`` gives the ``values`` of some rows.
+        """
+        key = cls, read, formula.planned.model_dump_json(), formula.by_visit
         if key not in site.derived:
             rows, visits = rows_at(site, formula.table_columns, apart=True)
-            values = values_of(formula, rows_of(visits.rows))
+            values = read(formula, visits.rows)
             are_apart = formula.by_visit or any(each.is_split for each in formula.derived.values())
             if rows is not site and not (are_apart or changing_people(values, visits.person).any()):
                 rows, visits = rows_at(site, formula.table_columns, apart=False)
-                values = values_of(formula, rows_of(visits.rows))
+                values = read(formula, visits.rows)
             site.derived[key] = rows, visits, values
         rows, visits, values = site.derived[key]
         return cls(rows, visits, formula, values, np.isfinite(values).all(axis=1))
