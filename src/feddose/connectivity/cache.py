@@ -73,6 +73,9 @@ class CachedSummary:
         first, last, _ = span.indices(len(edges_of(len(self.present_regions)).between))
         return read_numbers(self.path.with_suffix(_FISHER_Z), first, last - first)
 
+    def series(self) -> tuple[Scan, ...]:
+        return (CachedSeries(self.path).scan(),) if self.has_windows else ()
+
 
 @dataclass(frozen=True)
 class CachedSeries:
@@ -138,7 +141,7 @@ class FeatureCache:
         if "correlations" in self._kept and not has_numbers(fisher_z):
             with self._storing():
                 write_numbers(fisher_z, scan.fisher_z())
-        if "series" in self._kept and read_fields(series) is None:
+        if "series" in self._kept and scan.matrix is None and read_fields(series) is None:
             with self._storing():
                 write_fields(series, _series_fields(scan))
         if "logarithms" in self._kept and not has_numbers(path):

@@ -17,6 +17,8 @@ from feddose.study.spec.settings import ConnectivitySettings
 
 #: The logarithms are formed a few rows at a time, which stay in cache until they are summed.
 _STRIP_ROWS = 32
+#: A scan is not cut into stretches that have over this share of its length.
+NEARLY_ALL = 0.98
 
 
 class Features(Protocol):
@@ -42,6 +44,9 @@ class Features(Protocol):
     def fisher_z(self, span: slice) -> Floats:
         """Return a ``span`` of ``Scan.fisher_z``. The correlations must have been kept."""
 
+    def series(self) -> tuple[Scan, ...]:
+        """Return each run that was given as a series. The series must have been kept."""
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -52,6 +57,7 @@ class Summary:
     present_regions: NDArray[np.bool_]
     has_windows: bool = True
     correlations: Floats | None = None
+    scan: Scan | None = None
 
     def read(self, channels: int) -> tuple[Floats, float]:
         return self.channels[:channels], self.residual
@@ -60,6 +66,9 @@ class Summary:
         if self.correlations is None:
             raise ValueError("The scan's correlations were not kept.")
         return self.correlations[span]
+
+    def series(self) -> tuple[Scan, ...]:
+        return (self.scan,) if self.scan else ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,9 @@ class MeanOfRuns:
     def fisher_z(self, span: slice) -> Floats:
         mean: Floats = np.mean([run.fisher_z(span) for run in self.runs], axis=0)
         return mean
+
+    def series(self) -> tuple[Scan, ...]:
+        return tuple(scan for run in self.runs for scan in run.series())
 
 
 @dataclass(frozen=True)
@@ -133,6 +145,7 @@ def _of_series(
             np.concatenate([whole, cosines]),
             max(0.0, energy - float(np.square(cosines).sum(dtype=np.float64))),
             scan.present_regions,
+            scan=scan,
         )
         for scan, (whole, _), (cosines, energy) in zip(scans, static, dynamic, strict=True)
     ]
@@ -162,6 +175,20 @@ def sliding_windows(scan: Scan, settings: ConnectivitySettings) -> Windowing:
 
 def _whole_scan(scan: Scan) -> Windowing:
     return Windowing(scan, len(scan.series), np.zeros(1, dtype=np.int64), np.ones((1, 1)))
+
+
+def stretch_starts(volumes: int, length: int) -> NDArray[np.int64]:
+    """Return the first volumes of the fewest stretches of a ``length`` that cover so many."""
+    return np.linspace(0, volumes - length, math.ceil(volumes / length)).round().astype(np.int64)
+
+
+def logarithm_of_stretches(scan: Scan, volumes: int, shrinkage: float) -> Floats:
+    """Return the mean logarithm (1 x E) of stretches of so many kept volumes that cover a scan."""
+    series = scan.series[scan.kept_volumes]
+    starts = stretch_starts(len(series), volumes)
+    kept = Scan(series, scan.tr, np.ones(len(series), dtype=bool), scan.present_regions)
+    stretches = Windowing(kept, volumes, starts, np.full((len(starts), 1), 1 / len(starts)))
+    return project_logs([stretches], shrinkage)[0][0]
 
 
 def project_logs(

@@ -13,7 +13,10 @@ from typing import Annotated, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import Field
 
+from feddose.cohort.holding import SiteData
+from feddose.cohort.lengths import at_equal_lengths
 from feddose.cohort.networks import named_networks
+from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.connectivity.cache import EntryKind
 from feddose.core.message import require
@@ -52,11 +55,14 @@ class Family(Responses):
     rank: ClassVar[int] = 1
 
     measure: Measure
+    #: Whether nothing in it differs with a scan's length or censoring alone, as a test needs. If
+    #: not, each person's values come from their own scans alone, as an export gives them.
+    comparable: bool = False
 
     @classmethod
     def of(cls, connectome: Connectome) -> Self:
         """The family in one study. A subclass with further fields fills them here."""
-        return cls(measure=connectome.measure)
+        return cls(measure=connectome.measure, comparable=True)
 
     @abstractmethod
     def labels(self, connectome: Connectome) -> Mapping[str, Sequence[str]]:
@@ -82,8 +88,14 @@ class Family(Responses):
     @property
     def kept(self) -> set[EntryKind]:
         """What must be computed of each scan, and cached."""
-        kept: set[EntryKind] = {"logarithms"} if self.reads_windows else set()
-        return kept | {"correlations" if self.measure == "correlation" else "logarithms"}
+        if self.measure == "correlation":
+            return {"correlations"}
+        return {"logarithms", "series"} if self.comparable else {"logarithms"}
+
+    def people(self, site: SiteData) -> People:
+        """The site's people, with the features from which the responses are made."""
+        depends_on_length = self.measure == "logarithm"
+        return at_equal_lengths(site) if depends_on_length and self.comparable else site.people
 
     def check(self, allowed: Allowed) -> None:
         require(self.measure in allowed.approved, "measure")
@@ -96,7 +108,7 @@ class NetworkFamily(Family):
 
     @classmethod
     def of(cls, connectome: Connectome) -> Self:
-        return cls(measure=connectome.measure, networks=connectome.networks)
+        return cls(measure=connectome.measure, comparable=True, networks=connectome.networks)
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)

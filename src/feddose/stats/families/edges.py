@@ -61,4 +61,4 @@ class Edges(Family):
         return agreement.regions * (agreement.regions - 1) // 2
 
     def table(self, site: SiteData, memory: Memory) -> EdgeTable:
-        return EdgeTable(site.people, self.measure)
+        return EdgeTable(self.people(site), self.measure)

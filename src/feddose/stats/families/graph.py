@@ -29,7 +29,7 @@ class Graph(Family):
 
     def table(self, site: SiteData, memory: Memory) -> Array:
         if self not in site.derived:
-            chunks = site.people.chunks(Edges(measure=self.measure).size(site.agreement))
+            chunks = self.people(site).chunks(Edges(measure=self.measure).size(site.agreement))
             edges = (EdgeTable(c, self.measure)[np.arange(len(c)), :] for _, c in chunks)
             means = [np.nanmean(each, axis=1, dtype=np.float64) for each in edges]
             site.derived[self] = np.concatenate(means)[:, None]

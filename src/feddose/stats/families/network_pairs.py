@@ -7,9 +7,12 @@ from typing import Self
 import numpy as np
 
 from feddose.cohort.holding import SiteData
+from feddose.cohort.lengths import shortest_lengths
 from feddose.cohort.networks import Pairs, pairs_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
+from feddose.connectivity.cache import EntryKind
+from feddose.connectivity.dynamics import drift_and_fluctuation, known_mean
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, require
 from feddose.federation.request import Allowed
@@ -19,8 +22,9 @@ from feddose.stats.families.edges import EdgeTable
 from feddose.stats.least_squares import ratio
 from feddose.stats.rows import Row
 
-#: The first three are channels, and so exist for edges too.
+#: The first two are static, and the others dynamic. The first three are also an edge's channels.
 MEASURES = ("strength", "windowed strength", "drift", "fluctuation")
+STRENGTH, WINDOWED = MEASURES[:2]
 DRIFT = MEASURES.index("drift")
 #: Among a task's approved values, it allows the windows' measures whatever ``model.dynamic`` is.
 WINDOWS = "windows"
@@ -28,34 +32,8 @@ _UNITS = {"correlation": "Fisher z", "logarithm": "log-Euclidean connectivity"}
 
 
 def measure_names(agreement: Agreement) -> tuple[str, ...]:
-    """The measures that the study's windows give. The last two need two cosines or more."""
+    """The measures that the study's windows give. With one cosine, it follows no change in time."""
     return MEASURES if agreement.settings.connectivity.cosines > 1 else MEASURES[:DRIFT]
-
-
-def _pair_measures(people: People, channels: Array, pairs: Pairs) -> Array:
-    """The measures (people x measures * pairs), over the edges that each person has, else NaN.
-
-    ``channels`` (people x channels x E) is overwritten. A scan that is a matrix has only the first.
-    """
-    present = np.array([each.features.present_regions for each in people.members])
-    edges = edges_of(present.shape[1])
-    seen = edges.among(present) & (edges.rows != edges.columns)
-    channels *= seen[:, None]
-    means = ratio(pairs.sums(channels), pairs.sums(seen)[:, None])
-    means[[not each.features.has_windows for each in people.members], 1:] = np.nan
-    if means.shape[1] > DRIFT:
-        # A short or noisy scan fluctuates more everywhere, so the unit is its median edge.
-        energies = np.einsum("bce,bce->be", channels[:, DRIFT:], channels[:, DRIFT:])
-        medians = [_median(row[has]) for row, has in zip(energies, seen, strict=True)]
-        fluctuation = ratio(np.linalg.norm(means[:, DRIFT:], axis=1), np.sqrt(medians)[:, None])
-        # The first cosine falls with time, and a positive drift should be a rise.
-        means = np.stack([means[:, 0], means[:, 1], -means[:, DRIFT], fluctuation], axis=1)
-    return means.reshape(len(people), -1)
-
-
-def _median(values: Array) -> float:
-    """The upper median, or zero of no values."""
-    return np.partition(values, len(values) // 2)[len(values) // 2] if len(values) else 0
 
 
 class NetworkPairs(NetworkFamily):
@@ -63,20 +41,22 @@ class NetworkPairs(NetworkFamily):
 
     about = "each pair of networks"
     name, title, rank = "network_pairs", "Network pairs", 0
-    #: Whether the windows' measures follow ``strength``.
+    #: Whether the measures that need a series follow ``strength``.
     dynamic: bool
 
     @classmethod
     def of(cls, connectome: Connectome) -> Self:
-        dynamic = connectome.agreement.settings.model.dynamic
-        return cls(measure=connectome.measure, networks=connectome.networks, dynamic=dynamic)
+        dynamic, networks = connectome.agreement.settings.model.dynamic, connectome.networks
+        return cls(measure=connectome.measure, comparable=True, networks=networks, dynamic=dynamic)
 
     @property
     def pairs(self) -> Pairs:
         return pairs_of(self.networks)
 
     def measures(self, agreement: Agreement) -> tuple[str, ...]:
-        return measure_names(agreement) if self.dynamic else MEASURES[:1]
+        """The windowed strength repeats the strength, and falls with censoring, so has no test."""
+        names = measure_names(agreement) if self.dynamic else (STRENGTH,)
+        return tuple(name for name in names if not (self.comparable and name == WINDOWED))
 
     def labels(self, connectome: Connectome) -> dict[str, list[str]]:
         names = connectome.network_names
@@ -89,11 +69,11 @@ class NetworkPairs(NetworkFamily):
 
     def in_words(self, row: Row) -> dict[str, str]:
         a, b = row.network_a, row.network_b
-        measure = _UNITS[self.measure] if row.measure == MEASURES[0] else row.measure
+        measure = _UNITS[self.measure] if row.measure == STRENGTH else row.measure
         return {"Pair": f"within {a}" if a == b else f"{a} with {b}", "Measure": measure}
 
     def leads(self, row: Row) -> bool:
-        return bool(row.measure == MEASURES[0])
+        return bool(row.measure == STRENGTH)
 
     @property
     def file_prefix(self) -> str:
@@ -102,6 +82,11 @@ class NetworkPairs(NetworkFamily):
     @property
     def reads_windows(self) -> bool:
         return self.dynamic
+
+    @property
+    def kept(self) -> set[EntryKind]:
+        more: set[EntryKind] = {"series"} if self.comparable else {"series", "logarithms"}
+        return super().kept | more if self.dynamic else super().kept
 
     def size(self, agreement: Agreement) -> int:
         return len(self.measures(agreement)) * len(self.pairs)
@@ -115,25 +100,43 @@ class NetworkPairs(NetworkFamily):
         has_windows = allowed.agreement.settings.model.dynamic or WINDOWS in allowed.approved
         require(has_windows or not self.dynamic, "measures")
 
-    def _chunks(self, people: People, agreement: Agreement) -> Iterator[Array]:
-        count, edges = (
-            agreement.feature_shape[0] if self.dynamic else 1,
-            edges_of(agreement.regions),
-        )
-        for _, chunk in people.chunks(count * len(edges)):
-            channels = np.zeros((len(chunk), count, len(edges)), np.float32)
-            if self.dynamic:
-                np.divide(chunk.read(count)[0], edges.weights, out=channels)
-            strengths = EdgeTable(chunk, self.measure)[np.arange(len(chunk)), :]
-            channels[:, 0, edges.between] = np.nan_to_num(strengths)
-            yield _pair_measures(chunk, channels, self.pairs)
+    def _means(self, table: EdgeTable) -> Array:
+        """Each pair's mean (people x pairs) over the edges that a person has, else NaN."""
+        layout, means = edges_of(len(self.networks)), []
+        for span, chunk in table.people.chunks(len(layout)):
+            edges = np.full((len(chunk), len(layout)), np.nan, np.float32)
+            edges[:, layout.between] = table[span.start + np.arange(len(chunk)), :]
+            sums, counts = map(self.pairs.sums, (np.nan_to_num(edges), np.isfinite(edges)))
+            means.append(ratio(sums, counts))
+        return np.concatenate(means)
+
+    def _changes(self, people: People, window: float) -> Iterator[Array]:
+        """Each person's drift and fluctuation (2 * pairs), as means over runs. A matrix has NaN."""
+        networks = np.array(self.networks)
+        lengths = shortest_lengths(people) if self.comparable else {}
+        for person in people.members:
+            runs = [
+                drift_and_fluctuation(scan, networks, round(window / scan.tr), lengths.get(id(run)))
+                for run in (each.result for each in person.scans)
+                for scan in run.series()
+            ]
+            yield known_mean(np.reshape(runs, (-1, 2 * len(self.pairs))))
+
+    def _measured(self, people: People, agreement: Agreement) -> Array:
+        measures, window = self.measures(agreement), agreement.settings.connectivity.window
+        columns = [self._means(EdgeTable(people, self.measure))]
+        if WINDOWED in measures:
+            columns.append(self._means(EdgeTable(people, "logarithm", MEASURES.index(WINDOWED))))
+        if MEASURES[DRIFT] in measures:
+            columns.append(np.array([*self._changes(people, window)]))
+        return np.hstack(columns)
 
     def table(self, site: SiteData, memory: Memory) -> Array:
         """The measures are read from the scans only in the first round that needs them."""
         # A subclass's further fields choose people, and change nobody's measures.
         key = NetworkPairs, self.model_dump_json(include=set(NetworkPairs.model_fields))
         if key not in site.derived:
-            site.derived[key] = np.concatenate(list(self._chunks(site.people, site.agreement)))
+            site.derived[key] = self._measured(self.people(site), site.agreement)
         return np.asarray(site.derived[key])
 
 
