@@ -7,7 +7,7 @@ import pytest
 
 from feddose.analyses.explain.design import MEASURE, ComparedPairs
 from feddose.analyses.explain.effects import Comparison
-from feddose.analyses.explain.sites import ask_consistency, least_marked
+from feddose.analyses.explain.sites import ask_consistency
 from feddose.cohort.holding import Cohort, atlas_of
 from feddose.cohort.networks import named_networks
 from feddose.cohort.people import People
@@ -54,11 +54,10 @@ def _compared(federation, permutations=99, seed=0, *, edges=False):
     sites, bands = ask_consistency(comparison, tests), tests.bands.values()
     fits = {
         "consortium": [tests.everybody],
-        "motion": [tests.motion.adjusted] if tests.motion else [],
         "age difference": [band.gap for band in bands if band.gap],
     }
     p_values = {k: np.array([fit.table["p_corrected"][0] for fit in v]) for k, v in fits.items()}
-    p_values["site difference"] = sites.corrected_gap(least_marked(sites.gaps))[None]
+    p_values["site difference"] = sites.least_gap(tests.everybody.corrected_with)[None]
     return SimpleNamespace(
         comparison=comparison,
         tests=tests,

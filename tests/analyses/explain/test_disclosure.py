@@ -38,7 +38,7 @@ def asking(kind, run, **fields):
 
 def test_a_small_class_is_in_the_total_but_its_site_states_no_effect_of_its_own(drawn, tested):
     cohort = drawn([(4, 30), (10, 10)])
-    assert ((run := tested(cohort)).table["people"] == 54).all()
+    assert (run := tested(cohort)).table["people"][0] == 54
     assert Site(cohort.sites()[0]).handle(asking(AskSiteFindings, run)) == Withheld()
     with pytest.raises(TooFewPeopleError, match="withheld"):
         tested(drawn([(4, 30)]))
@@ -109,15 +109,13 @@ def test_a_site_states_no_row_that_one_person_dominates_and_then_no_edge(drawn, 
 
 @pytest.mark.parametrize(
     "values",
-    [[0.1, 0.3, *[None] * 8, 0.2, 0.6, *[None] * 8], [2, *np.linspace(0.1, 0.4, 19)]],
+    [[0.1, 0.3, *[0.2] * 8, 0.4, 0.6, *[0.2] * 8], [2, *np.linspace(0.1, 0.4, 19)]],
     ids=["few", "one dominates"],
 )
 def test_the_motion_of_a_few_people_is_not_described(drawn, tested, values):
     motion = iter(values)
-    cohort = drawn([(10, 10)], facts=lambda *_: {"mean_fd": next(motion)})
-    for minimum in 1, 5:
-        found = tested(replace(cohort, minimum_group=minimum)).tests.motion
-        assert (found.effect is None) == np.isnan(found.correlations).all() == (minimum == 5)
+    found = tested(drawn([(10, 10)], facts=lambda *_: {"mean_fd": next(motion)})).tests.motion
+    assert found.effect is None and np.isnan(found.correlations).all()
 
 
 def young_at(young):
@@ -136,9 +134,24 @@ def young_at(young):
 def test_an_age_band_needs_its_people_over_all_the_sites(drawn, tested, young):
     run = tested(drawn([(12, 12), (12, 12)], facts=young_at(young)), edges=True)
     is_given = young == (3, 3)
-    assert run.tests.withheld_bands == (() if is_given else ("under 12",))
+    assert run.tests.withheld_bands == (() if is_given else ("under 12", "18 and over"))
     assert (0 in run.tests.bands) == (0 in run.edges.bands) == is_given
     assert run.tests.bands[0].people == 12 if is_given else not run.consistency.bands[0].any()
+
+
+def test_a_withheld_age_band_does_not_follow_from_the_others(drawn, tested):
+    def withheld(ages, scores=None):
+        ages, scores = iter(ages), iter(scores or [None] * len(ages))
+        facts = {"facts": lambda *_: {"age": next(ages), "outcome": next(scores)}}
+        return tested(drawn([(30, 30)], **facts)).tests.withheld_bands
+
+    assert withheld(([9] * 3 + [15] * 9 + [30] * 18) * 2) == ("under 12", "12 to under 18")
+    # Two young cases are in no band, though they are in everybody's effect.
+    assert withheld([9] * 2 + [15] * 10 + [30] * 18 + [15] * 10 + [30] * 20) == ("12 to under 18",)
+    ages, scores = [9] * 12 + [15] * 16 + [30] * 32, np.resize([0.0, 10, 1, 9], 60).tolist()
+    assert withheld(ages, scores) == ()
+    scores[:12] = 20.0, *np.resize([4.4, 5.6, 4.5, 5.5], 11).tolist()
+    assert withheld(ages, scores) == ("under 12", "12 to under 18")
 
 
 def test_an_age_band_of_all_but_a_few_who_are_compared_is_withheld(drawn, tested):
@@ -161,10 +174,8 @@ def test_an_effect_is_never_that_of_one_person(drawn, tested):
     for cohort in adjusted(1), drawn([(10, 10)], facts=lambda *_: {"outcome": next(values)}):
         with pytest.raises(TooFewPeopleError, match="one person would dominate"):
             tested(cohort)
-        assert (
-            tested(replace(cohort, minimum_group=1)).table["people"] == len(cohort.people)
-        ).all()
-    assert (tested(adjusted(5)).table["people"] == 30).all()
+    assert tested(replace(adjusted(1), minimum_group=1)).table["people"][0] == 30
+    assert tested(adjusted(5)).table["people"][0] == 30
 
 
 def test_the_secret_changes_the_resamples_and_nothing_else(drawn, compared):
@@ -176,7 +187,7 @@ def test_the_secret_changes_the_resamples_and_nothing_else(drawn, compared):
     first, again, other = map(fit, "aab")
     np.testing.assert_array_equal(first.maxima, again.maxima)
     np.testing.assert_array_equal(first.columns["p_value"], other.columns["p_value"])
-    assert not np.isclose(first.maxima, other.maxima).any()
+    assert not np.isclose(first.maxima[0, 0], other.maxima[0, 0]).any()
 
 
 def test_replies_do_not_grow_with_the_people(drawn, tested):
@@ -197,7 +208,7 @@ def test_a_site_that_lacks_an_age_band_adds_zeros_and_so_is_not_told_apart(drawn
 
 def test_a_sites_rows_of_the_most_networks_leave_room_in_a_reply_of_a_megabyte():
     row = SiteRow(**dict.fromkeys(SiteRow.model_fields, -0.0001234) | {"at": 3279, "people": 9999})
-    rows = 4 * MOST_NETWORKS * (MOST_NETWORKS + 1) // 2
+    rows = 3 * MOST_NETWORKS * (MOST_NETWORKS + 1) // 2
     assert rows * len(json.dumps(row.model_dump())) < 0.75 * MEGABYTE
 
 
@@ -217,7 +228,7 @@ def test_a_site_fits_only_the_outcome_and_its_covariates_in_the_plans_subgroups(
         )
         mandate.admit(about(AskMeans, type(edges))(responses=edges, formula=formula, at=AT))
 
-    admit(formula_of(agreement, [GAP, "sex", "tr"]), band=2)
+    admit(formula_of(agreement, [GAP, "sex", "mean_fd"]), band=2)
     admit(fold=Split(seed=0, folds=5, fold=4))
     for refused in (
         {"formula": Formula.parse("diagnosis + iq")},

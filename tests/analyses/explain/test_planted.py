@@ -86,14 +86,14 @@ def test_the_model_rests_on_the_planted_effect(confounded):
     assert passed == ["edge deletion", "pair deletion", "random weights"]
 
 
-def test_each_pair_has_one_measure_in_all_the_strata(confounded, tmp_path):
+def test_the_strata_show_each_pairs_static_measure(confounded, tmp_path):
     write_explanation(tmp_path, found := confounded[1])
     strata, every = (
         pd.read_csv(tmp_path / f"{name}.tsv", sep="\t") for name in ("strata", "strata_measures")
     )
     measures = strata.groupby(["network_a", "network_b"])["measure"]
     first = found.network_pairs[0]
-    assert (measures.nunique() == 1).all() and len(every) == 4 * len(strata) == len(found.strata)
+    assert (measures.nunique() == 1).all() and len(every) == 3 * len(strata) == len(found.strata)
     assert measures.first()[first.network_a, first.network_b] == first.measure
     assert (strata["low"] < strata["effect"]).all() and (strata["effect"] < strata["high"]).all()
 
@@ -185,9 +185,9 @@ def test_an_effect_of_one_site_is_said_to_differ_by_site():
 @pytest.mark.parametrize(("kind", "measure"), [("drift", "drift"), ("switching", "fluctuation")])
 def test_an_effect_in_the_dynamics_alone_is_found(kind, measure):
     found = explained(cohort_of(effect=0.45, effect_kind=kind))
-    first = found.significant[0]
+    first = found.other_findings[0]
     assert (ends(first), first.measure) == (PLANTED, measure)
-    assert first.effect > 0
+    assert first.effect > 0 and not found.significant
 
 
 @pytest.mark.parametrize(("cases", "given"), [(3, {"s2"}), (5, {"s0", "s1", "s2"})])
@@ -199,13 +199,13 @@ def test_a_sites_few_cases_do_not_follow_from_the_other_sites_effects(drawn, cas
 
 
 def test_an_age_band_that_is_withheld_is_in_no_table(drawn):
-    ages = iter(np.resize([9] * 3 + [30] * 9, 24).tolist())
+    ages = iter(np.resize([9] * 3 + [15] * 6 + [30] * 9, 36).tolist())
     found = explained(
-        drawn([(12, 12)], facts=lambda *_: {"age": next(ages)}, training=QUICK.training)
+        drawn([(18, 18)], facts=lambda *_: {"age": next(ages)}, training=QUICK.training)
     )
     for rows in found.strata, found.strata_edges, found.couplings:
         assert {row.stratum for row in rows if row.kind == "age"} == {"18 and over"}
-    assert any("withheld: 'under 12'" in each for each in found.warnings)
+    assert any("withheld: 'under 12', '12 to under 18'" in each for each in found.warnings)
 
 
 def test_a_bare_study_of_one_small_site_is_explained(drawn, tmp_path):
@@ -216,7 +216,7 @@ def test_a_bare_study_of_one_small_site_is_explained(drawn, tmp_path):
         update={"settings": bare, "atlas": atlas_of([None] * 9)}
     )
     found = explained(replace(cohort, agreement=agreement))
-    assert {row.measure for row in found.findings} == {"strength", "windowed strength"}
+    assert {row.measure for row in found.findings} == {"strength"}
     first = found.findings[0]
     assert first.stability is first.agreement is first.motion_adjusted_p is None
     assert not found.checks
@@ -248,22 +248,47 @@ def test_a_site_that_one_person_dominates_does_not_follow_from_the_others(drawn)
         assert {row.stratum for row in rows} & set(found.compared) == {"s2", "s3"}
 
 
+def uneven_study(folder):
+    """Two scanners in a site, missing ages, unequal lengths, and second visits a year later."""
+    size = {"sites": 3, "people_per_site": 30, "regions": 12, "volumes": 90}
+    study = feddose.simulate(folder, **size, confounding=0.5)
+    table = pd.read_table(path := study.with_name("participants.tsv"))
+    table.loc[:29:3, "scanner_vendor"], table.loc[::7, "sex"] = "GE", None
+    for name in table["timeseries"][::4]:
+        np.save(folder / name, np.load(folder / name)[:60])
+    later = table.index[61::4]
+    table.loc[later, ["participant_id", "diagnosis", "sex", "age"]] = table.loc[
+        later - 1, ["participant_id", "diagnosis", "sex", "age"]
+    ].to_numpy()
+    table.loc[later, "age"] += 1
+    table.to_csv(path, sep="\t", index=False)
+    return study
+
+
 @pytest.mark.parametrize(
-    ("outcome", "formula"), [(None, "diagnosis + age + sex"), ("age", "age + sex")]
+    ("outcome", "formula"),
+    [(None, "diagnosis + age + sex + mean_fd"), ("age", "age + sex + mean_fd")],
 )
-def test_estimates_and_errors_are_those_of_associate(tmp_path, outcome, formula):
-    size = {"sites": 3, "people_per_site": 24, "regions": 12, "volumes": 80}
-    study = feddose.simulate(tmp_path / "study", **size, confounding=1.0)
+def test_estimates_errors_and_findings_are_those_of_associate(tmp_path, outcome, formula):
+    study = uneven_study(tmp_path / "study")
     usual = {"permutations": 99, "overrides": ["training.rounds=1", "training.head_rounds=2"]}
-    feddose.explain(study, tmp_path / "explain", outcome=outcome, jobs=1, **usual)
-    feddose.associate(study, tmp_path / "associate", formula=formula, measure="logarithm", **usual)
+    found = feddose.explain(study, tmp_path / "explain", outcome=outcome, jobs=1, **usual)
+    same = feddose.associate(
+        study, tmp_path / "associate", formula=formula, measure="logarithm", jobs=1, **usual
+    )
+    assert f"--formula '{formula}' --measure logarithm" in found.same_question
+    assert (same.scanners, found.people) == (4, same.people) and same.has_visits and same.left_out
+    term = formula.split()[0]
+    assert len(found.significant) == same.finding_counts(term)[0]
+    p_values = [row.p_corrected for row in same.rows("network_pairs", term)]
+    assert sorted(row.p_value for row in found.findings) == pytest.approx(sorted(p_values), 1e-4)
     for ours, theirs, keys in (
         ("pair_measures", "network_pairs", ["network_a", "network_b", "measure"]),
         ("edges", "edges", ["region_a", "region_b"]),
     ):
         table = pd.read_table(tmp_path / "explain" / f"{ours}.tsv").set_index(keys)
         expected = pd.read_table(tmp_path / "associate" / f"{theirs}.tsv").set_index(keys)
-        expected = expected[expected["term"] == formula.split()[0]]
+        expected = expected[expected["term"] == term]
         assert len(table) == len(expected)
         for name, tolerance in {"estimate": 1e-7, "standard_error": 0, "effect": 1e-4}.items():
             np.testing.assert_allclose(

@@ -19,6 +19,7 @@ from feddose.analyses.explain.sites import (
 )
 from feddose.cohort.splits import Split
 from feddose.connectivity.edges import edges_of
+from feddose.core.errors import InputError
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Memory, MemoryStore
 from feddose.stats.fit import Regression
@@ -81,7 +82,30 @@ def test_an_effect_is_that_of_least_squares_on_each_measures_own_people(drawn, t
 
 def test_a_site_that_lacks_a_covariate_keeps_its_people(drawn, tested):
     run = tested(drawn([(10, 10)] * 2, facts=lambda site, *rest: aged(site, *rest) if site else {}))
-    assert run.comparison.covariates == ("age",) and (run.table["people"] == 40).all()
+    assert run.comparison.covariates == ("age",) and run.table["people"][0] == 40
+    assert run.consistency.unadjusted.tolist() == [1, 2, 2]
+
+
+def test_a_missing_covariate_leaves_its_person_out_and_so_confounds_nothing(drawn, tested):
+    ages = {}
+
+    def facts(site, label, rng):
+        ages[len(ages)] = age = rng.normal(15 + 4 * label, 2)
+        return {"age": age if rng.random() < 0.7 else None}
+
+    cohort = drawn([(80, 80)], facts=facts, shift=lambda p: ages[int(p.participant_id[2:])])
+    run, known = tested(cohort), np.isfinite(cohort.people.covariate("age"))
+    expected = pooled(cohort, pairs_in(cohort, run)[0][:, PLANTED], "age", keep=known)
+    assert run.table["estimate"][PLANTED] == pytest.approx(expected.params[0], 1e-4)
+    assert run.table["p_corrected"][PLANTED] > 0.05 and run.consistency.people == known.sum()
+
+
+def test_an_outcome_that_the_scanners_absorb_is_refused(drawn, tested):
+    def facts(site, label, rng):
+        return {"scanner_vendor": "GE" if label and site else "Siemens"}
+
+    with pytest.raises(InputError, match="hardly be told from the scanner"):
+        tested(drawn([(6, 6), (80, 80)], facts=facts))
 
 
 def test_a_site_is_compared_with_the_fit_of_the_others(drawn, tested):
@@ -90,9 +114,11 @@ def test_a_site_is_compared_with_the_fit_of_the_others(drawn, tested):
     asked = AskConsistency(**pooled_fields(run.comparison, run.tests), bands=())
     sides, here = asked.sides(cohort.sites()[0], memories[0]), cohort.people.sites == "s0"
     for slope, keep, tolerance in (sides.site, here, 1e-4), (sides.others, ~here, 0.03):
-        fits = [pooled(cohort, response, "age", keep=keep) for response in values.T]
-        np.testing.assert_allclose(slope.estimate, [fit.params[0] for fit in fits], atol=1e-6)
-        np.testing.assert_allclose(slope.variance**0.5, [fit.bse[0] for fit in fits], tolerance)
+        fits = [pooled(cohort, response, "age", keep=keep) for response in values.T[:6]]
+        np.testing.assert_allclose(slope.estimate[:6], [fit.params[0] for fit in fits], atol=1e-6)
+        np.testing.assert_allclose(
+            slope.variance[:6] ** 0.5, [fit.bse[0] for fit in fits], tolerance
+        )
 
 
 def test_motion_is_described_among_those_whose_motion_is_known(drawn, tested):
@@ -252,12 +278,13 @@ def test_a_site_of_children_does_not_pass_for_an_effect_of_age(drawn, tested):
     assert found["age difference"][:, PLANTED].min() > 0.05
 
 
-def test_a_difference_in_motion_alone_goes_once_motion_is_adjusted_for(drawn, tested):
+def test_a_difference_in_motion_alone_is_no_finding(drawn, tested):
     def facts(site, label, rng):
         return {"mean_fd": rng.normal(0.2 + 0.05 * label, 0.05)}
 
-    found = tested(drawn([(40, 40)] * 2, facts=facts, shift=lambda p: 20 * p.mean_fd)).p_values
-    assert found["consortium"][0, PLANTED] <= 0.05 < found["motion"][0, PLANTED]
+    run = tested(cohort := drawn([(40, 40)] * 2, facts=facts, shift=lambda p: 20 * p.mean_fd))
+    unadjusted = pooled(cohort, pairs_in(cohort, run)[0][:, PLANTED])
+    assert unadjusted.pvalues[0] < 0.001 and run.p_values["consortium"][0, PLANTED] > 0.05
 
 
 def test_a_noisy_site_is_not_said_to_differ_from_the_others(drawn, tested):
@@ -268,17 +295,16 @@ def test_a_noisy_site_is_not_said_to_differ_from_the_others(drawn, tested):
 
 def test_a_network_that_one_class_lacks_is_not_tested(drawn, tested):
     found = tested(drawn([(10, 10)], absent=lambda person: [0, 1, 2] * person.label))
-    p_values = found.p_values["consortium"].reshape(4, 6)
-    assert np.isnan(p_values[:, :3]).all()
-    assert np.isfinite(p_values[:, 3:]).all()
+    p_values = found.p_values["consortium"].reshape(3, 6)
+    assert np.isnan(p_values[0, :3]).all() and np.isfinite(p_values[0, 3:]).all()
 
 
 def test_the_gap_between_two_age_bands_is_their_interaction_with_the_outcome(drawn, tested):
     cohort = drawn([(25, 30)], facts=lambda site, label, rng: {"age": rng.uniform(7, 17)})
     run, people = tested(cohort), cohort.people
-    ages, values = people.covariate("age"), pairs_in(cohort, run)[0]
+    ages, values = people.covariate("age"), pairs_in(cohort, run)[0][:, :6]
     x = np.column_stack([people.labels * (ages < 12), people.labels, ages < 12, ages, ages**0])
-    young, old = (band.gap.table["estimate"][0] for band in run.tests.bands.values())
+    young, old = (band.gap.table["estimate"][0, :6] for band in run.tests.bands.values())
     np.testing.assert_allclose(young, -old, 1e-4)
     # The column is made of the outcome in standard deviations.
     expected = np.linalg.lstsq(x, values)[0][0] * people.labels.std()

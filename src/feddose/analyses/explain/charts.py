@@ -93,8 +93,7 @@ def _key(row: PairEffect) -> tuple[str, str, str]:
 
 def _pair_label(row: PairEffect) -> str:
     first, second = label(row.network_a, 18), label(row.network_b, 18)
-    pair = f"within {first}" if row.network_a == row.network_b else f"{first} - {second}"
-    return f"{pair}\n({measure_words(row.measure)})"
+    return f"within {first}" if row.network_a == row.network_b else f"{first} - {second}"
 
 
 def strata_chart(explanation: Explanation) -> Chart | None:

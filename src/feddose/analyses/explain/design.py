@@ -1,11 +1,11 @@
 """The regression of ``explain``: its formula, its responses, and the subgroups that it compares.
 
-The outcome is the formula's first column, and is the only one tested. The covariates are those of
-each person's record, so that no site needs a column that the others have.
+It is ``associate``'s model. The outcome is the formula's first column, and is the only one tested.
+The covariates are those of each person's record, so that a site's table may lack their columns.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -14,21 +14,22 @@ from pydantic import Field
 from feddose.cohort.disclosure import class_sizes
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
-from feddose.cohort.setup import COVARIATES, Agreement
+from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count, Split
-from feddose.cohort.variables import confound, varies
-from feddose.cohort.visits import Visits
+from feddose.cohort.variables import confound
 from feddose.core.message import Array, Message, require
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
-from feddose.stats.families import Connectome
+from feddose.stats.families import Connectome, Family
 from feddose.stats.families.edges import Edges, EdgeTable
 from feddose.stats.families.network_pairs import DRIFT, NetworkPairs, measure_names
 from feddose.stats.formula import STANDARD_LEVELS, Formula
-from feddose.stats.responses import Observations, Responses
+from feddose.stats.responses import Observations
 
 MEASURE: Literal["logarithm"] = "logarithm"
 MOTION = "mean_fd"
+#: In the order in which they are taken into the formula. Each scanner has an intercept besides.
+COVARIATES = ("age", "sex", MOTION)
 #: The column whose slope is the outcome's in one age band, less that in a site's other bands.
 GAP = "outcome by age band"
 FOLDS = 5
@@ -72,15 +73,16 @@ class Group:
         return cls(members, classes) if class_sizes(classes).min() >= least else None
 
     @classmethod
-    def everyone(cls, people: People, least: int = 1) -> Self | None:
-        """By default, a site that has any part in the pooled effect."""
-        return cls.of(people, np.ones(len(people), dtype=bool), least)
+    def everyone(cls, people: People) -> Self | None:
+        """The whole of a site, if it has both classes."""
+        return cls.of(people, np.ones(len(people), dtype=bool), 1)
 
     @classmethod
-    def age_bands(cls, site: SiteData) -> list[Self | None]:
+    def age_bands(cls, site: SiteData, among: Array | bool = True) -> list[Self | None]:
+        """A person's visits are all in the band of their mean age."""
         cuts = site.agreement.settings.reporting.age_bands
         bands = site.people.age_bands(cuts)
-        return [cls.of(site.people, bands == band) for band in range(len(cuts) + 1)]
+        return [cls.of(site.people, among & (bands == band)) for band in range(len(cuts) + 1)]
 
     @property
     def weight(self) -> float:
@@ -95,7 +97,7 @@ class Subgroup(Message):
     band: Count | None = None
     #: The training people of one fold.
     fold: Split | None = None
-    #: The people whose head motion is known.
+    #: The people of the sites where head motion is known.
     with_motion: bool = False
 
     def check(self, allowed: Allowed) -> None:
@@ -104,40 +106,70 @@ class Subgroup(Message):
         require(self.fold is None or allowed.has_split(self.fold), "split", "split")
         require(len(self.model_dump(exclude_defaults=True)) <= 1, "people")
 
-    def members(self, site: SiteData) -> Array:
-        """Which of a site's people are in it. A band or a fold that cannot be compared has none."""
-        people = site.people
-        if self.with_motion:
-            return np.isfinite(people.covariate(MOTION))
+    def members(self, site: SiteData, among: Array) -> Array:
+        """Which of ``among`` are in it. A band or a fold that cannot be compared has nobody."""
         if self.band is not None:
-            group = Group.age_bands(site)[self.band]
+            group = Group.age_bands(site, among)[self.band]
         elif self.fold:
-            group = Group.of(people, ~self.fold.held_out(people))
+            group = Group.of(site.people, among & ~self.fold.held_out(site.people))
         else:
-            return np.ones(len(people), dtype=bool)
-        return group.members if group else np.zeros(len(people), dtype=bool)
+            return among & (not self.with_motion or MOTION not in unknown_at(site))
+        return group.members if group else np.zeros_like(among)
 
 
-def _centred(values: Array, used: Array) -> Array:
-    """A covariate less its mean among the ``used``. A missing value is at that mean."""
-    if not varies(values[used]):
-        return np.zeros(len(values))
-    return np.asarray(np.nan_to_num(values - np.nanmean(values[used])))
+def people_in(site: SiteData, observed: Observations, rows: Array | bool = True) -> Array:
+    """Which of a site's people have one of these ``rows`` in the sums."""
+    return np.isin(np.arange(len(site.people)), observed.visits.person[observed.used & rows])
 
 
-def _gap_column(outcome: Array, inside: Array, others: Array) -> Array:
-    """The outcome of the people ``inside`` a band, less its fit on the band and on ``others``.
+def _is_known(people: People, covariate: str) -> bool:
+    """Whether at least half of each class at a site have a covariate."""
+    having = people.classes[np.isfinite(people.covariate(covariate))]
+    return bool((2 * class_sizes(having) >= class_sizes(people.classes)).all())
 
-    That gives each site its own slopes for those (Frisch and Waugh), so that ages are compared only
-    within sites. Otherwise a site of adults would pass for an effect of age.
+
+@dataclass(frozen=True)
+class _Records:
+    """Reads a formula's values (rows x variables) at one site. ``GAP`` is left at zero."""
+
+    #: Those of ``COVARIATES`` that the site is not adjusted for, and so keeps its people without.
+    unknown: frozenset[str]
+
+    def __call__(self, formula: Formula, rows: People) -> Array:
+        zeros, gaps = np.zeros(len(rows)), int(GAP in formula.variables)
+
+        def read(name: str) -> Array:
+            if name not in COVARIATES:
+                return confound(rows, name)
+            return zeros if name in self.unknown else rows.covariate(name)
+
+        covariates = map(read, formula.variables[1 + gaps :])
+        return np.column_stack([*[zeros] * gaps, rows.truth, *covariates]).astype(np.float64)
+
+
+def unknown_at(site: SiteData) -> frozenset[str]:
+    """The covariates that a site is not adjusted for. No confound of the study is one."""
+    outcome = site.people.members[0].participant.outcome_column if len(site.people) else None
+    named = {outcome, *site.agreement.settings.analysis.adjust_for}
+    return frozenset(n for n in COVARIATES if n not in named and not _is_known(site.people, n))
+
+
+def _gap_column(values: Array, inside: Array, batch: Array) -> Array:
+    """The outcome of the rows ``inside`` a band, less its fit on the band and on the ``values``.
+
+    That gives each scanner its own slopes for those (Frisch and Waugh), so that ages are compared
+    only on one scanner. Otherwise a site of adults would pass for an effect of age.
     """
-    product, design = outcome * inside, np.column_stack([inside, ~inside, others])
-    column = product - design @ np.linalg.lstsq(design, product)[0]
+    values = values - values.mean(axis=0)
+    values /= np.where(values.std(axis=0) > 0, values.std(axis=0), 1)
+    column, design = values[:, 0] * inside, np.column_stack([inside, ~inside, values])
+    for rows in (batch == each for each in np.unique(batch)):
+        column[rows] -= design[rows] @ np.linalg.lstsq(design[rows], column[rows])[0]
     # Where the others determine it, the design's scaling would blow up what rounding leaves.
-    return np.asarray(column * (column.std() > 1e-6 * outcome.std()))
+    return np.asarray(column * (column.std() > 1e-6))
 
 
-class _Compared(Responses):
+class _Compared(Family):
     subgroup: Subgroup = Subgroup()
 
     def among(self, subgroup: Subgroup) -> Self:
@@ -150,6 +182,7 @@ class _Compared(Responses):
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
         self.subgroup.check(allowed)
+        require(self.comparable, "measures")
 
     def check_formula(self, formula: Formula, allowed: Allowed) -> None:
         """The run chooses among the covariates, since only the sites know which of them vary."""
@@ -157,27 +190,19 @@ class _Compared(Responses):
         require(GAP not in formula.variables or self.subgroup.band is not None, "formula")
 
     def observe(self, site: SiteData, formula: Formula) -> Observations:
-        """Nobody is left out for a missing covariate, which a whole site may lack."""
-        people, confounds = site.people, site.agreement.settings.analysis.adjust_for
-        used = members = self.subgroup.members(site)
-        if has_gap := GAP in formula.variables:
-            banded = np.any([members, *(g.members for g in Group.age_bands(site) if g)], axis=0)
-            used = banded & (members.any() and (banded != members).any())
-        covariates = (
-            confound(people, name) if name in confounds else people.covariate(name)
-            for name in formula.variables[1 + has_gap :]
-        )
-        outcome = people.truth.astype(np.float64)
-        values = np.column_stack([outcome, *(_centred(each, used) for each in covariates)])
-        if has_gap:
-            gap = np.zeros(len(people))
-            if used.any():
-                standard = (outcome[used] - outcome[used].mean()) / outcome[used].std()
-                others = np.column_stack([standard, values[used, 1:]])
-                gap[used] = _gap_column(standard, members[used], others)
-            values = np.column_stack([gap, values])
-        visits = Visits(people, np.arange(len(people)), ("",) * len(people))
-        return Observations(site, visits, formula, values, used)
+        """Whoever lacks a covariate is left out, since any value in its place would confound."""
+        everybody = Observations.of(site, formula, _Records(unknown_at(site)))
+        complete, person = people_in(site, everybody), everybody.visits.person
+        members = self.subgroup.members(site, complete)
+        if GAP not in formula.variables:
+            return replace(everybody, used=everybody.used & members[person])
+        bands = (group.members for group in Group.age_bands(site, complete) if group)
+        banded, values = np.any([members, *bands], axis=0), everybody.values.copy()
+        used = everybody.used & banded[person] & (members.any() and (banded != members).any())
+        if used.any():
+            batch = everybody.visits.batch[used]
+            values[used, 0] = _gap_column(values[used, 1:], members[person[used]], batch)
+        return replace(everybody, values=values, used=used)
 
 
 class ComparedPairs(_Compared, NetworkPairs):
@@ -186,7 +211,7 @@ class ComparedPairs(_Compared, NetworkPairs):
     @classmethod
     def of(cls, connectome: Connectome) -> Self:
         """They have the windows' measures even where the model does without."""
-        return cls(measure=MEASURE, networks=connectome.networks, dynamic=True)
+        return cls(measure=MEASURE, comparable=True, networks=connectome.networks, dynamic=True)
 
 
 class ComparedEdges(_Compared, Edges):
@@ -199,13 +224,13 @@ class ComparedEdges(_Compared, Edges):
         require(self.channel < len(edge_measures(allowed.agreement)), "measures")
 
     def table(self, site: SiteData, memory: Memory) -> EdgeTable:
-        return EdgeTable(site.people, self.measure, self.channel)
+        return EdgeTable(self.people(site), self.measure, self.channel)
 
 
 #: Each edge's strength, in everybody.
-EDGES = ComparedEdges(measure=MEASURE)
+EDGES = ComparedEdges(measure=MEASURE, comparable=True)
 
 
 def edge_measures(agreement: Agreement) -> tuple[str, ...]:
-    """The measures that an edge has: those that are channels."""
+    """The measures that an edge has: the model's first channels. Only the strength is tested."""
     return measure_names(agreement)[: DRIFT + 1]

@@ -1,4 +1,4 @@
-"""The outcome's pooled effects: in everybody, beside head motion, by age band and by fold."""
+"""The outcome's pooled effects: in everybody, by age band and by fold, and on head motion."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feddose.analyses.explain.design import (
+    COVARIATES,
     EDGES,
     GAP,
     MOTION,
@@ -20,18 +21,20 @@ from feddose.analyses.explain.design import (
     formula_of,
     outcome_name,
 )
-from feddose.cohort.disclosure import enough, shareable_parts
-from feddose.cohort.setup import COVARIATES, Agreement
-from feddose.core.errors import TooFewPeopleError
+from feddose.cohort.disclosure import enough, shareable_contributions
+from feddose.cohort.setup import Agreement
+from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import Array
 from feddose.core.wording import listed, quote
 from feddose.federation.coordinator import Coordinator
 from feddose.stats.centring import Centred, centre
 from feddose.stats.families.network_pairs import DRIFT
 from feddose.stats.fit import Fit, Regression, corrected_together, summed_products
-from feddose.stats.least_squares import Products, ratio, solve
-from feddose.stats.responses import Responses, varies_within_sites
+from feddose.stats.formula import Formula
+from feddose.stats.least_squares import Products, inverse_of, ratio, solve
+from feddose.stats.responses import CELLS, Responses, rests_on_few, varies_within_sites
 from feddose.stats.rows import finite
+from feddose.stats.sites import shareable_by_support
 
 #: The share of pairs, and of edges, that count as the strongest.
 TOP_PAIRS, TOP_EDGES = 0.25, 0.1
@@ -44,7 +47,9 @@ def nobody_to_compare(agreement: Agreement) -> TooFewPeopleError:
             f"No site has enough people who differ in {quote(column)}, apart from the covariates. "
             "People are compared only within a site, which needs [privacy] minimum_group in all."
         )
-    apart = listed(["age", "sex", "scanner", *agreement.settings.analysis.adjust_for])
+    apart = listed(
+        ["age", "sex", "head motion", "scanner", *agreement.settings.analysis.adjust_for]
+    )
     return TooFewPeopleError(
         f"No site has enough of both cases and controls to compare them, apart from {apart}. "
         "Classes are compared only within a site, which needs [privacy] minimum_group in all. See "
@@ -55,8 +60,6 @@ def nobody_to_compare(agreement: Agreement) -> TooFewPeopleError:
 class Motion(NamedTuple):
     """How head motion goes with the pairs and with the outcome."""
 
-    #: The pairs' tests, with motion as a further covariate.
-    adjusted: Fit
     #: (F): each response's partial correlation with motion, given the outcome and the covariates.
     correlations: Array
     #: The outcome's effect on motion, in residual standard deviations.
@@ -93,9 +96,18 @@ class EdgeTests:
     #: Of each edge's strength: in everybody, and in each of ``PairTests.bands``.
     strength: Fit
     bands: Mapping[int, Fit]
-    #: (measures x edges), and the same among each fold's training people.
+    #: (``edge_measures`` x edges), and the same among each fold's training people.
     effects: Array
     folds: Array
+
+
+def _centred(
+    coordinator: Coordinator, formula: Formula, subgroup: Subgroup | None = None
+) -> Centred | None:
+    """The design among those who have every column, or ``None`` where those are too few."""
+    with suppress(TooFewPeopleError):
+        return centre(coordinator, formula, EDGES.among(subgroup or Subgroup()))
+    return None
 
 
 @dataclass(frozen=True)
@@ -106,24 +118,18 @@ class Comparison:
     #: Over everybody. Its scale of the outcome serves every subgroup.
     centred: Centred
     permutations: int
-    #: Whether head motion varies within any site, and is not itself the outcome.
-    has_motion: bool
 
     @classmethod
     def begin(cls, coordinator: Coordinator, permutations: int) -> "Comparison":
-        """Choose the covariates that vary within some site, as far as the people allow."""
+        """Choose the covariates that vary on some scanner, as far as the people allow."""
         agreement = coordinator.agreement
-        try:
-            widest = centre(coordinator, formula_of(agreement, COVARIATES), EDGES)
-        except TooFewPeopleError:
-            raise nobody_to_compare(agreement) from None
+        if not (widest := _centred(coordinator, formula_of(agreement, COVARIATES))):
+            raise nobody_to_compare(agreement)
         varied = [*compress(widest.design.formula.variables, varies_within_sites(widest.support))]
         if outcome_name(agreement) not in varied:
             raise nobody_to_compare(agreement)
-        covariates = [name for name in varied[1:] if name != MOTION]
-        formula = formula_of(agreement, covariates[: widest.people // _PEOPLE_PER_COVARIATE])
-        centred = centre(coordinator, formula, EDGES)
-        return cls(coordinator, centred, permutations, MOTION in varied[1:])
+        formula = formula_of(agreement, varied[: 1 + widest.people // _PEOPLE_PER_COVARIATE])
+        return cls(coordinator, centre(coordinator, formula, EDGES), permutations)
 
     @property
     def covariates(self) -> tuple[str, ...]:
@@ -134,10 +140,9 @@ class Comparison:
     def _centre(self, subgroup: Subgroup, *more: str) -> Centred | None:
         """The subgroup's design, with ``more`` columns. It is ``None`` without anybody."""
         formula = formula_of(self.coordinator.agreement, [*self.covariates, *more])
-        with suppress(TooFewPeopleError):
-            centred = centre(self.coordinator, formula, EDGES.among(subgroup))
-            return centred if more else replace(centred, design=self.centred.design)
-        return None
+        as_everybody = {"by_visit": self.centred.design.formula.by_visit}
+        centred = _centred(self.coordinator, formula.model_copy(update=as_everybody), subgroup)
+        return replace(centred, design=self.centred.design) if centred and not more else centred
 
     def _test(self, responses: Responses, centred: Centred) -> Fit:
         """Test the design's first column. The pairs are resampled, and the edges are not."""
@@ -152,67 +157,80 @@ class Comparison:
         """The outcome's standardised effects (F), untested. NaN where too few people have one."""
         totals = summed_products(self.coordinator, self.centred.design, responses)
         minimum = self.coordinator.minimum_group
-        return np.concatenate(
-            [np.where(enough(t.people, minimum), solve(t).effects[0], np.nan) for t in totals]
-        )
+        effects = [np.where(enough(t.people, minimum), solve(t).effects[0], np.nan) for t in totals]
+        return np.asarray(np.concatenate(effects) * self.centred.design.stretch[0])
 
     def test_pairs(self, pairs: ComparedPairs) -> PairTests:
         """Nothing is tested further unless the effects in everybody may be written."""
         everybody = self._test(pairs, self.centred)
+        if reason := self.centred.absorbed.get(0):
+            raise InputError(f"The effects of {quote(everybody.tests[0])} are withheld: {reason}.")
         if not everybody.estimable[0]:
             raise nobody_to_compare(self.coordinator.agreement)
         if everybody.withheld:
             raise TooFewPeopleError(
                 "The effects are withheld: they would compare fewer than "
                 f"{self.coordinator.minimum_group} people with the rest, or one person would "
-                "dominate them. Look for an outlying value with feddose check, add people, or "
-                "lower [privacy] minimum_group."
+                "dominate them, or a few outlying values. Look for those with feddose check, or "
+                "add people. For a small study, lower [privacy] minimum_group."
             )
         total, motion = self._total(pairs, self.centred), self._motion(pairs)
-        return PairTests(pairs, everybody, total, motion, *self._bands(pairs))
+        return PairTests(pairs, everybody, total, motion, *self._bands(pairs, total))
 
     def _motion(self, pairs: ComparedPairs) -> Motion | None:
         """Motion is described among those whose motion is known, if its slope may be written."""
-        if not self.has_motion:
+        variables, known = self.centred.design.formula.variables, Subgroup(with_motion=True)
+        if MOTION not in variables[1:] or not (moving := self._centre(known)):
             return None
-        formula = formula_of(self.coordinator.agreement, [*self.covariates, MOTION])
-        everybody, known = centre(self.coordinator, formula, EDGES), Subgroup(with_motion=True)
-        moving = replace(
-            centre(self.coordinator, formula, EDGES.among(known)), design=everybody.design
-        )
         slopes = Regression(pairs.among(known), tested=(MOTION,)).fit(self.coordinator, moving)
         shown = np.where((slopes.people > 0) & (not slopes.withheld), 1, np.nan)
-        total, at = self._total(pairs.among(known), moving), formula.variables.index(MOTION)
+        total, at = self._total(pairs.among(known), moving), variables.index(MOTION)
         solution, fullest = solve(total), total.people.argmax()
         # A row of the inverse of X'X gives the regression of that column on the others.
         inverse = np.broadcast_to(solution.slopes.inverse, total.gram.shape)[at, :, fullest]
         effect = -inverse[0] * np.sqrt(ratio(np.abs(solution.df[fullest] + 1), inverse[at]))
-        correlations = shown * solution.correlations[at]
-        return Motion(self._test(pairs, everybody), correlations, finite(shown[fullest] * effect))
+        effect *= shown[fullest] * moving.design.stretch[0]
+        return Motion(shown * solution.correlations[at], finite(effect))
 
-    def _bands(self, pairs: ComparedPairs) -> tuple[dict[int, Band], tuple[str, ...]]:
+    def _bands(
+        self, pairs: ComparedPairs, total: Products
+    ) -> tuple[dict[int, Band], tuple[str, ...]]:
         """The bands that may be written, and the names of those that are withheld."""
-        agreement = self.coordinator.agreement
-        names = agreement.settings.reporting.band_names()
-        people, fits = np.zeros(len(names), int), {}
+        names, bands, supports = self.coordinator.agreement.settings.reporting.band_names(), {}, []
         for at in range(len(names)):
             if centred := self._centre(band := Subgroup(band=at)):
-                people[at], fit = centred.people, self._test(pairs.among(band), centred)
-                if fit.estimable[0] and not fit.withheld:
-                    fits[at] = fit
-        # A site of one class is in the fit, and in no difference between the classes.
-        whole = (
-            self.centred.people if agreement.outcome.is_number else self.centred.support[0].sum()
-        )
-        shareable = shareable_parts(people, self.coordinator.minimum_group, whole)
-        fits, gaps = {at: fit for at, fit in fits.items() if shareable[at]}, {}
+                fit, summed = (ask(pairs.among(band), centred) for ask in (self._test, self._total))
+                bands[at] = Band(centred.people, fit, None, summed)
+                supports.append(centred.support[:1])
+        shown = self._shareable(list(bands.values()), np.array(supports), total) if bands else []
+        fits, gaps = {at: bands[at].fit for at in compress(bands, shown)}, {}
         for at in fits:
             if centred := self._centre(band := Subgroup(band=at), GAP):
                 gaps[at] = self._test(pairs.among(band), centred)
         fits, gaps = corrected_together(fits), corrected_together(gaps)
-        totals = {at: self._total(pairs.among(Subgroup(band=at)), self.centred) for at in fits}
-        bands = {at: Band(int(people[at]), fits[at], gaps.get(at), totals[at]) for at in fits}
-        return bands, tuple(name for at, name in enumerate(names) if people[at] and at not in fits)
+        given = {at: bands[at]._replace(fit=fits[at], gap=gaps.get(at)) for at in fits}
+        return given, tuple(names[at] for at in bands if at not in given)
+
+    def _shareable(self, bands: list[Band], supports: Array, total: Products) -> Array:
+        """Which bands may be given. Everybody's effect less theirs is nearly that of all the rest.
+
+        So the rest must not be a few cases or controls, and nobody may dominate them.
+        """
+        minimum, fullest = self.coordinator.minimum_group, total.people.argmax()
+        shown = np.array([band.fit.estimable[0] and not band.fit.withheld for band in bands])
+        # Unlike the counts of cells, those of people with unusual values do not add over bands.
+        cells, whole = (
+            supports[..., :CELLS] * shown[:, None, None],
+            self.centred.support[:1, :CELLS],
+        )
+        shown &= shareable_by_support(cells, whole, minimum)[:, 0]
+        spreads = [inverse_of(band.total.gram[..., fullest])[0][0, 0] for band in bands]
+        weights = np.nan_to_num(ratio(np.ones(1), np.array(spreads)))
+        is_thin = rests_on_few(supports[:, 0, :CELLS], minimum)
+        is_dominated = ~is_thin & [bool(band.fit.withheld) for band in bands]
+        # At worst, such a band's effect is one person's.
+        people = np.where(is_dominated, 1, [band.people for band in bands])
+        return shareable_contributions(shown, weights, weights**2 / people, np.zeros(2), minimum)
 
     @property
     def _folds(self) -> list[Subgroup]:
@@ -258,11 +276,13 @@ def strongest(effects: Array, share: float) -> Array:
 def recurrences(effect: Array, replicates: Array, share: float) -> Array:
     """How many replicates keep an effect's sign and among the strongest, and how many there are.
 
-    ``effect`` is (measures x items), and the result is two such arrays.
+    ``effect`` is (measures x items), and the result is two such arrays. Each measure is ranked
+    apart.
     """
     replicates = np.nan_to_num(replicates)
     replicates = replicates[replicates.any(axis=(1, 2))]
-    recurs = strongest(replicates, share) & (np.sign(replicates) == np.sign(effect))
+    of_its_measure = strongest(replicates[:, :, None], share)[:, :, 0]
+    recurs = of_its_measure & (np.sign(replicates) == np.sign(effect))
     return np.stack([recurs.sum(axis=0), np.full(effect.shape, len(replicates))])
 
 

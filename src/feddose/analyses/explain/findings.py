@@ -21,7 +21,6 @@ from feddose.analyses.explain.sites import (
     Consistency,
     SiteFindings,
     agreement_of,
-    least_marked,
     strongest_edges,
 )
 from feddose.connectivity.edges import edges_of
@@ -103,18 +102,16 @@ class Evidence:
     def findings(self, pattern: Array) -> list[Finding]:
         """``pattern`` is the model's, for each of the pairs' responses."""
         sites, motion, folds = self.consistency, self.tests.motion, self.pair_folds
-        effect, adjusted = (
-            self.tests.everybody.table["effect"][0],
-            motion.adjusted if motion else None,
-        )
+        everybody = self.tests.everybody
+        effect, adjusted = everybody.table["effect"][0], everybody if motion else None
         age_gaps = [
             band.gap.table["p_corrected"][0] for band in self.tests.bands.values() if band.gap
         ]
         rows = self._rows(
-            self.tests.everybody,
+            everybody,
             stability=stability(effect.reshape(folds.shape[1:]), folds, TOP_PAIRS).ravel(),
             agreement=agreement_of(effect, sites.signs),
-            site_difference_p=sites.corrected_gap(least_marked(sites.gaps)),
+            site_difference_p=sites.least_gap(everybody.corrected_with),
             age_difference_p=np.fmin.reduce(age_gaps) if age_gaps else np.nan,
             pattern=pattern,
             motion_correlation=motion.correlations if motion else np.nan,
@@ -125,15 +122,17 @@ class Evidence:
 
     def _site_strata(self) -> Iterator[StratumEffect]:
         sites, (term,) = self.consistency, self.tests.everybody.tests
+        measures = self.tests.everybody.corrected_with
+        tests, gap_tests = sites.tests(measures), sites.gap_tests(measures)
         for site, stated in self.stated.items():
             for each in sorted(stated.rows, key=lambda each: each.p_value):
                 numbers = each.model_dump(include=set(Row.model_fields))
-                row = Row(term=term, p_corrected=sites.corrected(each.p_value), **numbers)
+                row = Row(term=term, p_corrected=min(each.p_value * tests[each.at], 1), **numbers)
                 gap = each.difference_p
                 yield StratumEffect(
                     **self._fields(each.at, row),
                     stability=each.stability,
-                    difference_p=None if gap is None else sites.corrected_gap(gap),
+                    difference_p=None if gap is None else min(gap * gap_tests[each.at], 1),
                     kind="site",
                     stratum=site,
                     people=stated.people,

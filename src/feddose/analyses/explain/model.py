@@ -272,10 +272,11 @@ class AskHeldOut(DesignRequest[HeldOut]):
         if not (group and is_scored and edges and pairs):
             return Withheld()
         all_scores = np.sum([state["variant_scores"] for state in states], axis=0)
-        scores, findings, weight = all_scores[:, :-1], all_scores[:, -1], group.weight
+        weight = group.weight
+        metrics, variance = _metrics(site.people, weight, all_scores[:, :-1])
+        scores, findings = all_scores[pairs.persons, :-1], all_scores[pairs.persons, -1]
         of_scores = replace(pairs, read=(scores - scores.mean(axis=0)).__getitem__, width=_VARIANTS)
         by_edge, by_pair = (partial_correlations(each, scores[:, 0]) for each in (edges, pairs))
-        metrics, variance = _metrics(site.people, weight, scores)
         return HeldOut(
             weight=weight,
             metrics=weight * metrics,

@@ -1,5 +1,6 @@
 """The schema of ``explanation.json``."""
 
+import shlex
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,6 +11,7 @@ from feddose.core.message import Array, Message, Result
 from feddose.core.paths import user_path
 from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.method import Account
+from feddose.stats.families.network_pairs import STRENGTH
 from feddose.stats.rows import LEVEL
 from feddose.study.records import Atlas
 from feddose.study.spec.settings import Settings
@@ -29,7 +31,7 @@ class PairEffect(Message):
     network_b: str
     effect: float
     stability: float | None
-    #: Corrected over the pairs and measures, and over any strata.
+    #: Corrected over the pairs, and over any strata. Each measure is a family of its own.
     p_value: float
     measure: str
     #: The normal deviate of the uncorrected p-value, with the effect's sign.
@@ -130,6 +132,8 @@ class Explanation(Result):
     sites: dict[str, Description]
     #: The people of each site that has both classes, and so a part in the effects.
     compared: dict[str, int]
+    #: How many of them have every covariate. Older files lack it.
+    used: int | None = None
     #: Every measure of every pair, the clearest first.
     findings: tuple[Finding, ...]
     strata: tuple[StratumEffect, ...]
@@ -145,6 +149,10 @@ class Explanation(Result):
     checks: dict[str, Check]
     #: Those that the tests were adjusted for, beside ``analysis.adjust_for``.
     covariates: tuple[str, ...] | None = None
+    #: The formula with which ``associate`` gives the same effects.
+    formula: str = ""
+    #: Its covariates that some compared sites lack. ``associate`` would leave those sites out.
+    partly_known: tuple[str, ...] = ()
     #: Of the model.
     account: Account | None = None
     dropped_sites: dict[str, str]
@@ -156,16 +164,29 @@ class Explanation(Result):
         return len(self.networks)
 
     @property
+    def people(self) -> int:
+        """How many people the effects rest on."""
+        return self.used or sum(self.compared.values())
+
+    @property
     def network_pairs(self) -> list[Finding]:
-        """Each pair once, by its clearest measure, the clearest first."""
-        first: dict[tuple[str, str], Finding] = {}
-        for finding in self.findings:
-            first.setdefault((finding.network_a, finding.network_b), finding)
-        return list(first.values())
+        """Each pair's static measure, the clearest first."""
+        return [finding for finding in self.findings if finding.measure == STRENGTH]
 
     @property
     def significant(self) -> list[Finding]:
         return [finding for finding in self.network_pairs if finding.p_value <= LEVEL]
+
+    @property
+    def other_findings(self) -> list[Finding]:
+        """The significant rows of the other measures, which no headline counts."""
+        return [row for row in self.findings if row.measure != STRENGTH and row.p_value <= LEVEL]
+
+    @property
+    def same_question(self) -> str:
+        """The command of ``associate`` that gives the same effects, if the formula was recorded."""
+        words = ["--formula", self.formula, "--measure", "logarithm"]
+        return self.formula and f"feddose associate STUDY {shlex.join(words)}"
 
     def shareable(self, minimum_group: int) -> Self:
         sites = shareable_sites(self.sites, minimum_group)

@@ -13,13 +13,15 @@ from pydantic import Field
 from scipy.special import ndtr, ndtri
 
 from feddose.analyses.explain.design import (
+    COVARIATES,
     EDGES,
     LEAST_COMPARED,
-    MOTION,
     ComparedPairs,
     Group,
     Subgroup,
     fold_splits,
+    people_in,
+    unknown_at,
 )
 from feddose.analyses.explain.effects import (
     TOP_PAIRS,
@@ -35,7 +37,6 @@ from feddose.cohort.disclosure import dominated_estimate, has_small_class
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Count
-from feddose.cohort.variables import varies
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, Message, require
 from feddose.federation.fixed_point import counts
@@ -141,6 +142,20 @@ class _SiteRequest(DesignRequest[Reply], Generic[Reply]):
         require(self.variance.shape == self.inverse_df.shape == (size,), "totals")
         require_total(self.total, len(self.design.units), size)
 
+    def compared(self, site: SiteData, least: int = LEAST_COMPARED) -> Group | None:
+        """The site's people in the pooled fit, unless a class has under the ``least``."""
+        observed = self.responses.observe(site, self.design.formula)
+        return Group.of(site.people, people_in(site, observed), least)
+
+    def _has_both_classes(self, site: SiteData, memory: Memory) -> Array:
+        """Whether enough of each of the site's classes have each response (F)."""
+        observed = self.responses.observe(site, self.design.formula)
+        rows = np.isfinite(self.responses.table(observed.site, memory)) & observed.used[:, None]
+        known = np.zeros((len(site.people), rows.shape[1]), dtype=bool)
+        np.logical_or.at(known, observed.visits.person, rows)
+        having = [known[site.people.classes == each].sum(axis=0) for each in (0, 1)]
+        return np.asarray(np.min(having, axis=0) >= LEAST_COMPARED)
+
     def sides(self, site: SiteData, memory: Memory) -> _Sides:
         """The site's fit, and the others', which is the pooled one less the site's part."""
         sample = self.responses.sample(site, memory, self.design)
@@ -156,13 +171,13 @@ class _SiteRequest(DesignRequest[Reply], Generic[Reply]):
         scale = np.where(scale > 0, scale, np.nan)
         rest = _Slope(others.estimates[0], (self.variance - covariance[0]) * scale, inverse_df)
         has_slope = (alone.precisions[0] > 0) & (self.variance > 0)
-        known = np.where(has_slope & _has_both_classes(site, self.responses, memory), 1, np.nan)
+        known = np.where(has_slope & self._has_both_classes(site, memory), 1, np.nan)
         variance = known / np.where(has_slope, alone.precisions[0], 1)
         return _Sides(
             _Slope(alone.estimates[0] * known, variance, alone.inverse_df[0]),
             rest,
-            solve(sample.products).effects[0] * known,
-            np.broadcast_to(sample.products.people, known.shape),
+            solve(sample.products).effects[0] * self.design.stretch[0] * known,
+            sample.people,
             np.array(np.broadcast_arrays(shares, parts[0], alone.inverse_df[0])),
         )
 
@@ -170,21 +185,16 @@ class _SiteRequest(DesignRequest[Reply], Generic[Reply]):
         """The outcome's standardised effects (F) at this site alone, with NaN for none."""
         if (sample := responses.sample(site, memory, self.design)) is None:
             return np.full(responses.size(site.agreement), np.nan)
-        return np.asarray(solve(sample.products).effects[0])
+        return np.asarray(solve(sample.products).effects[0] * self.design.stretch[0])
 
     def edge_effects(self, site: SiteData, memory: Memory) -> Array:
         """The same of the edges' strength, where enough of each class have an edge."""
         people, between = site.people, edges_of(site.agreement.regions).between
-        having = [people.take(people.classes == each).edge_counts()[between] for each in (0, 1)]
+        used = people_in(site, EDGES.observe(site, self.design.formula))
+        classes = (people.take(used & (people.classes == each)) for each in (0, 1))
+        having = [each.edge_counts()[between] for each in classes]
         enough = np.min(having, axis=0) >= LEAST_COMPARED
         return np.where(enough, self.effects(EDGES, site, memory), np.nan)
-
-
-def _has_both_classes(site: SiteData, pairs: ComparedPairs, memory: Memory) -> Array:
-    """Whether enough of each of the site's classes have each response (F)."""
-    known = np.isfinite(pairs.table(site, memory))
-    having = [known[site.people.classes == each].sum(axis=0) for each in (0, 1)]
-    return np.asarray(np.min(having, axis=0) >= LEAST_COMPARED)
 
 
 def pooled_fields(comparison: Comparison, tests: PairTests) -> dict[str, Any]:
@@ -200,8 +210,12 @@ def pooled_fields(comparison: Comparison, tests: PairTests) -> dict[str, Any]:
 
 
 class Consistency(Message):
-    """Counts of sites. All but the last are for each of the pairs' F responses."""
+    """Counts of sites. From ``signs`` to ``bands`` they are for each of the pairs' F responses."""
 
+    #: The people who are compared.
+    people: float
+    #: Those that are not adjusted for each of ``COVARIATES``.
+    unadjusted: Array
     #: The ``signs`` of their effects.
     signs: Array
     #: Those without which the pooled effect is no longer nominally significant.
@@ -212,13 +226,20 @@ class Consistency(Message):
     bands: Array
     edge_signs: Array
 
-    def corrected(self, p_value: Any) -> Any:
-        """The p-value of one site's effect, corrected over all sites' by Bonferroni's rule."""
-        return np.minimum(p_value * self.signs.sum(), 1)
+    def tests(self, measures: Array) -> Array:
+        """For each response (F), how many effects of single sites are tested in its measure.
 
-    def corrected_gap(self, p_value: Any) -> Any:
-        """The same of one site's difference from the others."""
-        return np.minimum(p_value * self.gaps.sum(), 1)
+        Bonferroni's rule multiplies a p-value by that. ``measures`` gives each response's.
+        """
+        return np.asarray(np.bincount(measures, self.signs.sum(axis=0))[measures])
+
+    def gap_tests(self, measures: Array) -> Array:
+        """The same of the sites' differences from the others."""
+        return np.asarray(np.bincount(measures, self.gaps.sum(axis=1))[measures])
+
+    def least_gap(self, measures: Array) -> Array:
+        """The least corrected p-value (F) of any site against the others."""
+        return np.asarray(np.minimum(least_marked(self.gaps) * self.gap_tests(measures), 1))
 
 
 class AskConsistency(_SiteRequest[Consistency]):
@@ -232,6 +253,8 @@ class AskConsistency(_SiteRequest[Consistency]):
     def quantities(self, agreement: Agreement) -> Quantities:
         size = self.responses.size(agreement)
         return {
+            "people": counts(),
+            "unadjusted": counts(len(COVARIATES)),
             "signs": counts(2, size),
             "needed": counts(size),
             "gaps": counts(size, len(LADDER)),
@@ -259,13 +282,15 @@ class AskConsistency(_SiteRequest[Consistency]):
         return recurring
 
     def answer(self, site: SiteData, memory: Memory) -> Consistency | Withheld:
-        if Group.everyone(site.people) is None:
+        if (group := self.compared(site, 1)) is None:
             return Withheld()
         sides, edges = self.sides(site, memory), np.zeros(EDGES.size(site.agreement))
-        if Group.everyone(site.people, LEAST_COMPARED):
+        if self.compared(site):
             edges = self.edge_effects(site, memory)
         direction = np.sign(solve(self.total).estimates[0])
         return Consistency(
+            people=len(group.classes),
+            unadjusted=np.isin(COVARIATES, list(unknown_at(site))),
             signs=signs(sides.effects),
             needed=np.nan_to_num(sides.others.t * direction) < NOMINAL_Z,
             gaps=marks(sides.site.less(sides.others).p_value),
@@ -300,7 +325,6 @@ class SiteFindings(Message):
     support: Annotated[tuple[float, ...], Field(min_length=SUPPORT_WIDTH, max_length=SUPPORT_WIDTH)]
     #: On the response that most people have, as ``shareable_by_influence`` takes it.
     influence: tuple[float, float, float]
-    knows_motion: bool
     rows: tuple[SiteRow, ...]
     edges: Annotated[tuple[tuple[Count, float], ...], Field(max_length=EDGES_PER_STRATUM)]
     coupling: Coupling
@@ -351,9 +375,8 @@ class AskSiteFindings(_SiteRequest[SiteFindings]):
         ]
 
     def answer(self, site: SiteData, memory: Memory) -> SiteFindings | Withheld:
-        people, minimum = site.people, site.minimum_group
-        group = Group.everyone(people, LEAST_COMPARED)
-        if group is None or has_small_class(people.classes, minimum):
+        group, minimum = self.compared(site), site.minimum_group
+        if group is None or has_small_class(group.classes, minimum):
             return Withheld()
         sides = self.sides(site, memory)
         influence = sides.influence[:, self.total.people.argmax()]
@@ -362,10 +385,9 @@ class AskSiteFindings(_SiteRequest[SiteFindings]):
             return Withheld()
         maps = class_maps(site, self.model, [group])
         return SiteFindings(
-            people=len(people),
+            people=len(group.classes),
             support=self.responses.observe(site, self.design.formula).support[0].tolist(),
             influence=influence.tolist(),
-            knows_motion=varies(people.covariate(MOTION)),
             rows=tuple(rows),
             edges=tuple(strongest_edges(self.edge_effects(site, memory))),
             coupling=coupling_of(site.agreement, self.model, maps, 0, "site", site.name),

@@ -8,7 +8,6 @@ from feddose.analyses.explain.result import (
     EdgeEffects,
     Explanation,
     Finding,
-    PairEffect,
     StratumEdge,
     StratumEffect,
 )
@@ -16,7 +15,7 @@ from feddose.connectivity.edges import edges_of
 from feddose.core.files import format_table
 from feddose.core.message import Array
 from feddose.report.drawing import records, short
-from feddose.stats.families.network_pairs import MEASURES
+from feddose.stats.families.network_pairs import MEASURES, STRENGTH
 from feddose.stats.rows import LEVEL
 
 
@@ -25,41 +24,23 @@ def least_p(row: StratumEffect) -> float:
     return min(row.p_value, row.difference_p or 1)
 
 
-def _ends(row: PairEffect) -> tuple[str, str]:
-    return row.network_a, row.network_b
-
-
 def _clearest_first(rows: Iterable[StratumEffect]) -> list[StratumEffect]:
     return sorted(rows, key=lambda row: (row.p_value, -abs(row.z)))
 
 
 def stratum_rows(explanation: Explanation) -> list[StratumEffect]:
-    """Each pair by one measure in all the strata.
-
-    That is its clearest over everybody, unless only another is significant anywhere.
-    """
-    measures = {_ends(row): row.measure for row in explanation.network_pairs}
-    decided = set(map(_ends, explanation.significant))
-    local = (row for row in explanation.strata if least_p(row) <= LEVEL)
-    for row in sorted(local, key=lambda r: (measures.get(_ends(r)) != r.measure, least_p(r))):
-        if _ends(row) not in decided:
-            measures[_ends(row)] = row.measure
-            decided.add(_ends(row))
-    return _clearest_first(r for r in explanation.strata if measures.get(_ends(r)) == r.measure)
+    """Each pair's static measure in each stratum."""
+    return _clearest_first(row for row in explanation.strata if row.measure == STRENGTH)
 
 
 def local_rows(explanation: Explanation) -> list[StratumEffect]:
-    """The significant pairs of each stratum, by the measure that its tests most favour."""
-    chosen: dict[tuple[str, ...], StratumEffect] = {}
-    for row in sorted(_clearest_first(explanation.strata), key=least_p):
-        chosen.setdefault((row.kind, row.stratum, row.network_a, row.network_b), row)
-    return [row for row in chosen.values() if least_p(row) <= LEVEL]
+    """Those of the ``stratum_rows`` that are significant, or that differ from the others."""
+    return sorted((row for row in stratum_rows(explanation) if least_p(row) <= LEVEL), key=least_p)
 
 
 def proper_parts(explanation: Explanation, rows: Iterable[StratumEffect]) -> list[StratumEffect]:
     """The rows of strata that are not everybody. Those would repeat an effect with another p."""
-    everybody = sum(explanation.compared.values())
-    return [row for row in rows if row.people < everybody]
+    return [row for row in rows if row.people < explanation.people]
 
 
 def ranked_edges(table: EdgeEffects) -> Array:

@@ -1,6 +1,7 @@
 """Which connections differ between cases and controls, and whether the model rests on them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from feddose.analyses.explain.design import (
+    COVARIATES,
     EDGES,
     FOLDS,
     MEASURE,
@@ -41,16 +43,17 @@ from feddose.analyses.explain.sites import (
 from feddose.analyses.regression import RegressionTask
 from feddose.analyses.scoring import needs_of_methods, notices_of_methods, rounds_of_methods
 from feddose.analyses.task import Home, Mandate, Needs, Requests
-from feddose.cohort.setup import COVARIATES
+from feddose.cohort.disclosure import unless_few
 from feddose.core.compute import generator, versions
 from feddose.core.progress import Progress
-from feddose.core.wording import Line, TextTable, some
+from feddose.core.wording import Line, TextTable, counted, listed, some
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import DESCRIBING, Describe, Description, describe_sites
 from feddose.learning.catalogue import train_on_everyone
 from feddose.learning.method import Inputs
 from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.trained import convergence_warnings
+from feddose.stats.centring import Centred
 from feddose.stats.families import Connectome, Measure
 from feddose.stats.families.network_pairs import WINDOWS
 from feddose.stats.fit import Regression
@@ -60,6 +63,10 @@ from feddose.study.cells import column_key
 _SHOWN_PAIRS = 8
 
 
+def _as_term(column: str) -> str:
+    return column if column.isidentifier() else f"`{column}`"
+
+
 class Explain(RegressionTask[ExplainOptions, Explanation]):
     name = "explain"
     purpose = "find which connections in the brain differ with the diagnosis, or with the outcome"
@@ -67,7 +74,7 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
 
     @cached_property
     def formula(self) -> Formula:
-        """With every covariate. The run keeps those that vary within a site."""
+        """With every covariate. The run keeps those that vary on some scanner."""
         return formula_of(self.agreement, COVARIATES)
 
     @property
@@ -96,7 +103,8 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
         FedDOSE(self.agreement)
 
     def needs(self) -> Needs:
-        return needs_of_methods([FedDOSE.name], self.agreement)
+        needs = needs_of_methods([FedDOSE.name], self.agreement)
+        return replace(needs, kept={*needs.kept, *super().needs().kept})
 
     def approved(self) -> tuple[object, ...]:
         return self.measure, WINDOWS
@@ -153,10 +161,13 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
         maps = couplings(agreement, model, trainer.sum(AskClassMaps(model=model)))
         asked = AskSiteFindings(**pooled_fields(comparison, tests), model=model)
         stated = shareable_findings(coordinator.collect(asked), comparison, tests)
-        maps = [each for each in maps if each.stratum not in tests.withheld_bands]
+        given = [self.settings.reporting.band_names()[at] for at in tests.bands]
+        maps = [each for each in maps if each.kind != "age" or each.stratum in given]
         maps[1:1] = [each.coupling for each in stated.values()]
         evidence = Evidence(connectome, tests, folds, edge_tests, consistency, stated)
         view = self._view_of_model(comparison, evidence, progress)
+        lacking = zip(COVARIATES, consistency.unadjusted.astype(int).tolist(), strict=True)
+        unadjusted = {name: count for name, count in lacking if count}
         return Explanation(
             study=self.scope.study,
             seed=seed,
@@ -167,6 +178,7 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
             networks=connectome.networks,
             sites=sites,
             compared={site: sites[site].people or 0 for site in compared},
+            used=int(consistency.people),
             findings=tuple(evidence.findings(view.pair_pattern)),
             strata=tuple(evidence.strata()),
             strata_edges=tuple(evidence.strata_edges()),
@@ -178,9 +190,14 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
             beats_chance=view.beats_chance,
             checks=view.checks,
             covariates=comparison.covariates,
+            formula=" + ".join(map(_as_term, comparison.centred.design.formula.variables)),
+            partly_known=tuple(name for name in comparison.covariates if name in unadjusted),
             account=FedDOSE(agreement).account(Inputs.of(model)),
             warnings=(
                 *self.run_warnings(federation),
+                *self._of_covariates(
+                    comparison.centred, unadjusted, len(compared), federation.minimum_group
+                ),
                 *self._warnings(
                     {name: sites[name] for name in federation.sites}, compared, evidence
                 ),
@@ -207,6 +224,20 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
         held_out = coordinator.sum(AskHeldOut(responses=pairs, design=comparison.centred.design))
         return model_view(held_out, self.agreement.outcome.chance, chosen_in_every_fold)
 
+    def _of_covariates(
+        self, centred: Centred, unadjusted: Mapping[str, int], sites: int, minimum: int
+    ) -> Iterator[str]:
+        """The warnings about the people, and the ``unadjusted`` sites, that lack a covariate."""
+        if centred.left_out:
+            count = unless_few(centred.left_out, minimum)
+            whom = counted(count, "person", "people") if count else "a few people"
+            columns = some(centred.design.formula.variables[1:], 40)
+            yield f"The effects leave out {whom}, for a missing value in one of {columns}."
+        for name, count in unadjusted.items():
+            what = {MOTION: "Head motion (mean_fd)"}.get(name, name.capitalize())
+            where = f" at {count} of the {sites} sites" * (count < sites)
+            yield f"{what} is not known{where}, so it is not ruled out."
+
     def _warnings(
         self, sites: Mapping[str, Description], compared: tuple[str, ...], evidence: Evidence
     ) -> Iterator[str]:
@@ -214,7 +245,10 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
         column = self.settings.outcome.column
         if idle := [site for site in sites if site not in compared]:
             whom = "people who differ" if column else "people of either group"
-            yield f"In no effect, for too few {whom} to compare within the site: {', '.join(idle)}."
+            yield (
+                f"In no effect, for too few {whom} to compare within the site, among those who "
+                f"have every covariate: {', '.join(idle)}."
+            )
         if strata := [*tests.withheld_bands, *(s for s in compared if s not in evidence.stated)]:
             yield (
                 f"These are in every total, but their own effects are withheld: "
@@ -231,13 +265,9 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
             )
         if not tests.total.people[len(tests.pairs.pairs) :].any():
             yield (
-                "Only the whole scan's connectivity is tested. The other measures need windows, "
-                "which matrices lack."
+                "Only the whole scan's connectivity is tested. Drift and fluctuation need "
+                "time series, which matrices lack."
             )
-        unknown = [site for site, stated in evidence.stated.items() if not stated.knows_motion]
-        if (unknown or not tests.motion) and column_key(column or "") != column_key(MOTION):
-            where = f" at {', '.join(unknown)}" if tests.motion else ""
-            yield f"Head motion (mean_fd) is not known{where}, so it is not ruled out."
 
     def write(self, folder: Path, result: Explanation, home: Home | None) -> None:
         # Late, since it brings Matplotlib, which no site needs.
@@ -253,11 +283,10 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
         what = f"go with {column}" if (column := result.settings.outcome.column) else "differ"
         yield f"{result.study}: {len(result.significant)} of {len(pairs)} network pairs {what}"
         yield TextTable(
-            ["Network pair", "Measure", "Effect", "Stability", "p", "Scope"],
+            ["Network pair", "Effect", "Stability", "p", "Scope"],
             (
                 [
                     f"{each.network_a} - {each.network_b}",
-                    measure_words(each.measure),
                     number(each.effect, "+.2f"),
                     number(each.stability, ".0%"),
                     p_value(each.p_value),
@@ -271,3 +300,9 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
             f"for one SD more of {column}" if column else f"{groups.cases} minus {groups.controls}"
         )
         yield f"An effect is {effect}, in standard deviations. The p-values are corrected."
+        if counts := Counter(measure_words(row.measure) for row in result.other_findings):
+            found = listed(f"{name} in {counted(count, 'pair')}" for name, count in counts.items())
+            yield f"Of the other measures, each corrected apart, there is an effect on {found}."
+        if result.same_question:
+            apart = ", which leaves out the sites that lack a covariate" * bool(result.partly_known)
+            yield f"The same question{apart}: {result.same_question}"
