@@ -13,12 +13,12 @@ from feddose.analyses.explain.effects import Comparison
 from feddose.analyses.explain.sites import (
     AskConsistency,
     ask_consistency,
-    least_marked,
     pooled_fields,
 )
 from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.networks import named_networks
 from feddose.cohort.splits import Split
+from feddose.core.message import Array
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Memory
 from feddose.stats.families import Connectome
@@ -27,12 +27,13 @@ from feddose.study.simulate import Scenario
 
 COHORTS, PERMUTATIONS = 100, 199
 SIZE = {"sites": 3, "people_per_site": 60, "regions": 24, "volumes": 90}
+DYNAMIC = ("drift", "fluctuation")
 DIFFERENCES = ("site difference", "age difference")
 #: For each design, what is planted and the families of tests in which any finding is false.
 DESIGNS = {
     "no effect, scanner confounded with diagnosis, one noisy site": (
         {"effect": 0.0, "confounding": 0.5, "last_site_noise": 3.0},
-        ("consortium", "motion", "site", "age", *DIFFERENCES),
+        ("consortium", *DYNAMIC, "site", "age", *DIFFERENCES),
     ),
     "one effect, equal at every site and age": (
         {"effect": 0.1, "confounding": 0.3, "scanner_effect": 0.0, "tr": 2.0},
@@ -42,7 +43,10 @@ DESIGNS = {
 
 
 def least_p_values(scenario: Scenario) -> dict[str, float]:
-    """Each family's least corrected p-value, or NaN where nothing could be tested."""
+    """Each family's least corrected p-value, or NaN where nothing could be tested.
+
+    All are of the static measure, but for the two that are named after another.
+    """
     cohort = synthetic_cohort(scenario)
     pairs = ComparedPairs.of(
         Connectome(cohort.agreement, MEASURE, *named_networks(cohort.agreement))
@@ -59,16 +63,20 @@ def least_p_values(scenario: Scenario) -> dict[str, float]:
     ]
     fits = {
         "consortium": [tests.everybody],
-        "motion": [tests.motion.adjusted],
         "age": [band.fit for band in tests.bands.values()],
         "age difference": [band.gap for band in tests.bands.values() if band.gap],
     }
     p_values = {name: [fit.table["p_corrected"] for fit in each] for name, each in fits.items()}
-    p_values["site"] = sites.corrected(np.array(at_sites))
-    p_values["site difference"] = sites.corrected_gap(least_marked(sites.gaps))
-    return {
-        name: float(np.fmin.reduce(p, axis=None, initial=np.nan)) for name, p in p_values.items()
-    }
+    measures = tests.everybody.corrected_with
+    p_values["site"] = np.array(at_sites) * sites.tests(measures)
+    p_values["site difference"] = sites.least_gap(measures)
+
+    def least(values: Array, measure: int = 0) -> float:
+        chosen = np.reshape(values, (-1, len(measures)))[:, measures == measure]
+        return float(np.fmin.reduce(chosen, axis=None, initial=np.nan))
+
+    dynamic = {name: least(p_values["consortium"], at) for at, name in enumerate(DYNAMIC, 1)}
+    return {name: least(values) for name, values in p_values.items()} | dynamic
 
 
 if __name__ == "__main__":

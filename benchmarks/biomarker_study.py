@@ -7,6 +7,7 @@ from common import DOCS, arguments, save
 
 from feddose import explain
 from feddose.analyses.explain.result import Explanation
+from feddose.analyses.explain.tables import stratum_rows
 from feddose.core.files import write_atomically
 from feddose.stats.rows import LEVEL
 
@@ -16,26 +17,24 @@ PAPER_SITES = ("NYU", "UM", "UCLA")
 
 
 def paper_pairs(explanation: Explanation) -> list[dict[str, object]]:
-    """Each at the paper's sites by its strongest measure there, with its rank among the pairs."""
+    """Each at the paper's sites, with its rank among the pairs there."""
     rows: list[dict[str, object]] = []
     for site in (name for name in explanation.compared if name.upper().startswith(PAPER_SITES)):
-        ranked = {}
-        for row in explanation.strata:
-            if (row.kind, row.stratum) == ("site", site):
-                ranked.setdefault((row.network_a, row.network_b), row)
+        ranked = (r for r in stratum_rows(explanation) if (r.kind, r.stratum) == ("site", site))
         rows += [
             row.model_dump() | {"rank": rank}
-            for rank, (pair, row) in enumerate(ranked.items(), 1)
-            if set(pair) in PAPER_PAIRS
+            for rank, row in enumerate(ranked, 1)
+            if {row.network_a, row.network_b} in PAPER_PAIRS
         ]
     return rows
 
 
 def summary(explanation: Explanation) -> dict[str, object]:
-    kept = {"study", "compared", "motion_effect", "within_site_auc", "checks"}
+    kept = {"study", "compared", "used", "formula", "motion_effect", "within_site_auc", "checks"}
     return explanation.model_dump(include=kept) | {
         "pairs": [row.model_dump() for row in explanation.network_pairs],
-        "differences": sum((row.difference_p or 1) <= LEVEL for row in explanation.strata),
+        "other_findings": [row.model_dump() for row in explanation.other_findings],
+        "differences": sum((row.difference_p or 1) <= LEVEL for row in stratum_rows(explanation)),
         "paper_pairs": paper_pairs(explanation),
     }
 
