@@ -229,7 +229,8 @@ class Export(RegressionTask[ExportOptions, Exported]):
                 CombatModel(slopes=whole.slopes[:, s], deviation=whole.deviation[s]) for s in spans
             ]
         shared = Harmonisation(
-            **dict(self.edges),
+            measure=self.measure,
+            fit_on=self.options.fit_on,
             atlas=self.agreement.atlas,
             connectivity=self.settings.connectivity,
             networks=connectome.networks,
