@@ -48,7 +48,7 @@ def _by_scanner(people: People) -> list[list[Features]]:
 
 def shortest_lengths(people: People) -> dict[int, int]:
     """By each run's identity: the volumes of its scanner's shortest series, censored or not."""
-    lengths = {}
+    lengths: dict[int, int] = {}
     for runs in _by_scanner(people):
         shortest = min((len(scan.series) for run in runs for scan in run.series()), default=0)
         lengths |= dict.fromkeys(map(id, runs), shortest)
@@ -96,7 +96,7 @@ def _cut_alike(runs: Sequence[Features], settings: ConnectivitySettings) -> dict
 
 def _lagged_products(values: Array, lags: Array) -> Array:
     """For each lag, the sum over volumes of the products that far apart, as a mean of columns."""
-    return np.array([np.vdot(values[lag:], values[:-lag]) for lag in lags]) / values.shape[1]
+    return np.array([np.vdot(values[lag:], values[:-lag]) / values.shape[1] for lag in lags])
 
 
 def _autocovariances(scan: Scan, lags: Array) -> Array:

@@ -199,10 +199,12 @@ class Comparison:
         names, bands, supports = self.coordinator.agreement.settings.reporting.band_names(), {}, []
         for at in range(len(names)):
             if centred := self._centre(band := Subgroup(band=at)):
-                fit, summed = (ask(pairs.among(band), centred) for ask in (self._test, self._total))
-                bands[at] = Band(centred.people, fit, None, summed)
+                fit = self._test(pairs.among(band), centred)
+                bands[at] = Band(centred.people, fit, None, self._total(pairs.among(band), centred))
                 supports.append(centred.support[:1])
-        shown = self._shareable(list(bands.values()), np.array(supports), total) if bands else []
+        if not bands:
+            return {}, ()
+        shown = self._shareable(list(bands.values()), np.array(supports), total)
         fits, gaps = {at: bands[at].fit for at in compress(bands, shown)}, {}
         for at in fits:
             if centred := self._centre(band := Subgroup(band=at), GAP):
