@@ -33,6 +33,14 @@ from feddose.study.load import Study
 MOST_RESAMPLES = 100_000
 
 
+def tested_terms(formula: Formula, text: str, asked: Sequence[str]) -> tuple[str, ...]:
+    """The terms that ``--test`` names, or else the first that the formula's ``text`` does."""
+    if not asked:
+        return tuple(formula.names_of(text)[:1])
+    with at("--test"):
+        return tuple(dict.fromkeys(name for each in asked for name in formula.names_of(each)))
+
+
 class RegressionTask(Task[SomeOptions, SomeResult]):
     """A subclass needs ``name``, ``purpose``, ``formula``, ``regressions`` and ``run``."""
 

@@ -19,14 +19,14 @@ from feddose.analyses.associate.result import (
     term_summaries,
 )
 from feddose.analyses.associate.slopes import Split, splits_of
-from feddose.analyses.regression import RegressionTask
+from feddose.analyses.regression import RegressionTask, tested_terms
 from feddose.analyses.task import Home, Mandate
 from feddose.cohort.splits import families_of
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.files import format_table, write_atomically
 from feddose.core.progress import Progress
-from feddose.core.wording import Line, TextTable, at, counted, listed, some
+from feddose.core.wording import Line, TextTable, counted, listed, some
 from feddose.federation.coordinator import Coordinator, Federation
 from feddose.federation.simulation import Simulation, simulate_consortium
 from feddose.federation.state import Memory
@@ -63,11 +63,7 @@ class Associate(RegressionTask[AssociateOptions, Association]):
     @cached_property
     def tested(self) -> tuple[str, ...]:
         """The terms that the question is about. The others are there to be adjusted for."""
-        formula, asked = self.formula, self.options.test
-        if not asked:
-            return tuple(formula.names_of(str(self.options.formula))[:1])
-        with at("--test"):
-            return tuple(dict.fromkeys(name for text in asked for name in formula.names_of(text)))
+        return tested_terms(self.formula, str(self.options.formula), self.options.test)
 
     @cached_property
     def splits(self) -> list[Split]:
