@@ -21,6 +21,7 @@ from pydantic import BaseModel, ValidationError
 
 from feddose.core.errors import DamagedFileError, InputError, UnwritableError
 from feddose.core.locks import holding
+from feddose.core.migrations import predates_checksums
 
 MISSING = "n/a"
 CHECKSUM = "sha256"
@@ -142,10 +143,11 @@ def write_json(
     write_atomically(path, with_checksum(content.model_dump_json(), indent), private=private)
 
 
-def read_object(path: Path, what: str) -> dict[str, Any]:
+def read_object(path: Path, what: str, *, is_result: bool = False) -> dict[str, Any]:
     """A JSON object whose checksum holds, if it has one, without that key.
 
-    ``what`` is the file's kind, such as "a results file".
+    ``what`` is the file's kind, such as "a results file". A result may lack a checksum only if it
+    names the one release that wrote none.
     """
     try:
         content = json.loads(path.read_bytes())
@@ -155,13 +157,18 @@ def read_object(path: Path, what: str) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name {what}.") from None
     if not isinstance(content, dict):
         raise _not_readable(path, what, "its JSON")
+    if is_result and CHECKSUM not in content and not predates_checksums(content):
+        raise DamagedFileError(
+            f"{path} has no checksum, so it was edited, or is not {what}. Copy it again, or "
+            "restore it from a backup."
+        )
     return verified(content, path)
 
 
 def read_json(path: Path, schema: type[_Schema], what: str) -> _Schema:
     """What ``write_json`` wrote."""
     try:
-        return schema.model_validate(read_object(path, what))
+        return schema.model_validate(read_object(path, what, is_result=True))
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise _not_readable(path, what, place or "its JSON") from None

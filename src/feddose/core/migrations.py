@@ -46,6 +46,12 @@ def address_as_hashed(address: Mapping[str, Any]) -> dict[str, Any]:
     return _without_defaults(address, _LATER_ADDRESS_FIELDS)
 
 
+def predates_checksums(result: Mapping[str, Any]) -> bool:
+    """Return whether a result says that release 0.1.0 wrote it, which gave it no checksum."""
+    versions = result.get("versions")
+    return isinstance(versions, dict) and versions.get("feddose") == "0.1.0"
+
+
 def current_model_file(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of a ``model.json``, whose own checksum is gone, with today's keys.
 
