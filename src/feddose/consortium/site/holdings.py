@@ -185,8 +185,10 @@ def fingerprint(people: People, columns: Sequence[str] = ()) -> str:
         row, scans = person.participant, [scan.path.name for scan in _cached_scans(person.features)]
         digest.update(repr((row.participant_id, row.label, person.family, scans)).encode())
         digest.update(repr(person.covariates.tolist()).encode())
-    for column in columns:
-        digest.update(repr(cells([each.participant for each in people.members], column)).encode())
+    rows = [each.participant for each in people.members]
+    # A task refuses a column that it needs, and a default formula does without one.
+    for column in (each for each in columns if own_names(rows, [each])):
+        digest.update(repr(cells(rows, column)).encode())
         for person in (each for each in people.members if each.later_runs):
             # Runs that differ are averaged. Where they agree, the digest is the first's alone.
             if len(set(texts := cells([person.participant, *person.later_runs], column))) > 1:
