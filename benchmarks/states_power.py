@@ -49,13 +49,12 @@ def one(name, seed):
     differing = [each for each in result.tests.significant if each.term == "diagnosis"]
     row |= {
         "excess": noise.excess.is_significant,
-        "excess without spikes": noise.excess.is_significant
-        and noise.without_spikes.is_significant,
+        "excess without spikes": noise.show_states,
         "any difference": bool(differing),
     }
     if scenario.states > 1:
         states, correlations = recovered(truth, occupancy)
-        longer = [(each.state - 1, each.measure) for each in differing if each.estimate > 0]
+        longer = [(each.state - 1, each.measure) for each in differing if (each.estimate or 0) > 0]
         row |= {"dwell": (states[0], "dwell_seconds") in longer, "r": float(correlations.min())}
     return row
 

@@ -89,8 +89,8 @@ def _findings(run):
         "Its rank correlation with head motion": f"{noise['motion_correlation']:+.2f}",
     }
     for term in dict.fromkeys(row["term"] for row in tests):
-        least = min(row["p_corrected"] or 1 for row in tests if row["term"] == term)
-        found[f"Least corrected p, `{term}`"] = f"{least:.3f}"
+        known = [row["p_corrected"] for row in tests if row["term"] == term and row["p_corrected"]]
+        found[f"Least corrected p, `{term}`"] = f"{min(known):.3f}" if known else "Withheld"
     return found
 
 

@@ -105,7 +105,7 @@ def test_only_their_owner_can_read_the_results(written):
 
 
 def test_a_level_of_one_person_and_a_column_that_one_dominates_give_no_estimate(written):
-    root, returned = written
+    root = written[0]
     withheld = ["hand", "hand[X]", "dose"]
     for name in "edges.tsv", "network_pairs.tsv", "site_effects.tsv":
         table = pd.read_table(root / "associate" / name)
@@ -124,12 +124,6 @@ def test_a_level_of_one_person_and_a_column_that_one_dominates_give_no_estimate(
     ]
     page = (root / "associate" / "report.html").read_text()
     assert "fewer than 5 people" in page and "one or two people dominate it" in page
-
-    tests = pd.read_table(root / "states" / "tests.tsv").set_index("term")
-    assert tests.loc[["hand", "hand[X]"], ["estimate", "p_value"]].isna().all(axis=None)
-    groups = returned["states"].tests.groups
-    assert {each.group for each in groups if each.measure == "occupancy"} == {"R"}
-    assert min(each.people for each in groups) >= 5
 
 
 def test_a_saved_harmonisation_keeps_no_slope_of_one_person(written):
@@ -168,6 +162,7 @@ def test_means_are_written_as_a_paper_prints_them(written):
 def test_a_card_repeats_no_warning_of_an_earlier_release(study, written, tmp_path):
     old = json.loads((written[0] / "number" / "results.json").read_text())
     del old["sha256"], old["minimum_group"]
+    old["versions"]["feddose"] = "0.1.0"
     (tmp_path / "old.json").write_text(json.dumps(old | {"warnings": [f"Look at {ID}000."]}))
     usual = {
         "overrides": [*QUICK, f"exclude.participants=['{ID}020']"],

@@ -123,7 +123,7 @@ def words(folder):
             "[Ww]indows of|[Ww]indowed|[Dd]rift|over time|[Ss]trength|not shown|[Cc]ases",
         ),
         ("associate-bare", "diagnosis: ASD minus TD|Louvain", r"[Ss]ites?\b|[Cc]ases|Girish"),
-        ("states-bare", "ASD minus TD|Louvain", r"[Ss]ites?\b|[Cc]ases|shown to"),
+        ("states-bare", "are withheld|Louvain", r"[Ss]ites?\b|[Cc]ases|shown to"),
         ("bare-model", "ASD group from the TD group|Windows|Louvain", "alone|Female|Within-site"),
         ("static-model", "static-pooled was a ridge|Female", "Windows|etworks"),
         ("private-model", "Louvain|Gaussian noise", "Windows|between sites|told an attacker"),

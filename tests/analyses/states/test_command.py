@@ -45,7 +45,8 @@ def test_it_writes_each_persons_rows_and_counts_who_was_too_short(study, first):
     assert (found.people, found.too_short, found.tests.people, len(people)) == (41, 1, 41, 123)
     assert table(out / "excluded.tsv").participant_id.tolist() == ["synthetic-site01-001"]
     np.testing.assert_allclose(people.groupby("participant_id").occupancy.sum(), 1)
-    assert (people.dwell_seconds.isna() == (people.occupancy == 0)).all()
+    exits = people.filter(like="transitions_to_").sum(axis=1)
+    np.testing.assert_allclose(people.dwell_seconds, people.exposure_seconds / exits[exits > 0])
     ours, truth = (
         each.pivot(index="participant_id", columns="state", values="occupancy")
         for each in (people, table(study.with_name("truth.tsv")))
@@ -53,13 +54,12 @@ def test_it_writes_each_persons_rows_and_counts_who_was_too_short(study, first):
     assert np.corrcoef(ours.T, truth.loc[ours.index].T)[:3, 3:].max(axis=1).min() > 0.85
     assert len(tests) == 24 and set(tests.term) == {"diagnosis", "age", "sex", "mean_fd"}
     assert (tests.p_corrected >= tests.p_value).all()
+    assert tests.contrast[:3].tolist() == ["ASD - control", "per unit of age", "female - male"]
     assert set(table(out / "figures/groups.tsv").group) == {"ASD", "control"}
     assert np.load(out / "matrices.npy").shape == (3, 12, 12)
     assert (out / "people.tsv").stat().st_mode & 0o077 == 0
     page = (out / "report.html").read_text()
-    assert (
-        "A few people were left out" in page and "<bdi>ASD</bdi> minus <bdi>control</bdi>" in page
-    )
+    assert "A few people were left out" in page and "ASD - control" in page
 
 
 def test_saved_states_give_the_same_people_the_same_rows_in_their_own_windows(
@@ -81,12 +81,28 @@ def test_saved_states_give_the_same_people_the_same_rows_in_their_own_windows(
         feddose.states(other, tmp_path / "other", against=out / "states.json", jobs=1)
 
 
+def test_a_selection_keeps_each_persons_rows_and_a_new_site_is_not_centred_on_it(study, tmp_path):
+    def rows(name, **options):
+        feddose.states(study, tmp_path / name, formula="", **QUICK, **options)
+        return table(tmp_path / name / "people.tsv").set_index(["participant_id", "state"])
+
+    fitted = rows("fit", only=["site!=site03", "sex=M"])
+    whole = rows("whole", against=tmp_path / "fit")
+    pd.testing.assert_frame_equal(whole.loc[fitted.index], fitted)
+    cases = rows("cases", against=tmp_path / "whole", only=["diagnosis=ASD", "site!=site03"])
+    pd.testing.assert_frame_equal(whole.loc[cases.index], cases)
+    with pytest.raises(InputError, match=r"'site03', and the mean of those with diagnosis=ASD"):
+        rows("refused", against=tmp_path / "fit", only=["diagnosis=ASD"])
+    with pytest.raises(InputError, match="once without --only"):
+        rows("refused", against=tmp_path / "fit", only=["age>9"])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"step": 11.0}, "fails its checksum"),
-        ({"format_version": 2}, "upgrade feddose"),
-        ({"sha256": None, "mean": [0.0]}, "is damaged, or is not the states.json"),
+        ({"format_version": 3}, "upgrade feddose"),
+        ({"sha256": None}, "has no checksum"),
     ],
 )
 def test_damaged_states_are_refused(study, first, tmp_path, change, message):
@@ -103,6 +119,7 @@ def test_damaged_states_are_refused(study, first, tmp_path, change, message):
         ({"overrides": ["scans.kind=correlation"]}, "matrices, which have no dynamics"),
         ({"states": 1}, "states is .*1"),
         ({"formula": "diagnosis + height"}, "height"),
+        ({"formula": "diagnosis", "test": ["age"]}, "--test.*'age' is none of the terms"),
         ({"overrides": ["tasks.states.count=3"]}, "unknown key"),
         ({"overrides": ["connectivity.window=300"]}, "long enough for brain states"),
     ],
@@ -122,7 +139,7 @@ def test_one_site_with_no_diagnosis_and_no_networks_has_states_too(copy, tmp_pat
     assert (len(found.states), found.tests.formula) == (2, terms)
     assert found.saved.network_names[0] == "Module 1"
     assert "between sites" not in (tmp_path / "out/report.html").read_text()
-    assert len(table(tmp_path / "out/tests.tsv")) == 4 * len(kept)
+    assert len(table(tmp_path / "out/tests.tsv")) == 3 * len(kept)
 
 
 def test_the_command_repeats_the_call_on_two_cores_without_pytorch(

@@ -70,10 +70,11 @@ def test_a_pair_or_an_edge_that_one_person_has_is_not_written(switching, tmp_pat
 
     with searching(one_site(switching, tmp_path, change), minimum) as search:
         found = search.find(2)
-        matrices = search.matrices(found)
-    assert search.mean[:6].any() == found.centroids[:, :6].any() == (minimum == 1)
+        matrices, (mean, (scanner,)) = search.matrices(found), search.means("Synthetic")
+    assert (scanner.mean[0] is not None) == (minimum == 1)
+    assert mean[:6].any() == found.centroids[:, :6].any() == (minimum == 1)
     assert np.isfinite(matrices[:, 0, 1:]).any() == (minimum == 1)
-    assert search.mean[-1] and np.isfinite(matrices[:, 3:, 3:]).all()
+    assert mean[-1] and np.isfinite(matrices[:, 3:, 3:]).all()
 
 
 def test_a_few_people_with_long_scans_give_no_states(switching, tmp_path):

@@ -8,7 +8,6 @@ import pytest
 import statsmodels.formula.api as smf
 from sklearn.cluster import KMeans
 
-import feddose
 from feddose.analyses.states.report import write_states
 from feddose.analyses.states.requests import EVERYONE, STATES
 from feddose.analyses.states.search import Search, draw_starts, elbows, lloyd
@@ -85,23 +84,6 @@ def test_the_matrices_tests_and_groups_are_those_of_the_pooled_windows(small, sw
     assert (own.low, own.high) == pytest.approx(tuple(cases.conf_int().iloc[0]))
 
 
-def test_dwell_time_is_estimated_in_seconds_and_tested_as_its_logarithm(tmp_path):
-    study = feddose.simulate(tmp_path / "study", sites=2, people_per_site=20, regions=12, states=2)
-    found = feddose.states(study, out := tmp_path / "out", states=2, formula="age", jobs=1)
-    people = pd.read_csv(out / "people.tsv", sep="\t").query("state == 2")
-    table = people.merge(pd.read_csv(study.with_name("participants.tsv"), sep="\t"))
-    plain, logged = (
-        smf.ols(f"{response} ~ age + site", table).fit(cov_type="HC3", use_t=True)
-        for response in ("dwell_seconds", "np.log(dwell_seconds)")
-    )
-    row = found.tests.rows[-1]
-    expected = plain.params["age"], plain.bse["age"], logged.params["age"]
-    assert (row.estimate, row.standard_error, row.log_estimate) == pytest.approx(expected, rel=1e-4)
-    # Only the degrees of freedom differ.
-    assert row.p_value == pytest.approx(logged.pvalues["age"], abs=0.015)
-    assert row.p_value != pytest.approx(plain.pvalues["age"], abs=0.015)
-
-
 def test_three_planted_states_and_a_longer_stay_in_cases_are_found(switching, tmp_path):
     scenario = Scenario(sites=3, people_per_site=30, regions=12, states=3, seconds=1200, seed=1)
     cohort, truth = switching.switching_cohort(scenario, tmp_path)
@@ -122,9 +104,10 @@ def test_stationary_noise_is_not_called_dynamics_of_the_brain(switching, tmp_pat
     scenario = Scenario(sites=3, people_per_site=24, regions=12, states=1, spikes=spikes)
     found, _ = switching.find_states(switching.switching_cohort(scenario, tmp_path)[0], states=2)
     assert found.surrogates.excess.is_significant == bool(spikes)
-    assert not found.surrogates.without_spikes.is_significant
+    assert not found.surrogates.without_spikes.is_significant and not found.has_states
     write_states(tmp_path, found)
     top = (tmp_path / "report.html").read_text().split("</section>")[0]
+    assert "show no brain states beyond stationary noise, so the tests" in top
     if spikes:
         assert "spikes may account for it" in top and "larger in people who moved more" in top
         assert "does not show that the brain changes state" in top

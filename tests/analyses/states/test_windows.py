@@ -7,7 +7,8 @@ import pytest
 from scipy.signal import lfilter
 
 from feddose.analyses.states import windows as at_site
-from feddose.analyses.states.windows import describe_windows, surrogate
+from feddose.analyses.states.surrogates import surrogate
+from feddose.analyses.states.windows import describe_windows
 from feddose.cohort.holding import SiteData, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
@@ -72,7 +73,7 @@ def test_windows_do_not_follow_each_other_over_a_seam_or_a_censored_stretch():
     assert follows.tolist() == [False, True, False, True, True, False, True]
 
 
-def test_stays_are_in_seconds_and_end_with_a_run(tmp_path):
+def test_dwell_time_is_exposure_over_exits_and_a_runs_last_window_is_neither(tmp_path):
     def run(name, volumes, tr):
         summary = cached(scan_from_array(noise(volumes, seed=volumes), tr=tr), tmp_path)
         return UsableScan(Participant(name, "A", 0), tr, name, summary)
@@ -84,12 +85,21 @@ def test_stays_are_in_seconds_and_end_with_a_run(tmp_path):
     states = np.array([*map(int, "0001100" "0022222" "11111111")], np.uint8)  # fmt: skip
     found, nan = windows.time_in(states, 3), np.nan
     np.testing.assert_allclose(found["occupancy"], [[1 / 2, 1 / 7, 5 / 14], [0, 1, 0], [nan] * 3])
-    np.testing.assert_allclose(
-        found["dwell_seconds"], [[70 / 3, 20, 50], [nan, 72, nan], [nan] * 3]
-    )
+    np.testing.assert_allclose(found["exposure_seconds"], [[60, 20, 40], [0, 63, 0], [0] * 3])
+    np.testing.assert_allclose(found["dwell_seconds"], [[30, 20, nan], [nan] * 3, [nan] * 3])
+    assert found["stays"].tolist() == [[3, 1, 1], [0, 1, 0], [0] * 3]
     assert found["transitions"][0].tolist() == [[0, 1, 1], [1, 0, 0], [0, 0, 0]]
     assert not found["transitions"][1:].any()
-    np.testing.assert_allclose(found["minutes"], [2, 63 / 60, 0])
+
+
+def test_a_step_is_exposure_only_between_windows_that_keep_three_quarters_of_their_volumes():
+    series = noise(120)
+    series[50:60] = 0
+    exposure = describe_windows(scan_from_array(series, tr=2), SETTINGS, (0, 0, 1, 1), 0)[
+        "exposure"
+    ]
+    # The windows from volumes 30 to 50 lack ten of their 30.
+    assert exposure.tolist() == [10] * 5 + [0] * 6 + [10] * 7 + [0]
 
 
 def test_a_surrogate_keeps_the_correlations_at_every_lag_and_no_volume():
@@ -110,8 +120,10 @@ def test_smooth_stationary_noise_has_no_excess_though_it_is_censored(switching):
     change, excess = switching.band_passed(0), []
     for seed in range(150):
         scan = scan_from_array(change(noise(250, 8, seed), 2), tr=2)
-        excess.append(describe_windows(scan, SETTINGS, (0, 0, 1, 1, 2, 2, 3, 3), 0)["excess"][0])
-    assert abs(np.mean(excess)) < 0.08
+        excess.append(describe_windows(scan, SETTINGS, (0, 0, 1, 1, 2, 2, 3, 3), 0)["excess"])
+    plain, without_spikes, unspiked, _ = np.mean(excess, axis=0)
+    # What is left of that bias must not pass for states in a large study.
+    assert abs(plain) < 0.08 and unspiked == without_spikes < 0
 
 
 def test_cached_windows_are_used_only_while_they_are_whole_and_of_the_same_question(tmp_path):

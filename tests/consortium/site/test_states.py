@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import feddose
@@ -47,6 +48,10 @@ def test_a_consortium_gives_the_simulations_bits_and_the_rows_stay_at_the_sites(
         assert deployed[key] == own[key]
     assert (own["too_short"], deployed["too_short"]) == (1, None)
     assert deployed["saved"]["centroids"] == own["saved"]["centroids"]
+    means = [
+        [each["mean"] for each in run["saved"]["centring"]["scanners"]] for run in (deployed, own)
+    ]
+    assert len(means[0]) == 3 and means[0] == means[1]
     assert (run.result / "matrices.npy").read_bytes() == (out / "matrices.npy").read_bytes()
     assert any(row["p_corrected"] for row in deployed["tests"]["rows"])
     for path in run.result.rglob("*.*"):
@@ -68,7 +73,9 @@ def test_a_site_takes_only_the_plans_networks_starts_rounds_and_formula(ran):
         {"at": step.at.model_copy(update={"round": MOST_ROUNDS})},
     ]:
         assert refusal(direct, step, **changes) == "form"
-    assert refusal(direct, first_of(sent, "AskGroupTimes"), formula=Formula.adding([])) == "form"
+    assert (
+        refusal(direct, first_of(sent, "AskGroupTimes"), formula=Formula.adding(["iq"])) == "form"
+    )
 
 
 def test_a_plan_can_hold_saved_states_and_then_takes_no_others(ran, make_direct, tmp_path):
@@ -88,3 +95,20 @@ def test_a_plan_can_hold_saved_states_and_then_takes_no_others(ran, make_direct,
     ]
     final = first_of((direct.read(body) for _, body in direct.asked), "AskTimeInStates")
     assert refusal(direct, final, centroids=final.centroids * 2) == "form"
+    assert refusal(direct, final, centring=None) == "form"
+
+
+def test_the_default_formula_has_what_the_sites_can_estimate_and_a_site_may_keep_its_mean(
+    make_direct, tmp_path
+):
+    study = feddose.simulate(tmp_path / "study", sites=3, people_per_site=10, regions=12, states=2)
+    table = pd.read_table(path := study.with_name("participants.tsv"))
+    table.drop(columns="mean_fd").assign(sex="M").to_csv(path, sep="\t", index=False)
+    direct = make_direct(tmp_path, study)
+    direct.propose("[tasks.states]\nstates = 2\npermutations = 20")
+    direct.approve("site02", keep_own_results=True)
+    run = direct.run("states")
+    assert run.status().reason == ""
+    found = json.loads((run.result / "results.json").read_text())
+    assert found["tests"]["formula"] == "diagnosis + age"
+    assert [each["site"] for each in found["saved"]["centring"]["scanners"]] == ["site01", "site03"]

@@ -1,198 +1,181 @@
-"""Occupancy and dwell time as the responses of a linear model, and their means by group."""
+"""The coordinator's side of testing the time in each state, and of its means by group."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import compress
-from typing import Annotated
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from pydantic import Field
-from scipy.special import stdtrit
 
-from feddose.analyses.states.options import MOST_STATES
-from feddose.analyses.states.requests import STATES
-from feddose.analyses.states.result import MEASURES, GroupTime, Tests
-from feddose.analyses.states.windows import long_enough
-from feddose.cohort.disclosure import shareable_parts
-from feddose.cohort.holding import SiteData
-from feddose.cohort.setup import Agreement
-from feddose.cohort.splits import Split
-from feddose.core.errors import InputError
-from feddose.core.message import Array, Message, require
+from feddose.analyses.states.clustered import Ratios
+from feddose.analyses.states.result import GroupTime, Tests
+from feddose.analyses.states.times import (
+    EXPOSURE_UNIT,
+    AskGroupTimes,
+    GroupTimes,
+    StateTimes,
+    grouping,
+)
+from feddose.cohort.disclosure import dominated, shareable_parts
+from feddose.core.message import Array
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.fixed_point import Quantity
-from feddose.federation.request import Allowed, Quantities, Withheld
-from feddose.federation.state import Memory
-from feddose.stats.centring import centre
-from feddose.stats.estimability import estimable_formula
-from feddose.stats.fit import Fit, Regression
-from feddose.stats.formula import STANDARD_LEVELS, Formula
-from feddose.stats.requests import FormulaRequest
-from feddose.stats.responses import Responses
-from feddose.stats.rows import LEVEL, Row, finite
-from feddose.stats.values import Rows, values_of
+from feddose.stats.centring import Centred
+from feddose.stats.design import Design
+from feddose.stats.fit import Regression, summed_products
+from feddose.stats.formula import Formula, Test
+from feddose.stats.least_squares import Products, Solution, ratio, solve
+from feddose.stats.rows import Row, finite
 from feddose.study.cells import column_key
 
 #: The step under whose name these are sent.
 TESTING = "tests"
-DEFAULT_TERMS = ("diagnosis", "age", "sex", "mean_fd")
-#: Of each measure in a sum, so that both are near one.
-_UNITS = dict(zip(MEASURES, (1, 1024), strict=True))
-
-
-def default_terms(rows: Rows) -> list[str]:
-    """The default terms that over half of the people have, and that can be estimated together."""
-    terms: list[str] = []
-    for name in DEFAULT_TERMS:
-        formula = Formula.adding([*terms, name])
-        with suppress(InputError):
-            estimable_formula(formula, rows)
-            if np.isfinite(values_of(formula, rows)[:, -1]).mean() > 0.5:
-                terms.append(name)
-    return terms
-
-
-class StateTimes(Responses):
-    """The time in each state, measure by measure, as ``AskTimeInStates`` left it at the site.
-
-    The logarithms of the dwell times come last. They are what is tested, since dwell times are
-    skewed, and a noisier scanner shortens them by a factor.
-    """
-
-    about = "the people's time in each brain state"
-    states: Annotated[int, Field(ge=2, le=MOST_STATES)]
-    seed: int
-
-    def check(self, allowed: Allowed) -> None:
-        require(self.seed == allowed.seed, "seed")
-
-    def size(self, agreement: Agreement) -> int:
-        return (len(MEASURES) + 1) * self.states
-
-    def eligible(self, site: SiteData) -> Array:
-        return long_enough(site)
-
-    def table(self, site: SiteData, memory: Memory) -> Array:
-        measures, shape = (
-            memory.final(Split(seed=self.seed), STATES),
-            (len(site.people), self.states),
-        )
-        if any(name not in measures or measures[name].shape != shape for name in MEASURES):
-            return np.full((len(site.people), self.size(site.agreement)), np.nan)
-        occupancy, dwell = (measures[name] / unit for name, unit in _UNITS.items())
-        return np.hstack([occupancy, dwell, np.log(dwell)])
-
-    def places(self) -> Iterator[tuple[int, int, str]]:
-        """Each response's place, state and measure, state by state."""
-        for state in range(self.states):
-            for at, measure in enumerate(MEASURES):
-                yield at * self.states + state, state + 1, measure
-
-
-def grouping(formula: Formula) -> str | None:
-    """The column by which people are grouped: the diagnosis, or else the formula's first factor."""
-    factors = [name for name in formula.variables if name in formula.levels]
-    return min(factors, key=lambda name: column_key(name) != "diagnosis", default=None)
-
-
-class GroupTimes(Message):
-    #: (3 x groups x responses): the people, and the sums of their values and of the squares.
-    powers: Array
-
-
-class AskGroupTimes(FormulaRequest[GroupTimes]):
-    """The sums behind each group's plain means, over the very people of the formula's sums."""
-
-    reply_type = GroupTimes
-    tells = "sums of the people's time in each brain state, for each group that the report draws"
-    responses: StateTimes
-
-    @property
-    def groups(self) -> tuple[str, ...]:
-        return self.formula.levels[name] if (name := grouping(self.formula)) else ("everyone",)
-
-    def quantities(self, agreement: Agreement) -> Quantities:
-        return {"powers": Quantity((3, len(self.groups), self.responses.size(agreement)))}
-
-    def answer(self, site: SiteData, memory: Memory) -> GroupTimes | Withheld:
-        observations = self.responses.observe(site, self.formula)
-        if not observations.used.any():
-            return Withheld()
-        table = self.responses.table(site, memory)
-        used = observations.used[:, None] & np.isfinite(table)
-        name, group = grouping(self.formula), np.zeros(len(table))
-        if name:
-            group = observations.values[:, self.formula.variables.index(name)]
-        members = group == np.arange(len(self.groups))[:, None]
-        powers = [members @ np.where(used, table**power, 0) for power in range(3)]
-        return GroupTimes(powers=np.array(powers))
-
-
-def _level_names(formula: Formula, agreement: Agreement) -> dict[str, tuple[str, ...]]:
-    """Each factor's levels, in the study's own words."""
-    words: dict[tuple[str, ...], tuple[str, ...]] = {
-        STANDARD_LEVELS["diagnosis"]: tuple(agreement.settings.reporting.groups),
-        STANDARD_LEVELS["sex"]: ("male", "female"),
-    }
-    return {name: words.get(levels, levels) for name, levels in formula.levels.items()}
+NO_TERMS = Formula.adding([])
+#: Of a log rate under Poisson's law. Past it a group expects under four exits, and may well have
+#: none, which leaves its residuals no spread for a robust error.
+_MOST_VARIANCE = 1 / 4
+_OF_SCANNERS = {
+    *map(column_key, ("scanner_vendor", "field_strength", "tr", "echo_time", "flip_angle"))
+}
+_NO_STATES = "the scans show no states"
+_CENTRED_AWAY = "each scanner's windows are centred on its own mean, which takes that effect away"
 
 
 def _group_times(
-    coordinator: Coordinator, asked: AskGroupTimes, groups: Sequence[str]
-) -> Iterator[GroupTime]:
-    powers = coordinator.sum(asked).powers
-    for at, state, measure in asked.responses.places():
-        shown = shareable_parts(powers[0, :, at], coordinator.minimum_group)
-        for group, (people, total, squares) in compress(
-            zip(groups, powers[..., at].T, strict=True), shown
-        ):
-            mean, unit, margin = total / people, _UNITS[measure], np.nan
-            if people > 1:
-                error = np.sqrt(max(squares / people - mean**2, 0) / (people - 1))
-                margin = stdtrit(people - 1, 1 - LEVEL / 2) * error
-            yield GroupTime(
-                state=state,
-                measure=measure,
-                group=group,
-                people=people,
-                mean=unit * mean,
-                low=finite(unit * (mean - margin)),
-                high=finite(unit * (mean + margin)),
-            )
-
-
-def _rows(fit: Fit, times: StateTimes) -> Iterator[Row]:
-    """State by state. A dwell time has its estimate in seconds, and the tests of its logarithm."""
+    coordinator: Coordinator, times: StateTimes, formula: Formula
+) -> tuple[GroupTimes, tuple[GroupTime, ...]]:
+    """The total, and the means that may be written. A dwell time's interval is of its logarithm."""
+    total = coordinator.sum(AskGroupTimes(responses=times, formula=formula))
+    factor, minimum = grouping(formula), coordinator.minimum_group
+    names = _level_names(coordinator, formula)[factor] if factor else ("everyone",)
+    sums = Ratios(*total.ratios.swapaxes(0, 1))
+    values, margins = sums.values, sums.margins * np.array([0, -1, 1])[:, None, None]
+    margins[0] = 0  # The mean itself stands even where it has no interval.
+    dwell = ratio(np.exp(ratio(margins, values)) * EXPOSURE_UNIT, values)
+    rows = []
     for at, state, measure in times.places():
-        tested = at if measure == "occupancy" else at + times.states
-        for test in range(len(fit.tests)):
-            row = fit.row(test, tested, state=state, measure=measure)
-            in_units = {
-                name: finite(fit.table[name][test, at] * _UNITS[measure])
-                for name in ("estimate", "standard_error", "low", "high")
-            }
-            # A q-value would count each dwell time twice.
-            rest = {"log_estimate": None if tested == at else row.estimate, "q_value": None}
-            yield row.model_copy(update=in_units | rest)
+        ends, people = (values + margins)[..., at], total.people[:, at]
+        if measure == "dwell_seconds":
+            is_dominated = dominated(sums.bottom[:, at], sums.bottom_squares[:, at], minimum)
+            # It then counts as one person, whom the other groups must not give away.
+            ends, people = dwell[..., at], np.where(is_dominated, 1, people)
+        for group in np.flatnonzero(shareable_parts(people, minimum) & np.isfinite(ends[0])):
+            numbers = dict(zip(("mean", "low", "high"), map(finite, ends[:, group]), strict=True))
+            labels = {"state": state, "measure": measure, "group": names[group]}
+            rows.append(GroupTime.model_validate(labels | numbers | {"people": people[group]}))
+    return total, tuple(rows)
 
 
-def compare(coordinator: Coordinator, formula: Formula, states: int, permutations: int) -> Tests:
-    """Regress the time in each state. A term's p-values are corrected over states and measures."""
-    times = StateTimes(states=states, seed=coordinator.address.split.seed)
-    asked, factor = AskGroupTimes(responses=times, formula=formula), grouping(formula)
-    levels = _level_names(formula, coordinator.agreement)
-    groups = tuple(_group_times(coordinator, asked, levels[factor] if factor else asked.groups))
-    if not formula.terms:
+def _level_names(coordinator: Coordinator, formula: Formula) -> dict[str, tuple[str, ...]]:
+    groups = coordinator.agreement.settings.reporting.groups
+    return {
+        name: tuple(formula.level_name(name, level, groups) for level in levels)
+        for name, levels in formula.levels.items()
+    }
+
+
+@dataclass(frozen=True)
+class _Rates:
+    """Turns the fitted changes in the rate of exits into changes of dwell time."""
+
+    design: Design
+    total: Products
+    solution: Solution
+    #: For each response, everybody's exposure over their exits, in seconds.
+    dwell: Array
+
+    def has_enough_exits(self, test: Test, at: int) -> bool:
+        spread = np.broadcast_to(self.solution.slopes.spread, self.total.x.shape)[:, at]
+        return bool(((spread * self.design.stretch**2)[test.columns] <= _MOST_VARIANCE).all())
+
+    def _reference(self, test: Test, at: int) -> tuple[float, float] | None:
+        """For a factor's level: its share of the expected exits, and the rate at its reference.
+
+        That rate is the one that would hold if the level had no effect, as a share of the mean.
+        """
+        design, total, (column,) = self.design, self.total, test.columns
+        columns, parts = design.formula.columns, design.formula.parts
+        if len(columns[column]) > 1 or parts[columns[column][0][0]].level is None:
+            return None
+        span = design.formula.spans[design.formula.names.index(test.term)]
+        shares = total.x[span, at] / total.people[at] * design.units[span]
+        shares += [design.centres[part] for ((part, _),) in columns[span]]
+        slopes = self.solution.slopes.estimates[span, at] / design.units[span]
+        others = np.delete(slopes * shares, column - span.start).sum()
+        return shares[column - span.start], 1 - others * total.people[at] / total.y[at]
+
+    def in_seconds(self, row: Row, test: Test, at: int) -> Row:
+        """A level's dwell time less its reference's, or else the slope at the mean rate."""
+        if row.estimate is None or not self.total.y[at] > 0:
+            return row
+        numbers = np.array([row.estimate, row.high, row.low, row.standard_error], float)
+        *slopes, error = numbers * self.total.people[at] / self.total.y[at]
+        change, logarithm, gradient = -np.array(slopes), -slopes[0], 1.0
+        if reference := self._reference(test, at):
+            share, rate = reference
+            before = ratio(np.ones(1), rate + change * share)
+            after = ratio(np.ones(1), rate - change * (1 - share))
+            change, logarithm = after - before, np.log(after[0] / before[0])
+            gradient = (1 - share) * after[0] ** 2 + share * before[0] ** 2
+        in_seconds = map(finite, self.dwell[at] * np.append(change, gradient * error))
+        update = dict(zip(("estimate", "low", "high", "standard_error"), in_seconds, strict=True))
+        update |= {name: (was := getattr(row, name)) and -was for name in ("statistic", "effect")}
+        return row.model_copy(update=update | {"log_estimate": finite(logarithm)})
+
+
+def _listed(times: StateTimes) -> Iterator[tuple[int, int, str]]:
+    """The responses that have rows. Of two states, one's occupancy is all that the other leaves."""
+    return (each for each in times.places() if (times.states, *each[1:]) != (2, 2, "occupancy"))
+
+
+def _untested(row: Row) -> Row:
+    labels = row.labels | {"log_estimate": None}
+    return Row(term=row.term, contrast=row.contrast, people=row.people, **labels)
+
+
+def compare(
+    coordinator: Coordinator,
+    times: StateTimes,
+    centred: Centred | None,
+    permutations: int,
+    *,
+    has_states: bool,
+) -> Tests:
+    """Regress the time in each state. A term's p-values are corrected over states and measures.
+
+    Without states, the rows have no numbers and the groups no means, since they would show static
+    differences. Without a design there are no rows.
+    """
+    formula = centred.design.formula if centred else NO_TERMS
+    grouped = formula if has_states else NO_TERMS
+    by_group, groups = _group_times(coordinator, times, grouped)
+    if not centred:
         return Tests(groups=groups)
-    centred = centre(coordinator, formula, times)
     fit = Regression(times, permutations).fit(coordinator, centred)
+    total = Products.joined(summed_products(coordinator, centred.design, times))
+    everybody = Ratios(*by_group.ratios.sum(axis=0))
+    dwell = ratio(everybody.bottom * EXPOSURE_UNIT, everybody.top)
+    rates, rows = _Rates(centred.design, total, solve(total), dwell), []
+    of_scanners = [
+        name
+        for name, term in zip(formula.names, formula.terms, strict=True)
+        if all(column_key(formula.source(variable).column) in _OF_SCANNERS for variable, _ in term)
+    ]
+    barred, reason = (of_scanners, _CENTRED_AWAY) if has_states else (None, _NO_STATES)
+    withheld = {test.name: reason for test in formula.tests_of(barred)}
+    for at, state, measure in _listed(times):
+        for place, test in enumerate(formula.tests):
+            # A q-value would count the occupancy of two states twice.
+            row = fit.row(place, at, state=state, measure=measure, log_estimate=None, q_value=None)
+            is_rate = measure == "dwell_seconds"
+            if test.name in withheld or (is_rate and not rates.has_enough_exits(test, at)):
+                row = _untested(row)
+            rows.append(rates.in_seconds(row, test, at) if is_rate else row)
     return Tests(
         formula=str(formula),
         people=centred.people,
         permutations=permutations,
-        rows=tuple(_rows(fit, times)),
-        levels=levels,
-        grouped_by=factor,
+        rows=tuple(rows),
+        term_of={test.name: test.term for test in formula.tests},
+        levels=_level_names(coordinator, formula),
+        grouped_by=grouping(grouped),
         groups=groups,
-        withheld=fit.withheld,
+        withheld={**fit.withheld, **withheld},
     )

@@ -1,11 +1,12 @@
 """The options of ``states``."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from feddose.analyses.calls import IS_PATH, Analysis, ExactCall, Levels, Permutations
+from feddose.analyses.calls import IS_PATH, MAY_REPEAT, Analysis, ExactCall, Levels, Permutations
 from feddose.core.flags import Option
 from feddose.core.options import Table
 
@@ -30,6 +31,11 @@ class StatesOptions(Table):
             default_words="diagnosis + age + sex + mean_fd",
         ),
     ] = None
+    test: Annotated[
+        Sequence[str],
+        MAY_REPEAT,
+        Option("A term that the question is about; repeat it. The default is the first.", "TERM"),
+    ] = ()
     levels: Levels = {}  # noqa: RUF012
     against: Annotated[
         str | Path | None,
@@ -40,7 +46,7 @@ class StatesOptions(Table):
 
 
 class StatesCall(StatesOptions, ExactCall):
-    """Find brain states, test the time in each, and compare the windows with stationary noise.
+    """Find brain states, and test the time in each if stationary noise does not explain them.
 
     The default formula has those of its terms that the study has.
     """

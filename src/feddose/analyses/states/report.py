@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from feddose.analyses.states.requests import STARTS
 from feddose.analyses.states.result import MEASURES, SAVED, BrainStates, GroupTime
 from feddose.analyses.states.search import CANDIDATES, CLEAR_ELBOW, LEAST_GAIN
+from feddose.analyses.states.windows import WELL_OBSERVED
 from feddose.connectivity.edges import edges_of
 from feddose.core.files import format_table, write_atomically, write_json
 from feddose.core.message import Array
@@ -29,12 +30,12 @@ from feddose.stats.rows import LEVEL
 
 _TEST_COLUMNS = (
     *("state", "measure", "term", "people", "estimate", "standard_error", "low", "high"),
-    *("log_estimate", "p_value", "p_corrected"),
+    *("log_estimate", "p_value", "p_corrected", "contrast"),
 )
 _IN_A_ROW = 4
 #: With more networks, a matrix needs half of the page's width for their names.
 _SMALL_MATRIX = 10
-_AXES = {"occupancy": "Occupancy (share of windows)", "dwell_seconds": "Mean dwell time (s)"}
+_AXES = {"occupancy": "Occupancy (share of windows)", "dwell_seconds": "Dwell time (s)"}
 
 
 def _matrices(
@@ -93,7 +94,8 @@ def groups_chart(run: BrainStates) -> Chart | None:
         for at, group in enumerate(groups):
             of_group = [row for row in rows if (row.measure, row.group) == (measure, group)]
             places = [row.state + 0.5 * (at + 0.5) / len(groups) - 0.25 for row in of_group]
-            margins = [(row.high or row.mean) - row.mean for row in of_group]
+            ends = np.array([[row.low, row.mean, row.high] for row in of_group], float)
+            margins = np.diff(ends.reshape(-1, 3)).T
             style = {"color": PALETTE[at % len(PALETTE)], "marker": "osD^"[at % 4], "ms": 4}
             panel.errorbar(places, [row.mean for row in of_group], margins, ls="", **style)
         panel.set(xlabel="State", ylabel=_AXES[measure], xticks=range(1, len(run.states) + 1))
@@ -158,6 +160,7 @@ def write_states(folder: Path, run: BrainStates) -> None:
         has_missing=bool(np.isnan(run.matrices).any()),
         level=LEVEL,
         starts=STARTS,
+        well_observed=WELL_OBSERVED,
         candidates=CANDIDATES,
         least_gain=LEAST_GAIN,
         clear_elbow=CLEAR_ELBOW,

@@ -1,18 +1,23 @@
-"""What a site is asked about brain states. Every reply is a sum, and no window leaves."""
+"""What a site is asked about brain states. Every reply is a sum or a mean, and no window leaves."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Generic
+from itertools import groupby
+from typing import Annotated, Generic
 
 import numpy as np
+from pydantic import Field
 
-from feddose.analyses.states.windows import SiteWindows, places, runs_of, unit_windows, windows_at
+from feddose.analyses.states.clustered import Ratios
+from feddose.analyses.states.scanners import Centring, ScannerFacts
+from feddose.analyses.states.windows import SiteWindows, places, unit_windows, windows_at
 from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.networks import pairs_of
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import families_of
 from feddose.cohort.variables import centred_ranks
+from feddose.connectivity.cache import CachedSeries
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
@@ -25,7 +30,9 @@ STATES = "states"
 STARTS = 10
 MOST_STEPS = 100
 #: The steps among everyone and among the halves, and one of each other request.
-MOST_ROUNDS = 2 * MOST_STEPS + 4
+MOST_ROUNDS = 2 * MOST_STEPS + 5
+#: Of one site, whose means are saved.
+MOST_SCANNERS = 16
 #: Whom a fit is over.
 EVERYONE, HALVES = "all", ("first", "second")
 
@@ -39,6 +46,8 @@ class WindowRequest(Request[Reply], Generic[Reply]):
     """A request about the windows of a site's people."""
 
     networks: Networks
+    #: That of the saved states, if the run uses any.
+    centring: Centring | None = None
 
     @property
     def pairs(self) -> int:
@@ -55,10 +64,10 @@ class WindowRequest(Request[Reply], Generic[Reply]):
 
     def answer(self, site: SiteData, memory: Memory) -> Reply | Withheld:
         state = dict(memory.recall())
-        windows = windows_at(site, self.networks, self.at.split.seed)
+        windows = windows_at(site, self.networks, self.at.split.seed, self.centring)
         reply = self.compute(windows, site, state)
         memory.keep(state)
-        return reply if site.is_large_enough and windows.measured.any() else Withheld()
+        return reply if windows.measured.any() else Withheld()
 
     @abstractmethod
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> Reply | Withheld:
@@ -74,6 +83,12 @@ class WindowMoments(Message):
     total: Array
     #: Of the centred and weighted windows (pairs x pairs).
     scatter: Array
+    #: The sum of the controls' centred means.
+    controls: Array
+    #: (2 x 2): the controls and the cases, in all and on scanners that have both.
+    groups: Array
+    #: How many scanners are centred on a few people.
+    small_scanners: int
 
 
 class AskWindowMoments(WindowRequest[WindowMoments]):
@@ -81,8 +96,9 @@ class AskWindowMoments(WindowRequest[WindowMoments]):
 
     reply_type = WindowMoments
     tells = (
-        "its numbers of people, of those whose scans are too short, and of windows, and the "
-        "windows' mean and covariance between network pairs"
+        "its numbers of people, controls and cases, of those whose scans are too short, of small "
+        "scanners and of windows, the windows' mean and covariance between network pairs, and the "
+        "controls' mean"
     )
 
     def quantities(self, agreement: Agreement) -> Quantities:
@@ -93,28 +109,72 @@ class AskWindowMoments(WindowRequest[WindowMoments]):
             "having": counts(self.pairs),
             "total": Quantity((self.pairs,)),
             "scatter": Quantity((self.pairs, self.pairs)),
+            "controls": Quantity((self.pairs,)),
+            "groups": counts(2, 2),
+            "small_scanners": counts(),
         }
 
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> WindowMoments:
-        scatter = np.zeros((self.pairs, self.pairs))
+        scatter, controls = np.zeros((self.pairs, self.pairs)), np.zeros(self.pairs)
+        in_group = site.people.labels[windows.person] == np.array([[0], [1]])
+        mixed = np.intersect1d(*(windows.scanner[members] for members in in_group))
+        groups = [
+            [len(np.unique(windows.person[members & among])) for members in in_group]
+            for among in (True, np.isin(windows.scanner, mixed))
+        ]
         for rows, values in windows.chunks():
             scatter += (values.T * windows.weights[rows]) @ values
+            controls += (windows.weights[rows] * in_group[0, rows]) @ values
         return WindowMoments(
             people=windows.measured.sum(),
             too_short=(~windows.measured).sum(),
             windows=windows.counts.sum(),
-            having=windows.having,
-            total=np.nan_to_num(windows.mean) * windows.having,
+            having=np.isfinite(windows.means).sum(axis=0),
+            total=np.nansum(windows.means, axis=0),
             scatter=scatter,
+            controls=controls,
+            groups=np.array(groups),
+            small_scanners=sum(each.is_of_few for each in windows.scanners),
         )
 
 
+class ScannerMeans(Message):
+    facts: Annotated[tuple[ScannerFacts, ...], Field(max_length=MOST_SCANNERS)]
+    #: (``MOST_SCANNERS`` x pairs). Both are zero where too few people have a pair.
+    means: Array
+    people: Array
+
+
+class AskScannerMeans(WindowRequest[ScannerMeans]):
+    """For the saved states. The site's policy may keep this reply at home."""
+
+    reply_type = ScannerMeans
+    tells = (
+        "for each of this site's scanners that has enough people, its settings, their number and "
+        "their mean connectivity between networks, which is saved with the brain states"
+    )
+    summed = False
+    optional = True
+
+    def quantities(self, agreement: Agreement) -> Quantities:
+        shape = MOST_SCANNERS, self.pairs
+        return {"means": Quantity(shape), "people": counts(*shape)}
+
+    def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> ScannerMeans:
+        stated = [s for s in windows.scanners if enough(s.people.max(), site.minimum_group)]
+        means, people = np.zeros((2, MOST_SCANNERS, self.pairs))
+        for at, scanner in enumerate(stated := stated[:MOST_SCANNERS]):
+            people[at] = scanner.people * enough(scanner.people, site.minimum_group)
+            means[at] = np.where(people[at], scanner.mean, 0)
+        return ScannerMeans(facts=[each.facts for each in stated], means=means, people=people)
+
+
 class ExcessSums(Message):
-    #: The logarithms of the ratios and their squares, with spikes and without (2 x 2).
-    powers: Array
-    #: Products of the ranks of head motion and of the ratio (2 x 2), and their degrees of freedom.
+    #: ``Ratios`` of the four parts of ``SiteWindows.excess``, and of the products of the ranks of
+    #: head motion and of the first part.
+    means: Array
+    #: The sums of the squares of those two ranks.
     ranks: Array
-    df: int
 
 
 class AskExcess(WindowRequest[ExcessSums]):
@@ -127,19 +187,18 @@ class AskExcess(WindowRequest[ExcessSums]):
     )
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        return {"powers": Quantity((2, 2)), "ranks": Quantity((2, 2)), "df": counts()}
+        return {"means": Quantity((len(Ratios._fields), 5)), "ranks": Quantity((2,))}
 
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> ExcessSums:
-        excess = windows.excess[windows.measured]
-        motion = site.people.covariate("mean_fd")[windows.measured]
-        known = np.where(np.isfinite(motion), excess[:, 0], np.nan)
+        people, excess = site.people.take(windows.measured), windows.excess[windows.measured]
+        has_motion = np.isfinite(motion := people.covariate("mean_fd"))
+        known = np.where(has_motion, excess[:, 0], np.nan)
         ranks = np.stack([centred_ranks(each) for each in (motion, known)])
         ranks *= ranks.any(axis=1).all()
-        return ExcessSums(
-            powers=np.stack([excess.sum(axis=0), np.square(excess).sum(axis=0)]),
-            ranks=ranks @ ranks.T,
-            df=np.isfinite(motion).sum() - 1 if ranks.any() else 0,
-        )
+        values = np.column_stack([excess, ranks.prod(axis=0)])
+        counted = np.column_stack([np.ones_like(excess), has_motion & ranks.any()])
+        means = Ratios.of(values, counted, families_of(people))
+        return ExcessSums(means=np.array(means), ranks=np.square(ranks).sum(axis=1))
 
 
 class StateSums(Message):
@@ -226,9 +285,9 @@ class AskStateMatrices(WindowRequest[StateMatrices]):
         regions, first = site.agreement.regions, 0
         sums, shares = np.zeros((2, self.states, regions, regions))
         people = np.zeros((self.states, regions, regions), np.int32)
-        for person in site.people.members:
+        for _, scans in groupby(windows.scans, lambda each: each.participant.participant_id):
             visited = np.zeros(people.shape, bool)
-            for scan in (run.scan() for run in runs_of(person)):
+            for scan in (CachedSeries(each.result.path).scan() for each in scans):
                 width, _, starts = places(scan, site.agreement.settings.connectivity)
                 rows, first = slice(first, first + len(starts)), first + len(starts)
                 edges = np.outer(scan.present_regions, scan.present_regions)
@@ -276,7 +335,10 @@ class AskTimeInStates(WindowRequest[TimeInStates]):
     def compute(self, windows: SiteWindows, site: SiteData, state: Arrays) -> TimeInStates:
         states = windows.nearest({"final": self.centroids})["final"]
         state |= windows.time_in(states, len(self.centroids))
-        occupancy, minutes = state["occupancy"][windows.measured], state["minutes"]
+        occupancy, minutes = (
+            state["occupancy"][windows.measured],
+            state["exposure_seconds"].sum(axis=1) / 60,
+        )
         return TimeInStates(
             occupancy=occupancy.sum(axis=0),
             squares=np.square(occupancy).sum(axis=0),

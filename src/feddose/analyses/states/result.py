@@ -6,10 +6,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from feddose.analyses.states.options import MOST_STATES
+from feddose.analyses.states.scanners import Centring
 from feddose.cohort.disclosure import each_unless_few, unless_few
 from feddose.cohort.networks import pairs_of
 from feddose.core.files import read_json
 from feddose.core.message import Array, Message, Result
+from feddose.core.wording import listed
 from feddose.stats.rows import Row
 from feddose.study.limits import MOST_NETWORKS
 from feddose.study.records import Atlas
@@ -22,7 +24,7 @@ MEASURES = ("occupancy", "dwell_seconds")
 class SavedStates(Message):
     """All that another study needs of some states. Pairs are in the order of ``triu_indices``."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     study: str
     atlas: Atlas
     window: Positive
@@ -30,16 +32,19 @@ class SavedStates(Message):
     #: Each region's network.
     networks: tuple[Annotated[int, Field(ge=0, lt=MOST_NETWORKS)], ...] = Field(min_length=2)
     network_names: tuple[str, ...]
-    #: The people's mean Fisher z in each pair, and each state's deviation from its site's mean.
+    #: The people's mean Fisher z in each pair, and each state's deviation from a scanner's mean.
     mean: tuple[float, ...]
     centroids: tuple[tuple[float, ...], ...] = Field(min_length=2, max_length=MOST_STATES)
+    #: Format 1 has none, and so every scanner is new to it.
+    centring: Centring = Centring()
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        means = [each.mean for each in self.centring.scanners]
         sizes = (
             len(self.networks),
             max(self.networks) + 1,
-            *{*map(len, (self.mean, *self.centroids))},
+            *{*map(len, (self.mean, *self.centroids, *means, self.centring.offset or self.mean))},
         )
         if sizes != (
             len(self.atlas.regions),
@@ -101,21 +106,30 @@ class Surrogates(Message):
     """The windows, compared with stationary noise that has their spectra."""
 
     excess: Excess
+    #: Unless the study ``has_spikes``, only its censored scans lose any further volume.
     without_spikes: Excess
+    #: Whether the volumes' sizes may have heavier tails than the surrogates'.
+    has_spikes: bool = True
     #: Spearman's, within sites, of each person's ratio with their mean FD.
     motion_correlation: float | None
     motion_p: float | None
 
     @property
+    def show_states(self) -> bool:
+        """Whether there are states to test. Stationary noise would fall into some too."""
+        return self.excess.is_significant and self.without_spikes.is_significant
+
+    @property
     def verdict(self) -> str:
         if not self.excess.is_significant:
             return "The windows do not vary significantly more than stationary noise"
-        caveat = "" if self.without_spikes.is_significant else ", but spikes may account for it"
+        cause = "spikes" if self.has_spikes else "censoring"
+        caveat = "" if self.without_spikes.is_significant else f", but {cause} may account for it"
         return f"The windows vary more than stationary Gaussian noise{caveat}"
 
 
 class GroupTime(Message):
-    """A plain mean, with its 95% interval."""
+    """A group's mean occupancy, or its exposure over its exits, with a 95% interval."""
 
     state: int
     measure: str
@@ -130,22 +144,45 @@ class Tests(Message):
     """The people's time in each state, regressed on a formula and averaged by group."""
 
     formula: str = ""
+    #: The terms that the question is about. The others are there to be adjusted for.
+    tested: tuple[str, ...] = ()
     people: int = 0
     permutations: int = 0
-    #: Each is labelled by its ``state`` and ``measure``. A dwell time's tests are those of its
-    #: logarithm, whose estimate is ``log_estimate``.
+    #: Each is labelled by its ``state`` and ``measure``. A dwell time's tests are those of the
+    #: rate of exits, and ``log_estimate`` is the change in its logarithm.
     rows: tuple[Row, ...] = ()
-    #: Of each factor in the formula, the reference first.
+    #: The term of each of the rows' tests, such as ``hand`` for ``hand[L]``.
+    term_of: dict[str, str] = Field(default_factory=dict)
+    #: Of each factor in the formula, in the study's own words.
     levels: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     #: The column that the groups are of.
     grouped_by: str | None = None
     groups: tuple[GroupTime, ...] = ()
-    #: The terms that the rule on small groups leaves without an estimate, each with the reason.
+    #: The tests that are withheld in every state, each with the reason.
     withheld: dict[str, str] = Field(default_factory=dict)
 
     @property
     def significant(self) -> list[Row]:
         return [row for row in self.rows if row.is_significant]
+
+    @property
+    def findings(self) -> list[Row]:
+        """The significant rows of the ``tested`` terms."""
+        return [row for row in self.significant if self.term_of[row.term] in self.tested]
+
+    @property
+    def headline(self) -> str:
+        """The answer about the ``tested`` terms, in whole sentences."""
+        found = {self.term_of[row.term] for row in self.findings}
+        known = {self.term_of[row.term] for row in self.rows if row.p_corrected is not None}
+        answers = {
+            "Time in the states is associated with {}.": found,
+            "No occupancy or dwell time is significantly associated with {}.": known - found,
+            "There is no test of {}.": {*self.tested} - known,
+        }
+        chosen = {text: [t for t in self.tested if t in terms] for text, terms in answers.items()}
+        said = " ".join(text.format(listed(terms)) for text, terms in chosen.items() if terms)
+        return said or "Nothing was tested against the participants table."
 
 
 class BrainStates(Result):
@@ -173,7 +210,7 @@ class BrainStates(Result):
     states: tuple[State, ...]
     #: Each number of states that was fitted.
     curve: tuple[StatesTried, ...]
-    #: Or ``None`` with one person.
+    #: Or ``None`` with one person or family.
     surrogates: Surrogates | None
     tests: Tests
     #: Each state's mean correlations (states x regions x regions). They go to a file of their own.
@@ -182,6 +219,17 @@ class BrainStates(Result):
     @property
     def regions(self) -> int:
         return len(self.saved.networks)
+
+    @property
+    def has_states(self) -> bool:
+        return self.surrogates is not None and self.surrogates.show_states
+
+    @property
+    def headline(self) -> str:
+        if self.has_states:
+            return self.tests.headline
+        withheld = ", so the tests of the time in them are withheld" * bool(self.tests.formula)
+        return f"These scans show no brain states beyond stationary noise{withheld}."
 
     def shareable(self, minimum_group: int) -> Self:
         counts = {

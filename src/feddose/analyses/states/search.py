@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
+from feddose.analyses.states.clustered import Ratios
 from feddose.analyses.states.requests import (
     EVERYONE,
     HALVES,
     MOST_STEPS,
     STARTS,
     AskExcess,
+    AskScannerMeans,
     AskStateMatrices,
     AskStateSums,
     AskTimeInStates,
@@ -20,13 +22,14 @@ from feddose.analyses.states.requests import (
     fit_name,
 )
 from feddose.analyses.states.result import Excess, State, StatesTried, Surrogates
+from feddose.analyses.states.scanners import Centring, SavedScanner
 from feddose.analyses.states.windows import LEAST_WINDOWS
-from feddose.cohort.disclosure import dominated, enough
+from feddose.cohort.disclosure import dominated, enough, few
 from feddose.core.compute import generator
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Arrays
 from feddose.federation.coordinator import Coordinator
-from feddose.stats.rows import finite, two_sided
+from feddose.stats.rows import finite
 
 #: Without a number of states. One more is fitted, to judge the last by.
 CANDIDATES = range(2, 9)
@@ -36,6 +39,8 @@ LEAST_GAIN = 0.15
 CLEAR_ELBOW = 2
 #: Starts lie well inside the windows, so that each is nearest to many.
 _START_SPREAD = 0.3
+#: Scans have no spikes if their kurtosis is surely within this factor of their surrogates'.
+_LIGHT_TAILS = 1.02
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,12 @@ def draw_starts(covariance: Array, part: str, states: int, seed: int) -> Arrays:
 
 
 def lloyd(
-    coordinator: Coordinator, networks: tuple[int, ...], starts: Arrays, steps: int = MOST_STEPS
+    coordinator: Coordinator, networks: tuple[int, ...], starts: Arrays
 ) -> dict[str, Clustering]:
     """Step all the fits together, each until its centroids stay as they are."""
     going = dict(starts)
     fits: dict[str, Clustering] = {}
-    for _ in range(steps):
+    for _ in range(MOST_STEPS):
         totals = coordinator.sum(AskStateSums(networks=networks, centroids=going)).sums
         for name, asked in going.items():
             fits[name] = Clustering.of(totals[name], asked, coordinator.minimum_group)
@@ -149,12 +154,16 @@ class Search:
     coordinator: Coordinator
     networks: tuple[int, ...]
     moments: WindowMoments
+    #: That of the saved states, if the run uses any.
+    centring: Centring | None = None
 
     @classmethod
-    def begin(cls, coordinator: Coordinator, networks: tuple[int, ...]) -> "Search":
+    def begin(
+        cls, coordinator: Coordinator, networks: tuple[int, ...], centring: Centring | None = None
+    ) -> "Search":
         """The first round, in which the sites cut their windows."""
         try:
-            moments = coordinator.sum(AskWindowMoments(networks=networks))
+            moments = coordinator.sum(AskWindowMoments(networks=networks, centring=centring))
         except TooFewPeopleError:
             moments = None
         if moments is None or not enough(moments.people, coordinator.minimum_group):
@@ -164,18 +173,46 @@ class Search:
                 f"states: {LEAST_WINDOWS} windows, and {seconds:g} s. Shorten connectivity.window, "
                 "add people, or lower [privacy] minimum_group in the study file."
             )
-        return cls(coordinator, networks, moments)
+        return cls(coordinator, networks, moments, centring)
+
+    @property
+    def _windows(self) -> dict[str, Any]:
+        """The fields that every request has."""
+        return {"networks": self.networks, "centring": self.centring}
 
     @property
     def _shareable_pairs(self) -> Array:
         """Which pairs enough people have. Any other is zero in the mean and in the states."""
         return np.asarray(enough(self.moments.having, self.coordinator.minimum_group))
 
-    @property
-    def mean(self) -> Array:
-        """Each pair's mean Fisher z, over the people who have it."""
-        moments = self.moments
-        return np.asarray(moments.total * self._shareable_pairs / np.maximum(moments.having, 1))
+    def means(self, study: str) -> tuple[Array, tuple[SavedScanner, ...]]:
+        """Each pair's mean Fisher z over the people, and the scanners' means that may be saved."""
+        minimum, scanners = self.coordinator.minimum_group, []
+        stated_total, stated_people = np.zeros((2, len(self.moments.total)))
+        for site, reply in self.coordinator.collect(AskScannerMeans(**self._windows)).items():
+            for facts, mean, people in zip(reply.facts, reply.means, reply.people, strict=False):
+                if (shown := enough(people, minimum)).any():
+                    saved = [*map(finite, np.where(shown, mean, np.nan))]
+                    scanners.append(SavedScanner(study=study, site=site, facts=facts, mean=saved))
+                    stated_total += mean * people * shown
+                    stated_people += people * shown
+        # The mean of everybody, less the scanners', would be that of the few who are on none.
+        without_rest = few(self.moments.having - stated_people, minimum) & (stated_people > 0)
+        total = np.where(without_rest, stated_total, self.moments.total)
+        people = np.where(without_rest, stated_people, self.moments.having)
+        return total * self._shareable_pairs / np.maximum(people, 1), tuple(scanners)
+
+    def centring_for_others(self, scanners: tuple[SavedScanner, ...]) -> Centring:
+        """What a later study needs, to centre its windows as these are."""
+        moments, minimum = self.moments, self.coordinator.minimum_group
+        (controls, cases), side_by_side = moments.groups
+        offset = moments.controls * self._shareable_pairs / max(controls, 1)
+        return Centring(
+            scanners=scanners,
+            only=self.coordinator.agreement.settings.analysis.only,
+            group="control" if enough(controls, minimum) else "case" if cases > controls else None,
+            offset=offset.tolist() if enough(side_by_side, minimum).all() else (),
+        )
 
     def _best(
         self, parts: Sequence[str], counts: Sequence[int]
@@ -219,14 +256,15 @@ class Search:
     def given(self, centroids: Array) -> ChosenStates:
         """Take saved states. One step shows how like each of them these people's windows are."""
         name = fit_name(EVERYONE, len(centroids), 0)
-        fit = lloyd(self.coordinator, self.networks, {name: centroids}, steps=1)[name]
+        total = self.coordinator.sum(AskStateSums(centroids={name: centroids}, **self._windows))
+        fit = Clustering.of(total.sums[name], centroids, self.coordinator.minimum_group)
         alike = np.where(fit.shareable, correlations(centroids, fit.centroids), np.nan)
         return ChosenStates(centroids, alike, 0, np.arange(len(centroids)), fit)
 
     def matrices(self, chosen: ChosenStates) -> Array:
         """Each state's correlations (states x N x N), with NaN where too few have an edge."""
         count, regions = len(chosen.order), len(self.networks)
-        asked = AskStateMatrices(networks=self.networks, states=count, start=chosen.start)
+        asked = AskStateMatrices(states=count, start=chosen.start, **self._windows)
         total, (rows, columns) = self.coordinator.sum(asked), np.triu_indices(regions, 1)
         shown = enough(total.people, self.coordinator.minimum_group) & chosen.fit.shareable[:, None]
         means = total.sums / np.where(shown, total.weights, np.nan)
@@ -236,7 +274,7 @@ class Search:
 
     def measure(self, chosen: ChosenStates) -> tuple[State, ...]:
         """The time spent in each state. Each site then holds its people's rows."""
-        asked = AskTimeInStates(networks=self.networks, centroids=chosen.centroids)
+        asked = AskTimeInStates(centroids=chosen.centroids, **self._windows)
         total, people = self.coordinator.sum(asked), self.moments.people
         mean_squares = np.square(total.occupancy) / people
         spread, several = total.squares - mean_squares, len(self.coordinator.contributors) > 1
@@ -255,23 +293,24 @@ class Search:
         )
 
     def surrogates(self) -> Surrogates | None:
-        """Compare the windows with their surrogates', by a paired t-test of the log ratios."""
-        total, people = self.coordinator.sum(AskExcess(networks=self.networks)), self.moments.people
-        if people < 2:
+        """Compare the windows with their surrogates', by t-tests of the people's log ratios."""
+        total = self.coordinator.sum(AskExcess(**self._windows))
+        means = Ratios(*total.means)
+        if means.clusters[0] < 2:
             return None
-        means, squares = total.powers / people
-        errors = np.sqrt((squares - means**2).clip(1e-12) / (people - 1))
-        margins = stdtrit(people - 1, 0.975) * errors
-        p_values = two_sided(means / errors, people - 1)
-        ends = np.exp([means, means - margins, means + margins])
-        plain, calm = (
+        values, margins, p_values = means.values, means.margins, means.p_values
+        ends = np.exp([values, values - margins, values + margins])
+        plain, calm, unspiked, tails = (
             Excess(ratio=ratio, low=low, high=high, p_value=p_value)
-            for ratio, low, high, p_value in zip(*ends, p_values, strict=True)
+            for ratio, low, high, p_value in zip(*ends[:, :-1], p_values[:-1], strict=True)
         )
-        rho = p_value = None
-        if (df := total.df - 1) > 0:
-            rho = total.ranks[0, 1] / np.sqrt(total.ranks.diagonal().prod())
-            p_value = two_sided(rho * np.sqrt(df / max(1 - rho**2, 1e-12)), df)
+        # The fence also takes clean volumes, which would hide weak states in scans without spikes.
+        has_spikes = tails.is_significant or tails.high > _LIGHT_TAILS
+        has_motion = means.clusters[-1] > 2
         return Surrogates(
-            excess=plain, without_spikes=calm, motion_correlation=rho, motion_p=p_value
+            excess=plain,
+            without_spikes=calm if has_spikes else unspiked,
+            has_spikes=has_spikes,
+            motion_correlation=means.top[-1] / np.sqrt(total.ranks.prod()) if has_motion else None,
+            motion_p=p_values[-1] if has_motion else None,
         )

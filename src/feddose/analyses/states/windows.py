@@ -1,26 +1,27 @@
-"""A site's sliding windows as network pairs' mean Fisher z, and those of stationary surrogates."""
+"""A site's sliding windows as network pairs' mean Fisher z, and the time in each state."""
 
+import hashlib
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
-from typing import cast
+from typing import Any
 
 import numpy as np
-from scipy import fft
-from scipy.ndimage import uniform_filter1d
 
+from feddose.analyses.states.scanners import Centring, mean_of, scanner_mean
+from feddose.analyses.states.surrogates import spikes, surrogate, tail_weight
 from feddose.cohort.holding import SiteData
 from feddose.cohort.networks import pairs_of
 from feddose.cohort.people import Person
-from feddose.connectivity.cache import CachedSeries, CachedSummary
+from feddose.cohort.visits import Visits
+from feddose.connectivity.cache import CachedSeries
 from feddose.connectivity.edges import CPU
 from feddose.connectivity.logarithm import unit_columns
-from feddose.connectivity.summary import MeanOfRuns
 from feddose.core.cache import Spill
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays
-from feddose.study.records import Scan
+from feddose.stats.least_squares import ratio
+from feddose.study.records import Scan, UsableScan
 from feddose.study.scans.scan import window_starts, window_volumes
 from feddose.study.spec.settings import ConnectivitySettings
 
@@ -29,6 +30,8 @@ _NEARLY_ONE = 1 - 1e-6
 #: With more, a product of (1 + r) / (1 - r) could overflow.
 _MOST_FACTORS = 48
 LEAST_WINDOWS = 3
+#: Of its volumes. A window with fewer is noisier, and so leaves its state more often by chance.
+WELL_OBSERVED = 0.75
 
 
 def places(scan: Scan, settings: ConnectivitySettings) -> tuple[int, int, Array]:
@@ -71,9 +74,9 @@ def pair_means(
             r[:, np.arange(size), np.arange(size)] = 0
             r.clip(-_NEARLY_ONE, _NEARLY_ONE, out=r)
             # Its logarithm is twice Fisher's z, so one logarithm of a product sums many.
-            ratio = (1 + r) / np.subtract(1, r, out=r)
+            odds = (1 + r) / np.subtract(1, r, out=r)
             for at in range(0, size, _MOST_FACTORS):
-                product = ratio[:, at : at + _MOST_FACTORS].prod(axis=1, dtype=float)
+                product = odds[:, at : at + _MOST_FACTORS].prod(axis=1, dtype=float)
                 total[:, network] += np.log(product) @ members[first:]
     edges = np.outer(sizes, sizes) - np.diag(sizes)
     means = np.concatenate(sums) / np.where(edges, 2 * edges, np.nan)
@@ -85,9 +88,11 @@ def describe_windows(
 ) -> Arrays:
     """All that states need of a scan whose regions are standardised. Empty if it is too short.
 
-    ``pairs`` holds the windows in order, ``follows`` whether each is one step after the last, and
-    ``seconds`` that step. ``excess`` is the logarithm of their variance over a surrogate's, with
-    every kept volume and then without the spikes.
+    ``pairs`` holds the windows in order, and ``follows`` whether each is one step after the last.
+    ``exposure`` is that step in seconds where a window and its next are ``WELL_OBSERVED``, since
+    only there can an exit be seen, and else zero. ``excess`` is the logarithm of the windows'
+    variance over a surrogate's: with every kept volume, without the spikes, and as it counts in a
+    study that has no spikes. Last comes the scan's ``tail_weight`` less the surrogate's.
     """
     width, stride, starts = places(scan, settings)
     if not len(starts):
@@ -100,75 +105,31 @@ def describe_windows(
     # Windows that overlap by more than half add little to a variance.
     apart = slice(None, None, max(1, width // 2 // stride))
 
-    def excess(kept: Array, real: Array | None = None) -> float:
+    def excess(kept: Array, copy: Array, real: Array | None = None) -> float:
         if len(spaced := window_starts(kept, width, stride, scan.seams)[apart]) < 2:
             return 0.0
         real = pair_means(series, kept, spaced, width, present, count) if real is None else real
-        made = pair_means(
-            surrogate(series, kept, scan.seams, rng), kept, spaced, width, present, count
-        )
+        made = pair_means(copy, kept, spaced, width, present, count)
         variances = np.nansum(np.var([real, made], axis=1), axis=1)
         return float(np.log(variances[0] / variances[1])) if variances.all() else 0.0
 
-    plain, struck = excess(kept, pairs[apart]), kept & spikes(series, kept)
+    copy, calm = surrogate(series, kept, scan.seams, rng), kept & ~spikes(series, kept)
+    plain = without_spikes = excess(kept, copy, pairs[apart])
+    if (calm != kept).any():
+        without_spikes = excess(calm, surrogate(series, calm, scan.seams, rng))
+    # Where filtered volumes are censored, a surrogate varies some 4% too little. The comparison
+    # without spikes errs the other way by more, so such a scan always takes that.
+    unspiked = plain if kept.all() else without_spikes
+    tails = tail_weight(series, kept) - tail_weight(copy, kept)
     runs = np.searchsorted(scan.seams, starts, "right")
+    follows = (np.diff(starts) == stride) & (np.diff(runs) == 0)
+    is_observed = kept[starts[:, None] + np.arange(width)].mean(axis=1) >= WELL_OBSERVED
     return {
         "pairs": pairs.astype(np.float32),
-        "follows": np.append(False, (np.diff(starts) == stride) & (np.diff(runs) == 0)),
-        "seconds": np.full(len(starts), stride * scan.tr),
-        "excess": np.array([plain, excess(kept & ~struck) if struck.any() else plain]),
+        "follows": np.append(False, follows),
+        "exposure": np.append(follows & is_observed[:-1] & is_observed[1:], 0) * stride * scan.tr,
+        "excess": np.array([plain, without_spikes, unspiked, tails]),
     }
-
-
-#: Volumes that join a run's end to its beginning.
-_BRIDGE = 12
-_REFINEMENTS = 3
-_SMOOTHED_BINS = 5
-#: Of the mean power. A filter's stop band has next to none, which cannot be inverted.
-_LEAST_POWER = 1e-4
-
-
-def _completed(run: Array, kept: Array) -> Array:
-    """The run as a circle, whose unseen volumes are those most likely under its mean spectrum.
-
-    Zeros there, or a jump from the end to the beginning, would whiten the surrogate. Its windows
-    would then vary too little, and any smooth noise would show an excess.
-    """
-    length = fft.next_fast_len(len(run) + _BRIDGE, real=True)
-    circle = np.zeros((length, run.shape[1]), np.float32)
-    circle[np.flatnonzero(kept)] = (seen := run[kept]) - seen.mean(axis=0)
-    unseen = np.append(np.flatnonzero(~kept), np.arange(len(run), length))
-    for _ in range(_REFINEMENTS):
-        spectra = fft.rfft(circle, axis=0)
-        power = np.vecdot(spectra, spectra).real
-        power = uniform_filter1d(power, _SMOOTHED_BINS) + _LEAST_POWER * power.mean() + 1e-30
-        precision = fft.irfft(1 / power, length)[unseen[:, None] - np.arange(length)]
-        circle[unseen] -= np.linalg.solve(precision[:, unseen], precision @ circle)
-    return circle
-
-
-def surrogate(
-    series: Array, kept: Array, seams: tuple[int, ...], rng: np.random.Generator
-) -> Array:
-    """Each run with random phases. All regions get the same, which keeps the cross-spectra."""
-    made = np.zeros(series.shape)
-    for first, last in pairwise([0, *seams, len(series)]):
-        if kept[first:last].any():
-            circle = _completed(series[first:last], kept[first:last])
-            # White noise has uniform phases, and real ones where a real series must.
-            turns = np.exp(1j * np.angle(fft.rfft(rng.standard_normal(len(circle)))))
-            turned = fft.irfft(
-                fft.rfft(circle, axis=0) * turns.astype(np.complex64)[:, None], len(circle), axis=0
-            )
-            made[first:last] = turned[: last - first]
-    return made
-
-
-def spikes(series: Array, kept: Array) -> Array:
-    """The volumes whose root mean square lies above the upper fence of a box plot."""
-    sizes = np.sqrt(np.square(series).mean(axis=1))
-    lower, upper = np.percentile(sizes[kept], [25, 75])
-    return np.asarray(sizes > upper + 1.5 * (upper - lower))
 
 
 #: With more, a site's windows go to a nameless file, so that memory does not grow with the people.
@@ -176,8 +137,13 @@ _BYTES_IN_MEMORY = 2**20
 
 
 def runs_of(person: Person) -> list[CachedSeries]:
-    runs = person.features.runs if isinstance(person.features, MeanOfRuns) else [person.features]
-    return [CachedSeries(cast(CachedSummary, run).path) for run in runs]
+    return [CachedSeries(scan.result.path) for scan in person.scans]
+
+
+def scan_key(scan: UsableScan[Any]) -> int:
+    """A number by which a site's state names a scan, in whichever row a model puts it."""
+    name = repr((scan.participant.participant_id, scan.session, scan.result.path.name))
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
 
 
 def too_short(person: Person, settings: ConnectivitySettings) -> list[bool]:
@@ -195,60 +161,80 @@ def long_enough(site: SiteData) -> Array:
 
 
 class SiteWindows:
-    """All of a site's windows, in the order of the people, their runs and time.
+    """All of a site's windows, in the order of the people, their ``scans`` and time.
 
     A person whose scans are all too short has no window, and is not ``measured``.
     """
 
-    def __init__(self, site: SiteData, networks: tuple[int, ...], seed: int) -> None:
-        self.networks, pairs, people = networks, len(pairs_of(networks)), len(site.people)
-        self._spill, size = (
-            Spill(site.cache, _BYTES_IN_MEMORY),
-            max(1, _BYTES_IN_MEMORY // 4 // pairs),
-        )
-        waiting = np.zeros((0, pairs), np.float32)
-        settings = site.agreement.settings.connectivity
+    def __init__(
+        self, site: SiteData, networks: tuple[int, ...], seed: int, saved: Centring | None = None
+    ) -> None:
+        self.asked, pairs, people = (networks, saved), len(pairs_of(networks)), len(site.people)
+        self._spill = Spill(site.cache, _BYTES_IN_MEMORY)
+        size, waiting = max(1, _BYTES_IN_MEMORY // 4 // pairs), np.zeros((0, pairs), np.float32)
+        settings, visits = site.agreement.settings.connectivity, Visits.of(site.people)
         describe = partial(describe_windows, settings=settings, networks=networks, seed=seed)
-        self.counts, self.excess = np.zeros(people, int), np.zeros((people, 2))
-        follows, seconds = [np.zeros(0, bool)], [np.zeros(0)]
-        total, having = np.zeros(pairs), np.zeros(pairs)
-        for at, person in enumerate(site.people.members):
-            described = (run.windows(describe, (networks, seed)) for run in runs_of(person))
-            if runs := [run for run in described if run]:
-                values = np.concatenate([run["pairs"] for run in runs])
-                # Chunks of one size, since each costs every round a few calls for each fit.
-                waiting = np.concatenate([waiting, values])
-                while len(waiting) >= size:
-                    self._spill.append(waiting[:size])
-                    waiting = waiting[size:]
-                known = np.isfinite(values).sum(axis=0)
-                total += np.nansum(values, axis=0, dtype=float) / np.maximum(known, 1)
-                having += known > 0
-                self.counts[at] = len(values)
-                self.excess[at] = np.mean([run["excess"] for run in runs], axis=0)
-                follows += [run["follows"] for run in runs]
-                seconds += [run["seconds"] for run in runs]
+        #: The scans that have windows.
+        self.scans: list[UsableScan[Any]] = []
+        # A row is one person on one scanner.
+        runs, row_of_scan, means = [], [], np.full((len(visits.rows), pairs), np.nan)
+        for at, row in enumerate(visits.rows.members):
+            of_row = []
+            for scan, series in zip(row.scans, runs_of(row), strict=True):
+                if run := dict(series.windows(describe, (networks, seed))):
+                    of_row.append(run.pop("pairs"))
+                    self.scans.append(scan)
+                    runs.append(run)
+                    row_of_scan.append(at)
+            # Chunks of one size, since each costs every round a few calls for each fit.
+            waiting = np.concatenate([waiting, *of_row])
+            while len(waiting) >= size:
+                self._spill.append(waiting[:size])
+                waiting = waiting[size:]
+            if of_row:
+                means[at] = mean_of(np.concatenate(of_row))[0]
         if len(waiting):
             self._spill.append(waiting)
-        self.follows, self.seconds = np.concatenate(follows), np.concatenate(seconds)
+        self.follows = np.concatenate([np.zeros(0, bool), *(run["follows"] for run in runs)])
+        self.exposure = np.concatenate([np.zeros(0), *(run["exposure"] for run in runs)])
+        #: Each window's place among the ``scans``, and among the people.
+        self.scan = np.repeat(np.arange(len(runs)), [len(run["follows"]) for run in runs])
+        person_of_scan = visits.person[row_of_scan]
+        self.person = person_of_scan[self.scan]
+        self.counts = np.bincount(self.person, minlength=people)
         self.measured = self.counts > 0
-        self.person = np.repeat(np.arange(people), self.counts)
         #: A person's weights add up to one, so that long scans do not decide.
         self.weights = 1 / self.counts[self.person]
-        #: For each pair, the people who have it, and their mean.
-        self.having, self.mean = having, total / np.where(having, having, np.nan)
+        #: Each person's mean of their scans' ``excess``.
+        self.excess = _means_by(
+            person_of_scan, np.reshape([r["excess"] for r in runs], (-1, 4)), people
+        )
+        #: Each person's mean window (people x pairs).
+        self.means = _means_by(visits.person, means, people)
+        batch, has_windows = visits.batch, np.isin(range(len(means)), row_of_scan)
+        batches, self._scanner_of_scan = np.unique(batch[row_of_scan], return_inverse=True)
+        self.scanners = [
+            scanner_mean(site, visits.rows.take(rows), means[rows], saved)
+            for rows in (has_windows & (batch == each) for each in batches)
+        ]
+        self._centres = np.reshape([each.mean for each in self.scanners], (-1, pairs))
+
+    @property
+    def scanner(self) -> Array:
+        """Each window's place among the ``scanners``."""
+        return self._scanner_of_scan[self.scan]
 
     def chunks(self) -> Iterator[tuple[slice, Array]]:
-        """Some windows' places, and their values (windows x pairs) less the site's mean.
+        """Some windows' places, and their values (windows x pairs) less their scanner's mean.
 
         A pair that a scan lacks is at that mean.
         """
-        first = 0
+        first, scanner = 0, self.scanner
         for values in self._spill:
-            centred = values - self.mean
+            rows, first = slice(first, first + len(values)), first + len(values)
+            centred = values - self._centres[scanner[rows]]
             centred[np.isnan(centred)] = 0
-            yield slice(first, first + len(values)), centred
-            first += len(values)
+            yield rows, centred
 
     def nearest(self, fits: Arrays) -> Arrays:
         """For each set of centroids, every window's nearest."""
@@ -261,32 +247,53 @@ class SiteWindows:
 
     def by_person(self, cells: Array, count: int, values: Array | None = None) -> Array:
         """The sums (people x count) of ``values`` over a person's windows in each of the cells."""
-        people = len(self.counts)
-        return np.bincount(self.person * count + cells, values, people * count).reshape(-1, count)
+        return _sums_by(self.person, len(self.counts), cells, count, values)
 
     def time_in(self, states: Array, count: int) -> Arrays:
-        """Each person's measures, by state. NaN for the unmeasured, and for a stay never made.
+        """Each person's measures by state, and the ``scan_times`` that a model's rows add up.
 
-        A window that does not follow the last begins a stay, and is no transition.
+        Dwell time is exposure over exits, and NaN without an exit. A window that does not follow
+        the last begins a stay, and is no transition.
         """
-        before = np.roll(states, 1).astype(int)
-        moved = self.follows & (states != before)
-        stays = self.by_person(states, count, moved | ~self.follows)
+        after, exposed = np.roll(states, -1).astype(int), self.exposure
+        leaves = (exposed > 0) & (states != after)
+        begins = ~self.follows | (states != np.roll(states, 1))
+        exposure, exits = (self.by_person(states, count, each) for each in (exposed, leaves))
         occupancy = self.by_person(states, count, self.weights)
-        transitions = self.by_person(before * count + states, count**2, moved)
+        transitions = self.by_person(states.astype(int) * count + after, count**2, leaves)
+        # The exits that a window would have at its scanner's rate, since noise shortens all stays.
+        cell = self.scanner * count + states
+        rates = ratio(np.bincount(cell, leaves), np.bincount(cell, exposed))
+        expected = exposed * np.nan_to_num(rates)[cell]
+        by_scan = partial(_sums_by, self.scan, len(self.scans), states, count)
         return {
             "occupancy": np.where(self.measured[:, None], occupancy, np.nan),
-            "dwell_seconds": self.by_person(states, count, self.seconds)
-            / np.where(stays, stays, np.nan),
-            "stays": stays,
+            "dwell_seconds": ratio(exposure, exits),
+            "exposure_seconds": exposure,
+            "stays": self.by_person(states, count, begins),
             "transitions": transitions.reshape(-1, count, count),
-            "minutes": np.bincount(self.person, self.seconds * self.follows, len(stays)) / 60,
+            "scan_keys": np.array([*map(scan_key, self.scans)], np.int64),
+            "scan_times": np.stack([*map(by_scan, (None, exposed, leaves, expected))], axis=1),
         }
 
 
-def windows_at(site: SiteData, networks: tuple[int, ...], seed: int) -> SiteWindows:
+def _sums_by(groups: Array, size: int, cells: Array, count: int, values: Array | None) -> Array:
+    """The sums (``size`` groups x ``count`` cells) of the values, or else the counts."""
+    return np.bincount(groups * count + cells, values, size * count).reshape(-1, count)
+
+
+def _means_by(person: Array, values: Array, people: int) -> Array:
+    """Each person's mean (people x F) of their rows that have a value, or NaN."""
+    totals = np.zeros((people, 2, values.shape[1]))
+    np.add.at(totals, person, np.stack([np.nan_to_num(values), np.isfinite(values)], axis=1))
+    return ratio(totals[:, 0], totals[:, 1])
+
+
+def windows_at(
+    site: SiteData, networks: tuple[int, ...], seed: int, saved: Centring | None = None
+) -> SiteWindows:
     """The site's windows, which are cut once for all the rounds."""
-    if getattr(site.derived.get(SiteWindows), "networks", None) != networks:
-        site.derived[SiteWindows] = SiteWindows(site, networks, seed)
+    if getattr(site.derived.get(SiteWindows), "asked", None) != (networks, saved):
+        site.derived[SiteWindows] = SiteWindows(site, networks, seed, saved)
     windows: SiteWindows = site.derived[SiteWindows]
     return windows
