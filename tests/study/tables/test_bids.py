@@ -84,6 +84,11 @@ def test_phenotypes_are_joined_by_person_or_by_session_with_their_sidecars(datas
     assert read_sheet(dataset.folder / "participants.tsv", ["participant_id"]).find("bdi")
 
 
+def test_a_questionnaire_at_another_session_leaves_the_persons_age(dataset):
+    write(dataset, "phenotype/a.tsv", "participant_id session_id age|sub-01 ses-phone 15")
+    assert column(dataset, "age") == ["8.0", "8.0", "9.0", "9.0"]
+
+
 def test_rows_that_name_their_own_files_get_their_own_sessions(dataset):
     sessions(dataset)
     rows = "|".join(f"sub-01 8 out/sub-01/ses-{session}/scan.tsv" for session in "21")

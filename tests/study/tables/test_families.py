@@ -32,6 +32,12 @@ def test_a_plain_column_of_families_is_used_unless_the_study_declines_it(lab, he
     assert f"{heading!r} looks like a family's id, and is not used" in private.warnings[0]
 
 
+def test_a_few_large_groups_are_not_taken_for_families_unasked(lab):
+    loaded = load_study(study(lab, heading="family", cells="012" * 6))
+    assert {entry.participant.family for entry in loaded.entries} == {None}
+    assert "is not used" in loaded.warnings[0]
+
+
 def test_a_code_for_no_family_stops_the_run_until_it_is_settled(lab):
     cells = [*"aabbcc", *"0" * 10]
     with pytest.raises(InputError, match=r"'family' = \[0\] under \[gaps\]"):

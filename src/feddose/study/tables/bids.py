@@ -115,10 +115,10 @@ class _Join:
             gives_age = bool(session) and (lists_sessions or name not in self.listed)
             self.listed.update([name] * (lists_sessions and bool(session)))
             for at, key, unit in targets + alias * gives_age:
+                values = self.values[name, session].setdefault(key, [])
                 if not is_missing(text := row.cells[at]):
                     text = f"{text} {unit}" if unit and number(text) else text
-                    value = _Value(text, table.path, row.line)
-                    self.values[name, session].setdefault(key, []).append(value)
+                    values.append(_Value(text, table.path, row.line))
 
     def _unit(self, key: str, heading: str, sidecar: Path) -> str | None:
         """Return the unit of a table's column, if the column that it joins has another."""
@@ -179,8 +179,9 @@ class _Join:
         name = self.person(row.cells[self.id_place])
         of_person = self.values.get((name, ""), {})
         of_session = self.values.get((name, session), {}) if session else {}
-        # Where any session states a value, the person's is not that of the other sessions.
-        stated = {k for at in self.sessions.get(name, ()) for k in self.values.get((name, at), ())}
+        every = (self.values.get((name, at), {}) for at in self.sessions.get(name, ()))
+        # A gap in a column that the person's other sessions fill is no cause to take the person's.
+        stated = {key for values in every for key in of_session if values.get(key)}
         cells, origins, conflicts = [*row.cells, *[""] * (len(keys) - len(row.cells))], {}, {}
         is_session = _SESSION_KEY in keys and not is_missing(cells[keys.index(_SESSION_KEY)])
         for at, key in enumerate(keys):

@@ -1,8 +1,9 @@
 """Relatives in a participants table: the columns that look like a family's id, and warnings."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import median
 
 from feddose.core.wording import Caution, counted, quote, shareable, some
 from feddose.study.cells import code, column_key, is_missing
@@ -16,6 +17,7 @@ _ID = "id|ids|identifier|no|nr|num|number|code|key|label|group|index"
 _HEADING = re.compile(rf"fid|(?:{_FAMILY})|\w*(?:{_FAMILY})(?:{_ID})|(?:{_RELATIVE})(?:{_ID})")
 #: More people than this under one id are likelier a code than a family.
 _LARGEST_FAMILY = 20
+_USUAL_FAMILY = 5
 
 
 def family_columns(sheet: Sheet, id_place: int) -> list[str]:
@@ -33,16 +35,21 @@ def family_columns(sheet: Sheet, id_place: int) -> list[str]:
     return headings
 
 
-def evident_family(sheet: Sheet, id_place: int) -> str | None:
-    """Return the heading of the column that plainly holds the families' ids, if any does."""
-    headings = family_columns(sheet, id_place)
+def likeliest_family(sheet: Sheet, id_place: int) -> tuple[str, bool] | None:
+    """Return the heading that is likeliest the families', and whether it plainly is.
+
+    It plainly is if most of its ids join only a few people, and nobody has two.
+    """
     # A family is wider than one parent's children, or a pair of twins.
-    for heading in sorted(headings, key=lambda name: "fam" not in name.casefold()):
-        cells = zip(sheet.column(id_place), sheet.column(sheet.header.index(heading)), strict=True)
-        pairs = {(code(person), code(family)) for person, family in cells if not is_missing(family)}
-        if len(pairs) == len(dict(pairs)):
-            return heading
-    return None
+    headings = sorted(
+        family_columns(sheet, id_place), key=lambda name: "fam" not in name.casefold()
+    )
+    if not headings:
+        return None
+    cells = zip(sheet.column(id_place), sheet.column(sheet.header.index(headings[0])), strict=True)
+    pairs = {(code(person), code(family)) for person, family in cells if not is_missing(family)}
+    usual_size = median(Counter(family for _, family in pairs).values())
+    return headings[0], len(pairs) == len(dict(pairs)) and usual_size <= _USUAL_FAMILY
 
 
 def family_note(heading: str, *, is_used: bool) -> Caution:

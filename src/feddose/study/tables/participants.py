@@ -15,7 +15,7 @@ from feddose.study.records import Exclusion, Participant
 from feddose.study.scanners import SCANNER
 from feddose.study.spec.schema import Columns, SiteSchema
 from feddose.study.tables.codebook import read_codebook
-from feddose.study.tables.families import evident_family, family_note, family_warnings
+from feddose.study.tables.families import family_note, family_warnings, likeliest_family
 from feddose.study.tables.locating import Locator, stack_layers
 from feddose.study.tables.matching import id_key, is_named
 from feddose.study.tables.meanings import FEMALE, MALE, ColumnMeaning, Meanings
@@ -179,10 +179,11 @@ class _RosterReader:
 
     def _seek_family(self, *, use: bool) -> None:
         """Take a column that plainly holds the families' ids, though the study file names none."""
-        heading = evident_family(self.sheet, self.places["participant_id"])
-        if heading and (place := self.sheet.header.index(heading)) not in self.places.values():
-            self.places |= {"family": place} if use else {}
-            self.roster.warnings.append(family_note(heading, is_used=use))
+        if likeliest := likeliest_family(self.sheet, self.places["participant_id"]):
+            heading, is_plain = likeliest
+            if (place := self.sheet.header.index(heading)) not in self.places.values():
+                self.places |= {"family": place} if use and is_plain else {}
+                self.roster.warnings.append(family_note(heading, is_used=use and is_plain))
 
     def _find_columns(self, sheet: Sheet) -> dict[str, int]:
         """Return the place of each standard column, and refuse a table that lacks a needed one."""
