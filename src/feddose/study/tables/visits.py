@@ -142,6 +142,8 @@ class Visits:
             if not (is_likely or (words == values and self._varies(columns[name]))):
                 continue
             keys = [text and visit_key(text) for text in columns[name]]
+            if self.take_the_rest and column_key(name) == "sessionid" and any(sessions.values()):
+                return name, self._paired(keys, sessions)  # No file is then left without a row.
             varies = self._varies(keys)
             for labels in self._labellings(sessions, words):
                 on_disk = set(filter(None, labels.values()))
