@@ -239,6 +239,12 @@ def test_a_diagnosis_in_no_list_stops_only_a_run_that_needs_its_label(lab):
     assert len(selected(three_groups(lab, "analysis.only = ['age<15']", need=True)).entries) == 5
 
 
+def test_a_missing_diagnosis_that_is_not_selected_stops_nothing(lab):
+    cells = "SZ", "well", "", "n/a", "?", "BP"
+    only = "analysis.only = ['diagnosis=case', 'diagnosis=control']"
+    assert len(selected(three_groups(lab, only, need=True, cells=cells)).entries) == 3
+
+
 def test_the_diagnosis_has_its_own_levels_with_the_controls_first(lab):
     assert column(three_groups(lab), "diagnosis").levels() == ["well", "?", "BP", "SZ"]
     listed = three_groups(lab, "levels.diagnosis = ['BP', '?', 'SZ', 'well']")

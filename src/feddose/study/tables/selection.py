@@ -135,10 +135,11 @@ class Selection:
 
     def may_keep(self, row: Participant) -> bool:
         """Return whether the row is kept, or would be but for cells that cannot be read."""
+        unread = row.faults.keys() - {"diagnosis"}  # One that is missing is plainly no code.
         return not any(
             False in _outcomes(rule, row)
             for rule in self.rules
-            if rule[0].meaning.name not in row.faults or None not in rule[0].texts(row)
+            if rule[0].meaning.name not in unread or None not in rule[0].texts(row)
         )
 
     def require_sense(self, rows: Sequence[Participant], *, whole: bool) -> None:
