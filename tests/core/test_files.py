@@ -7,6 +7,7 @@ import pytest
 from feddose.core.errors import DamagedFileError, InputError
 from feddose.core.files import (
     claiming,
+    format_table,
     new_folder,
     read_checked,
     require_free,
@@ -118,3 +119,8 @@ def test_a_destination_is_held_from_the_start_of_the_work(tmp_path, exists):
         with claiming(tmp_path / "other"), new_folder(out) as staging:
             (staging / "result").touch()
     assert [path.name for path in sorted(tmp_path.rglob("*"))] == ["out", "result"]
+
+
+def test_a_formula_gains_an_apostrophe_and_a_signed_number_none():
+    written = format_table(["-1", "-0.5", "+2", "-1+A1", "-", "=1"], ())
+    assert written.split() == ["-1", "-0.5", "+2", "'-1+A1", "'-", "'=1"]

@@ -26,6 +26,7 @@ from feddose.core.migrations import predates_checksums
 MISSING = "n/a"
 CHECKSUM = "sha256"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SIGNED_NUMBER = re.compile(r"[+-][0-9]*\.?[0-9]+")
 #: Ends the name of all unfinished work, which is hidden too.
 _PARTIAL = ".partial"
 #: What may lie in a folder that counts as empty. The top of a new disk has lost+found.
@@ -301,7 +302,7 @@ def _cell(value: object) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return MISSING
     if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
-        return f"'{value}"
+        return value if _SIGNED_NUMBER.fullmatch(value) else f"'{value}"
     return str(value)
 
 
