@@ -140,6 +140,8 @@ class Centred:
     support: Array
     #: X'X (P x P) about each batch's means, if nobody lacked a response.
     gram: Array
+    #: The same about everybody's means.
+    whole_gram: Array
     #: The columns (P) that the batches absorb, by their places, each with the reason.
     absorbed: Mapping[int, str]
 
@@ -179,6 +181,7 @@ def centre(coordinator: Coordinator, formula: Formula, responses: Responses) -> 
         changing=tuple(n for n, has in zip(formula.variables, means.changing, strict=True) if has),
         support=sums.support,
         gram=grams.within_batches,
+        whole_gram=grams.whole,
         absorbed=absorbed,
     )
 

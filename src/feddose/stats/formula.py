@@ -18,6 +18,7 @@ from feddose.stats.syntax import (
     Derived,
     Function,
     Knots,
+    Parsed,
     Term,
     are_knots,
     parse,
@@ -123,7 +124,14 @@ class Formula(Message):
     @classmethod
     def parse(cls, text: str, levels: Mapping[str, Sequence[str]] = {}) -> "Formula":
         """The formula of a text, with products after their parts."""
-        terms, factors, derived = parse(text)
+        return cls.joining([parse(text)], levels)
+
+    @classmethod
+    def joining(cls, parts: Sequence[Parsed], levels: Mapping[str, Sequence[str]]) -> "Formula":
+        """The formula that has the terms of all these parts, with products after their parts."""
+        terms = {frozenset(term): term for part in parts for term in part.terms}.values()
+        derived = {name: each for part in parts for name, each in part.derived.items()}
+        factors = [name for part in parts for name in part.factors]
         return cls.of(sorted(terms, key=len), {}, derived)._with_stated_levels(levels, factors)
 
     @classmethod
