@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import feddose
-from feddose.analyses.export.harmonisation import FILE, read_harmonisation
+from feddose.analyses.export.harmonisation import FILE, OWN_FILE, read_harmonisation
 from feddose.analyses.export.task import Exported
 from feddose.analyses.task import Home
 from feddose.cohort.splits import Split
@@ -49,6 +49,7 @@ def test_the_sites_write_the_simulation_s_files_and_the_lead_gets_none(direct, t
     rows = [line for own in sites for line in (own / "people.tsv").read_text().splitlines()[1:]]
     assert rows == (tmp_path / "one" / "people.tsv").read_text().splitlines()[1:]
     assert {path.name for path in lead.iterdir()} == {FILE, "README.md", "plan.json"}
+    assert all((own / OWN_FILE).exists() for own in sites)
     assert (sites[0] / FILE).read_bytes() == (lead / FILE).read_bytes()
     page = member.preview(direct.sites["site01"].root, direct.plan_file).page.read_text()
     assert "ComBat, fitted on controls, keeping age" in page and "stay at this site" in page
@@ -77,6 +78,11 @@ def test_the_sites_write_the_simulation_s_files_and_the_lead_gets_none(direct, t
     assert member.preview(direct.sites["site01"].root, direct.plan_file).replies == []
     away.rename(lead)
     assert np.array_equal(edges(exported(direct)[1]), edges(sites))
+    # Each site finds its own shifts again, so its cases need no controls beside them.
+    cases = f"[tasks.export]\njoin = '{lead}'\n[analysis]\nonly = ['diagnosis=case']\n[privacy]"
+    direct.propose(cases, settings="", regions=False)
+    is_case = pd.read_table(tmp_path / "one" / "covariates.tsv").diagnosis == "case"
+    assert np.array_equal(edges(exported(direct)[1]), edges(sites)[is_case])
     saved.without(["age"]).write(lead)
     assert "no longer the harmonisation" in direct.run("export").status().reason
 
@@ -96,3 +102,30 @@ def test_one_person_without_an_age_is_left_out_of_the_fit_alone(direct):
     assert np.isfinite(edges(sites)).all()
     assert "has people with no usable value" in (sites[0] / "README.md").read_text()
     assert "no usable value" not in (lead / "README.md").read_text()
+
+
+def changed(direct, **columns):
+    table = pd.read_csv(path := direct.study.with_name("participants.tsv"), sep="\t")
+    table.assign(**columns).to_csv(path, sep="\t", index=False)
+
+
+@pytest.mark.parametrize("sexes", ["FMM", [None, "F", "M"]])
+def test_the_default_drops_what_one_machine_drops(direct, tmp_path, sexes):
+    changed(direct, sex=np.repeat([*sexes], 24))
+    direct.propose("[tasks.export]\nharmonise = true")
+    lead, sites = exported(direct)
+    assert read_harmonisation(lead).design.formula.names == ["diagnosis", "spline(age)"]
+    assert "does not keep 'sex'" in (lead / "README.md").read_text()
+    feddose.export(direct.study, tmp_path / "one", harmonise=True, jobs=1)
+    assert np.array_equal(edges(sites), edges([tmp_path / "one"]))
+
+
+def test_a_plan_must_list_three_groups_and_then_keeps_them(direct, tmp_path):
+    changed(direct, diagnosis=["control", "SZ", "BP"] * 24)
+    direct.study.write_text(direct.study.read_text().replace('"case"', '"SZ", "BP"'))
+    with pytest.raises(feddose.InputError, match=r"tasks\.export\.levels"):
+        direct.propose("[tasks.export]\nharmonise = true")
+    levels = 'levels = { diagnosis = ["control", "BP", "SZ"] }'
+    direct.propose(f"[tasks.export]\nharmonise = true\n{levels}")
+    feddose.export(direct.study, tmp_path / "one", harmonise=True, jobs=1)
+    assert edges(exported(direct)[1]) == pytest.approx(edges([tmp_path / "one"]), abs=1e-6)

@@ -6,6 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from neuroCombat import neuroCombat
+from scipy.spatial.distance import squareform
+
+import feddose
 
 REGIONS, VOLUMES = 9, 70
 NETWORKS = ["Default"] * 3 + ["Dorsal attention"] * 3 + ["Visual"] * 3
@@ -65,6 +68,50 @@ def _combat(values, table, factors=("diagnosis", "sex"), numbers=("age",)):
     return neuroCombat(np.asarray(values, float).T, covariates, "site", [*factors], [*numbers])
 
 
+@pytest.fixture
+def planted(run):
+    """Export a table whose edges are noise about its column ``level``, from matrices.
+
+    The rows come back with their columns of the table, and their ``mean`` edge.
+    """
+
+    def export(table, text=STUDY, **options):
+        table, matrices = table.assign(timeseries="scan" + table.index.astype(str) + ".npy"), {}
+        for row in table.itertuples():
+            noise = np.random.default_rng(row.Index).normal(0, 0.02, REGIONS * (REGIONS - 1) // 2)
+            matrices[f"scan{row.Index}"] = np.eye(REGIONS) + squareform(np.tanh(row.level + noise))
+        text += '\n[scans]\nkind = "correlation"'
+        found = run(table.drop(columns="level"), matrices, text, **options)
+        found.rows = found.covariates.assign(mean=found.edges.mean(axis=1))
+        return found
+
+    return export
+
+
+def _people(sizes=(24, 24, 24), seed=0):
+    """A table for ``planted``, in which nothing has any effect yet."""
+    table = _draw(sizes, seed)[0].drop(columns="tr").assign(level=0.3)
+    return table.assign(participant_id=[f"p{at:03d}" for at in table.index])
+
+
 @pytest.fixture(scope="session")
 def kit():
-    return SimpleNamespace(draw=_draw, save=_save, read=_read, combat=_combat, STUDY=STUDY)
+    return SimpleNamespace(
+        people=_people, draw=_draw, save=_save, read=_read, combat=_combat, STUDY=STUDY
+    )
+
+
+@pytest.fixture
+def run(kit, tmp_path):
+    """Export a study file, or a table with its series."""
+
+    def export(study, series=None, text=kit.STUDY, overrides=("model.dynamic=false",), **options):
+        place = tmp_path / str(len(list(tmp_path.iterdir())))
+        study = study if series is None else kit.save(place / "study", study, series, text)
+        result = feddose.export(study, place / "out", overrides=overrides, jobs=1, **options)
+        found = kit.read(place / "out")
+        found.warnings = " ".join(result.warnings)
+        found.kept = result.harmonisation and str(result.harmonisation.design.formula)
+        return found
+
+    return export

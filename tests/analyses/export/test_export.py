@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from neuroCombat.neuroCombat import aprior, bprior, postmean, postvar
+from scipy.interpolate import CubicSpline
 from scipy.linalg import logm
 from scipy.spatial.distance import squareform
 
@@ -17,7 +18,7 @@ import feddose
 from feddose.analyses.export.harmonisation import FILE, read_harmonisation
 from feddose.cli import main
 
-STATIC = ["model.dynamic=false"]
+LINEAR = {"harmonise": True, "keep": ["diagnosis", "age", "sex"]}
 UPPER = np.triu_indices(9, 1)
 
 
@@ -38,25 +39,9 @@ def plain(kit, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def harmonised(kit, plain):
-    feddose.export(
-        plain.study, out := plain.folder.with_name("combat"), harmonise=True, exact=True, jobs=1
-    )
+    out = plain.folder.with_name("combat")
+    feddose.export(plain.study, out, **LINEAR, exact=True, jobs=1)
     return kit.read(out)
-
-
-@pytest.fixture
-def run(kit, tmp_path):
-    """Export a study file, or a table with its series."""
-
-    def export(study, series=None, text=kit.STUDY, overrides=STATIC, **options):
-        place = tmp_path / str(len(list(tmp_path.iterdir())))
-        study = study if series is None else kit.save(place / "study", study, series, text)
-        result = feddose.export(study, place / "out", overrides=overrides, jobs=1, **options)
-        found = kit.read(place / "out")
-        found.warnings = " ".join(result.warnings)
-        return found
-
-    return export
 
 
 def test_the_files_hold_each_person_s_fisher_z_and_say_what_each_column_is(plain):
@@ -90,15 +75,15 @@ def test_the_readme_s_lines_read_the_files(plain, language, monkeypatch):
     if language == "python":
         exec(code, names := {})
         assert names["people"].equals(plain.people) and (names["edges"] == plain.edges).all()
+        assert (names["first"] == squareform(plain.edges[0])).all()
         return
     if language == "r":
-        shown = "cat(edges[3, 5], dim(edges), people$strength_Default_Visual[3])"
+        shown = "cat(edges[3, 5], dim(edges), people$strength_Default_Visual[3], first[2, 7])"
         command = ["Rscript", "-e", f"{code}{shown}"]
     else:
         # Octave has no tables, so only the lines for the array are run.
-        shown = (
-            f"printf('%g ', edges(3, 5), size(edges), {plain.people.strength_Default_Visual[2]})"
-        )
+        strength = plain.people.strength_Default_Visual[2]
+        shown = f"printf('%g ', edges(3, 5), size(edges), {strength}, first(2, 7))"
         command = [
             "octave-cli",
             "--eval",
@@ -108,6 +93,7 @@ def test_the_readme_s_lines_read_the_files(plain, language, monkeypatch):
         pytest.skip(f"{command[0]} is not installed")
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     expected = [plain.edges[2, 4], 62, 36, plain.people.strength_Default_Visual[2]]
+    expected.append(squareform(plain.edges[0])[1, 6])
     assert [*map(float, printed.split())] == pytest.approx(expected, abs=1e-5)
 
 
@@ -134,11 +120,21 @@ def test_only_the_named_columns_are_kept(kit, plain, run, factors, numbers):
 def test_the_default_keeps_what_the_study_has(kit, plain, run):
     table = plain.table.drop(columns="diagnosis").assign(sex="M")
     found = run(table, plain.series, kit.STUDY.split("[diagnosis]")[0], harmonise=True)
-    assert found.edges == pytest.approx(kit.combat(plain.edges, table, ())["data"].T, abs=1e-4)
+    text = (found.folder / "README.md").read_text()
+    assert "kept the effects of spline(age)." in text
+    knots = [*map(float, re.search(r"knots at (.*)\.\n", text)[1].split(", "))]
+    basis = CubicSpline(knots, np.eye(4), bc_type="natural")
+    inside = table.age.clip(knots[0], knots[-1]).to_numpy()
+    curves = basis(inside) + (table.age.to_numpy() - inside)[:, None] * basis(inside, 1)
+    table[["b", "c", "d"]] = curves[:, 1:]
+    expected = kit.combat(plain.edges, table, (), ("b", "c", "d"))["data"].T
+    assert found.edges == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_fit_on_controls_is_neurocombat_s_of_them_applied_to_the_cases(kit, plain, run):
-    text = f'{kit.STUDY}[tasks.export]\nharmonise = true\nfit_on = "controls"'
+    text = (
+        f'{kit.STUDY}[tasks.export]\nharmonise = true\nfit_on = "controls"\nkeep = ["age", "sex"]'
+    )
     found, controls = run(plain.table, plain.series, text), plain.table.diagnosis == "TD"
     fit = kit.combat(plain.edges[controls], plain.table[controls], ["sex"])["estimates"]
     x = np.column_stack([plain.table.sex == "M", plain.table.age])
@@ -153,20 +149,11 @@ def test_a_fit_on_controls_is_neurocombat_s_of_them_applied_to_the_cases(kit, pl
 
 def test_somebody_who_lacks_a_column_is_out_of_the_fit_but_harmonised(kit, plain, harmonised, run):
     known = plain.table.index != 3
-    found = run(plain.table.assign(age=plain.table.age.where(known)), plain.series, harmonise=True)
+    found = run(plain.table.assign(age=plain.table.age.where(known)), plain.series, **LINEAR)
     expected = kit.combat(plain.edges[known], plain.table[known])["data"].T
     assert found.edges[known] == pytest.approx(expected, abs=1e-4)
     assert found.edges[3] == pytest.approx(harmonised.edges[3], abs=0.06)
     assert "1 person with no usable value of 'age'" in found.warnings
-
-
-def test_a_site_that_lacks_a_column_is_still_harmonised(plain, run):
-    own = plain.table.site == "site03"
-    found = run(plain.table.assign(age=plain.table.age.mask(own)), plain.series, harmonise=True)
-    before, after = (
-        np.abs(e[own].mean(0) - e[~own].mean(0)).mean() for e in (plain.edges, found.edges)
-    )
-    assert after < before / 4 and "its effect may be taken for the site's" in found.warnings
 
 
 def combat_with_missing_values(edges, table):
@@ -203,7 +190,7 @@ def test_each_edge_is_harmonised_on_its_own_people(plain, harmonised, run):
         harmonised.edges, abs=1e-4
     )
     lacking = plain.table.index.isin([0, 1, 7, 30]) | (plain.table.site == "site03")
-    found = run(plain.table, without_last_region(plain, lacking), harmonise=True)
+    found = run(plain.table, without_last_region(plain, lacking), **LINEAR)
     edges = np.where(np.outer(lacking, UPPER[1] == 8), np.nan, plain.edges)
     expected = combat_with_missing_values(edges, plain.table)
     assert found.edges == pytest.approx(expected, abs=1e-4, nan_ok=True)
@@ -212,7 +199,7 @@ def test_each_edge_is_harmonised_on_its_own_people(plain, harmonised, run):
 
 def test_an_edge_that_one_person_of_a_site_has_takes_the_site_s_priors(plain, harmonised, run):
     lacking = plain.table.index > 46
-    found = run(plain.table, without_last_region(plain, lacking), harmonise=True)
+    found = run(plain.table, without_last_region(plain, lacking), **LINEAR)
     assert (np.isnan(found.edges) == np.outer(lacking, UPPER[1] == 8)).all()
     whole = UPPER[1] != 8
     assert found.edges[:, whole] == pytest.approx(harmonised.edges[:, whole], abs=0.04)
@@ -231,7 +218,7 @@ def test_a_saved_harmonisation_has_no_mean_of_an_edge_that_few_have(plain, run, 
 def test_families_and_a_region_that_nobody_has_leave_neurocombat_s_values(kit, plain, run):
     table = plain.table.assign(kin=[f"{site}-{at // 2}" for at, site in plain.table.site.items()])
     series = without_last_region(plain, plain.table.index)
-    found = run(table, series, f'{kit.STUDY}[columns]\nfamily = "kin"', harmonise=True)
+    found = run(table, series, f'{kit.STUDY}[columns]\nfamily = "kin"', **LINEAR)
     whole = UPPER[1] != 8
     expected = kit.combat(plain.edges[:, whole], table)["data"].T
     assert found.edges[:, whole] == pytest.approx(expected, abs=1e-4)
@@ -258,7 +245,7 @@ def test_runs_are_averaged_and_matrices_serve_as_series_do(kit, plain, harmonise
     assert found.edges[0] == pytest.approx((plain.edges[0] + fisher_z(again)) / 2, abs=1e-6)
     matrices = {name: np.corrcoef(own.T) for name, own in plain.series.items()}
     text = f'{kit.STUDY}[scans]\nkind = "correlation"'
-    for options in ({"harmonise": True}, {"join": harmonised.folder}):
+    for options in (LINEAR, {"join": harmonised.folder}):
         found = run(plain.table, matrices, text, (), **options)
         assert found.edges == pytest.approx(harmonised.edges, abs=1e-5)
         assert set(found.pairs.measure) == {"strength"}
@@ -267,9 +254,9 @@ def test_runs_are_averaged_and_matrices_serve_as_series_do(kit, plain, harmonise
 def test_a_site_of_one_is_missing_and_one_site_is_unchanged(plain, harmonised, run):
     lone = plain.table[:1].assign(participant_id="lone", site="site09")
     series = plain.series | {"lone": np.random.default_rng(1).standard_normal((70, 9))}
-    found = run(pd.concat([plain.table, lone]), series, harmonise=True)
+    found = run(pd.concat([plain.table, lone]), series, **LINEAR)
     assert found.edges[:-1] == pytest.approx(harmonised.edges, abs=1e-6)
-    assert np.isnan(found.edges[-1]).all() and "'site09' has fewer than 2" in found.warnings
+    assert np.isnan(found.edges[-1]).all() and "'site09' has fewer than 5" in found.warnings
     found = run(plain.study, harmonise=True, only=["site=site01"])
     assert (found.edges == plain.edges[:26]).all() and "values are unchanged" in found.warnings
 
@@ -280,6 +267,9 @@ def test_a_later_site_joins_without_the_others(kit, plain, harmonised, run):
     assert again.edges == pytest.approx(harmonised.edges[own], abs=1e-6)
     assert again.people.equals(harmonised.people[own].reset_index(drop=True))
     table, series = kit.draw([40], seed=5)
+    assert "of the same name" in run(table, series, join=harmonised.folder).warnings
+    assert "of the same name" not in again.warnings
+    table["site"] = "later"
     before, after = run(table, series), run(table, series, join=harmonised.folder)
     gaps = [np.abs(e.edges.mean(0) - harmonised.edges.mean(0)).mean() for e in (before, after)]
     assert gaps[1] < gaps[0] / 5
@@ -290,7 +280,7 @@ def test_a_damaged_or_later_harmonisation_is_refused(harmonised, damages, tmp_pa
     for _ in damages(path, 20):
         with pytest.raises(feddose.InputError, match=FILE):
             read_harmonisation(path)
-    read_harmonisation(path).model_copy(update={"format_version": 2}).write(tmp_path)
+    read_harmonisation(path).model_copy(update={"format_version": 3}).write(tmp_path)
     with pytest.raises(feddose.InputError, match="Upgrade"):
         read_harmonisation(path)
 
@@ -317,7 +307,9 @@ def test_any_networks_give_plain_column_names(kit, plain, run, tmp_path, network
         ("--harmonise --keep tr", "varies within no site"),
         ("--harmonise --keep site", "varies within no site"),
         ("--harmonise --fit-on controls --keep diagnosis", "Leave diagnosis out"),
-        ("--harmonise --fit-on controls --only diagnosis=ASD", "2 or more controls"),
+        ("--harmonise --fit-on controls --only diagnosis=ASD", "5 or more controls"),
+        ("--harmonise --keep sqrt(age)", "No function is run as code"),
+        ("--join SAVED --keep spline(age)", "was fitted with keep"),
         ("--measure tangent", "'correlation', 'logarithm'"),
         ("--epsilon 3", "no private form"),
         ("--join SAVED --measure logarithm", "was fitted with measure"),

@@ -30,9 +30,9 @@ class ExportOptions(Table):
         BeforeValidator(_unless_none),
         MAY_REPEAT,
         Option(
-            "A column whose effect ComBat keeps, or none.",
-            "COLUMN",
-            default_words="diagnosis, age, sex",
+            "A column or a term, such as age^2, whose effect ComBat keeps. Or none.",
+            "TERM",
+            default_words="diagnosis, spline(age), sex",
         ),
     ] = None
     levels: Levels = {}  # noqa: RUF012
@@ -48,7 +48,7 @@ class ExportOptions(Table):
 class ExportCall(ExportOptions, ExactCall):
     """Write each person's edges and network measures, for R, MATLAB or Python.
 
-    The result has the number of ``people``, the ``network_names`` and the ``warnings``.
+    The result counts the ``people`` and ``rows``, and has the ``network_names`` and ``warnings``.
     """
 
     exact: Annotated[

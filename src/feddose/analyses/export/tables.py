@@ -4,22 +4,26 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from feddose.analyses.export.harmonisation import FittedPeople, Harmonisation
+from feddose.analyses.export.batches import Batch, batches_of, edges_in, scanners_in
+from feddose.analyses.export.covariates import changing_between_visits, covariates
+from feddose.analyses.export.fitting import NO_TERMS, visits_of
+from feddose.analyses.export.harmonisation import Shifts
+from feddose.analyses.export.joining import Harmonised
 from feddose.cohort.holding import SiteData
 from feddose.cohort.setup import Agreement
 from feddose.connectivity.edges import edges_of
 from feddose.core.files import format_table, write_atomically, writing
 from feddose.core.message import Array
 from feddose.federation.state import Memory
-from feddose.stats.families.edges import EdgeTable
+from feddose.stats.combat import Harmoniser
 from feddose.stats.families.network_pairs import NetworkPairs
-from feddose.stats.formula import STANDARD_LEVELS
 from feddose.stats.least_squares import ratio
-from feddose.study.cells import column_key
+from feddose.stats.responses import Observations
 
 #: With two networks and a measure, that is within the 63 letters of a name in MATLAB.
 _LONGEST_LABEL = 22
@@ -35,21 +39,108 @@ def _labels(networks: Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class SiteRows:
+    """One site's rows of an export, which are harmonised if that was asked."""
+
+    observed: Observations
+    batches: Sequence[Batch]
+    family: NetworkPairs
+    memory: Memory
+    harmonised: Harmonised | None
+
+    @classmethod
+    def of(cls, site: SiteData | Harmonised, family: NetworkPairs, memory: Memory) -> "SiteRows":
+        if isinstance(site, Harmonised):
+            return cls(site.observed, site.batches, family, memory, site)
+        observed = visits_of(site, NO_TERMS)
+        return cls(observed, batches_of(observed, observed.used), family, memory, None)
+
+    @cached_property
+    def _dynamics(self) -> Array:
+        """The pairs' measures after ``strength`` (measures x rows x pairs)."""
+        site, pairs = self.observed.site, len(self.family.pairs)
+        if not self.family.dynamic:
+            return np.zeros((0, len(site.people), pairs))
+        table = self.family.table(site, self.memory).reshape(len(site.people), -1, pairs)
+        return table.swapaxes(0, 1)[1:]
+
+    @cached_property
+    def shifts(self) -> dict[str, Shifts]:
+        """By the name of each batch that has them: the saved ones, or else new estimates."""
+        if not (site := self.harmonised):
+            return {}
+        having = (each for each in self.batches if not each.is_withheld)
+        return {each.name: each.saved or self._estimated(each, site) for each in having}
+
+    def _estimated(self, batch: Batch, site: Harmonised) -> Shifts:
+        shared, x, fitted, maps = site.own.whole, site.design, batch.fitted, []
+        if not site.is_unchanged:
+            maps = [site.edges_harmoniser(batch)]
+            for model, y in zip(shared.dynamics, self._dynamics, strict=False):
+                maps.append(model.harmoniser([(x[fitted], y[fitted])]))
+        facts = (each for row in scanners_in(self.observed, batch.rows) for each in row)
+        return Shifts(
+            site=site.site.name,
+            name=batch.name,
+            scanners=tuple({tuple(each.items()): each for each in facts}.values()),
+            typical=x[fitted].mean(axis=0),
+            maps=tuple(np.array([each.shift, each.scale]) for each in maps),
+        )
+
+    def _harmonise(self, values: Array, rows: Array, kind: int) -> Array:
+        """These rows' values of one ``kind``: the edges, or from one on a dynamic measure."""
+        if not self.harmonised:
+            return values
+        shared, result = self.harmonised.own.whole, np.full(values.shape, np.nan, np.float32)
+        for batch in (each for each in self.batches if each.name in self.shifts):
+            shifts, own = self.shifts[batch.name], batch.rows[rows]
+            if not shifts.maps:
+                result[own] = values[own]
+            elif kind < len(shifts.maps):
+                x = self.harmonised.design[rows[own]]
+                slopes = (shared.edges, *shared.dynamics)[kind].slopes
+                harmoniser = Harmoniser(slopes, *shifts.maps[kind])
+                result[own] = harmoniser(values[own], np.where(np.isnan(x), shifts.typical, x))
+        return result
+
+    def chunks(self) -> Iterator[tuple[Array, list[Array]]]:
+        """A few rows' edges at a time, with each of their dynamic measures (rows x pairs)."""
+        everybody = np.ones(len(self.observed.values), dtype=bool)
+        for rows, edges in edges_in(self.observed, self.family.measure, everybody):
+            kinds = enumerate([edges, *self._dynamics[:, rows]])
+            edges, *dynamics = (self._harmonise(values, rows, kind) for kind, values in kinds)
+            yield edges, dynamics
+
+
+@dataclass(frozen=True)
 class Tables:
     """Writes the files of single people, which stay where their scans are."""
 
     agreement: Agreement
     family: NetworkPairs
     network_names: Sequence[str]
-    harmonisation: Harmonisation | None
-    #: A site that was the only one in the fit, and so has nothing to be brought into line with.
-    unchanged: str | None = None
 
-    def write(self, folder: Path, sites: Sequence[tuple[SiteData, Memory]]) -> None:
-        """Write these sites' people into a folder that nobody reads until it is whole."""
-        header = ["participant_id", "site", *self._write_keys(folder)]
-        people = [each.participant for site, _ in sites for each in site.people.members]
-        shape, rows = (len(people), len(edges_of(self.agreement.regions).between)), iter(people)
+    def write(self, folder: Path, sites: Sequence[SiteRows]) -> None:
+        """Write these sites' rows into a folder that nobody reads until it is whole."""
+        changing = [name for site in sites for name in changing_between_visits(site.observed)]
+        of_sites = [
+            covariates(site.observed, site.batches, changing, fitted=bool(site.harmonised))
+            for site in sites
+        ]
+        columns = {
+            name: [cell for of in of_sites for cell in of.get(name, [None] * len(of["site"]))]
+            for name in dict.fromkeys(name for of in of_sites for name in of)
+        }
+        write_atomically(
+            folder / "covariates.tsv", format_table([*columns], zip(*columns.values(), strict=True))
+        )
+        keys, ids = ["participant_id", "site"], columns["participant_id"]
+        keys += ["visit"] * (len(set(ids)) < len(ids))
+        header, rows = (
+            [*keys, *self._write_keys(folder)],
+            zip(*map(columns.__getitem__, keys), strict=True),
+        )
+        shape = len(ids), len(edges_of(self.agreement.regions).between)
         with (
             writing(folder),
             (folder / "edges.npy").open("wb") as array,
@@ -58,13 +149,11 @@ class Tables:
             layout = {"descr": "<f4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(array, layout)
             table.write(format_table(header, ()).encode())
-            for edges, measures in (chunk for site in sites for chunk in self._chunks(*site)):
+            for edges, dynamics in (chunk for site in sites for chunk in site.chunks()):
                 array.write(edges.astype("<f4").tobytes())
-                for values, row in zip(measures.round(_DECIMALS).tolist(), rows, strict=False):
-                    table.write(format_table([row.participant_id, row.site, *values], ()).encode())
-        columns = [self._covariates(site) for site, _ in sites]
-        covariates = (row for of_site in columns for row in zip(*of_site.values(), strict=True))
-        write_atomically(folder / "covariates.tsv", format_table(list(columns[0]), covariates))
+                measures = np.hstack([self._strengths(edges), *dynamics]).round(_DECIMALS)
+                for values, row in zip(measures.tolist(), rows, strict=False):
+                    table.write(format_table([*row, *values], ()).encode())
 
     def _write_keys(self, folder: Path) -> list[str]:
         """Write the tables that say what each column is, and return ``people.tsv``'s measures."""
@@ -88,61 +177,9 @@ class Tables:
             write_atomically(folder / f"{name}.tsv", table)
         return [column for column, *_ in pairs]
 
-    def _edges(self, site: SiteData, chosen: Array) -> Iterator[tuple[Array, Array]]:
-        """The chosen people's places and edges (people x edges), a few at a time."""
-        table, rows = EdgeTable(site.people, self.family.measure), np.flatnonzero(chosen)
-        for span, _ in site.people.take(rows).chunks(self.agreement.regions**2):
-            yield rows[span], table[rows[span], :]
-
-    def _dynamics(self, site: SiteData, memory: Memory) -> Array:
-        """The pairs' measures after ``strength`` (people x measures x pairs)."""
-        people, pairs = len(site.people), len(self.family.pairs)
-        if not self.family.dynamic:
-            return np.zeros((people, 0, pairs))
-        return self.family.table(site, memory).reshape(people, -1, pairs)[:, 1:].copy()
-
     def _strengths(self, edges: Array) -> Array:
-        """The mean (people x pairs) of each pair's edges, as they are written."""
+        """The mean (rows x pairs) of each pair's edges, as they are written."""
         layout, pairs = edges_of(self.agreement.regions), self.family.pairs
         whole = np.full((len(edges), len(layout)), np.nan)
         whole[:, layout.between] = edges
         return ratio(pairs.sums(np.nan_to_num(whole)), pairs.sums(np.isfinite(whole)))
-
-    def _chunks(self, site: SiteData, memory: Memory) -> Iterator[tuple[Array, Array]]:
-        """A few people's edges and pairs' measures at a time, harmonised if that was asked."""
-        shared, dynamics = self.harmonisation, self._dynamics(site, memory)
-        chunks = self._edges(site, np.ones(len(site.people), dtype=bool))
-        if shared and site.name != self.unchanged:
-            fit = FittedPeople(site, shared.fit_on, shared.design.formula)
-            x, fitted = fit.matrix(shared.design), fit.people
-            harmonise = shared.edges.harmoniser(
-                (x[rows], y) for rows, y in self._edges(site, fitted)
-            )
-            chunks = ((rows, harmonise(y, x[rows])) for rows, y in chunks)
-            for at, y in enumerate(dynamics.swapaxes(0, 1)):
-                y[:] = shared.dynamics[at].harmoniser([(x[fitted], y[fitted])])(y, x)
-        for rows, edges in chunks:
-            yield edges, np.hstack([self._strengths(edges), dynamics[rows].reshape(len(rows), -1)])
-
-    def _covariates(self, site: SiteData) -> dict[str, Sequence[object]]:
-        members, diagnoses = site.people.members, dict(enumerate(STANDARD_LEVELS["diagnosis"]))
-        rows = [each.participant for each in members]
-        columns: dict[str, Sequence[object]] = {
-            "participant_id": [row.participant_id for row in rows],
-            "site": [row.site for row in rows],
-            "diagnosis": [None if row.label is None else diagnoses[row.label] for row in rows],
-            "age": site.people.covariate("age").tolist(),
-            "sex": [row.sex for row in rows],
-            "mean_fd": site.people.covariate("mean_fd").tolist(),
-            "family": [row.family for row in rows],
-        }
-        if shared := self.harmonisation:
-            formula = shared.design.formula
-            fit = FittedPeople(site, shared.fit_on, formula)
-            columns["fitted"] = fit.people.astype(int).tolist()
-            taken = set(map(column_key, columns))
-            for name, values in zip(formula.variables, fit.values.T.tolist(), strict=True):
-                if column_key(name) not in taken:
-                    levels = dict(enumerate(formula.levels.get(name, ())))
-                    columns[name] = [levels.get(value, value) for value in values]
-        return columns

@@ -1,32 +1,41 @@
 """Each person's edges and network measures, written where their scans are."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from feddose.analyses.export.harmonisation import (
-    FILE,
+from feddose.analyses.export import kept, usual
+from feddose.analyses.export.batches import fitted_warnings
+from feddose.analyses.export.fitting import (
+    LEAST_PEOPLE,
+    NO_TERMS,
     WHOM,
     ExportedEdges,
     ExportedPairs,
-    FittedPeople,
-    Harmonisation,
     fitted_model,
+    visits_of,
+)
+from feddose.analyses.export.harmonisation import (
+    FILE,
+    OWN_FILE,
+    Harmonisation,
+    OwnShifts,
+    file_of,
     read_harmonisation,
 )
+from feddose.analyses.export.joining import Harmonised, harmonised_sites
 from feddose.analyses.export.options import ExportOptions
-from feddose.analyses.export.tables import Tables
+from feddose.analyses.export.tables import SiteRows, Tables
 from feddose.analyses.regression import RegressionTask
 from feddose.analyses.task import OTHER_ROUNDS, Home, Mandate, Resolved
 from feddose.cohort.holding import Cohort, SiteData
+from feddose.cohort.variables import column_of
 from feddose.core.compute import versions
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
-from feddose.core.message import Result, require
+from feddose.core.message import Array, Result, require
 from feddose.core.progress import Progress
 from feddose.core.wording import Line, at, counted, quote, some
 from feddose.federation.coordinator import Coordinator, Federation
@@ -34,22 +43,23 @@ from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
 from feddose.report.page import render
 from feddose.stats.centring import centre
-from feddose.stats.combat import LEAST_FITTED, CombatModel
-from feddose.stats.estimability import check_table, estimable_formula, lost_terms
+from feddose.stats.combat import CombatModel
+from feddose.stats.estimability import check_table, estimable_formula, scan_by_scan
 from feddose.stats.families import Connectome, Measure
+from feddose.stats.families.edges import Edges
 from feddose.stats.fit import Regression
 from feddose.stats.formula import Formula
-from feddose.stats.values import rows_of, values_of
+from feddose.stats.requests import about
+from feddose.stats.values import rows_of
+from feddose.study.cells import column_key
 from feddose.study.load import Study
 from feddose.study.spec.settings import Settings
 
-#: The columns that are kept by default, each with its attribute of a participant.
-_USUAL = {"diagnosis": "label", "age": "age", "sex": "sex"}
 _KEEPING = "The columns that ComBat keeps (--keep) are its formula"
 
 
 class Exported(Result):
-    """What was exported. ``people`` is known only where the files are."""
+    """What was exported. ``people`` and ``rows`` are known only where the files are."""
 
     networks: tuple[int, ...]
     network_names: tuple[str, ...]
@@ -57,13 +67,16 @@ class Exported(Result):
     #: The kept columns' tests whose slopes the saved harmonisation lacks, each with the reason.
     withheld: dict[str, str] = {}  # noqa: RUF012
     people: int | None = None
+    #: More than the people, where somebody has several visits or scanners.
+    rows: int | None = None
 
 
 class Export(RegressionTask[ExportOptions, Exported]):
-    """Its formula is the columns whose effects ComBat keeps."""
+    """Its formula is the terms whose effects ComBat keeps."""
 
     name = "export"
     purpose = "write each person's connections into files that stay at this site"
+    table_of_networks = "regions.tsv"
 
     @classmethod
     def resolve(cls, options: ExportOptions, asked: Settings) -> Resolved[ExportOptions]:
@@ -71,27 +84,56 @@ class Export(RegressionTask[ExportOptions, Exported]):
         if options.join is None:
             return Resolved(options)
         saved = read_harmonisation(path := Path(options.join).resolve())
-        formula = saved.design.formula
-        fixed = {
+        formula, given = saved.design.formula, options.model_dump(exclude_unset=True)
+        fixed: dict[str, object] = {
             "harmonise": True,
             "measure": saved.measure,
             "fit_on": saved.fit_on,
-            "keep": formula.variables,
+            "keep": formula.table_columns,
         }
-        for key, given in options.model_dump(mode="json", exclude_unset=True).items():
-            if fixed.get(key, given) != given:
-                raise InputError(
-                    f"{path} was fitted with {key} = {fixed[key]!r}. Leave that option out."
-                )
-        options = options.model_copy(update=fixed | {"levels": formula.levels, "join": str(path)})
-        return Resolved(options, saved.agreement(asked), {"join": saved.digest})
+        if (words := given.pop("keep", None)) is not None and [*words] != formula.table_columns:
+            given["keep"], fixed["keep"] = kept.kept_formula(words, {}).names, formula.names
+        for key in (key for key in fixed if given.get(key, fixed[key]) != fixed[key]):
+            raise InputError(
+                f"{path} was fitted with {key} = {fixed[key]!r}. Leave that option out."
+            )
+        fixed |= {"keep": formula.table_columns, "levels": {}, "join": str(path)}
+        return Resolved(
+            options.model_copy(update=fixed), saved.agreement(asked), {"join": saved.digest}
+        )
 
-    @cached_property
+    @property
+    def fits(self) -> bool:
+        """Whether it fits a harmonisation."""
+        return self.options.harmonise and not self.options.join
+
+    @property
+    def is_formula_given(self) -> bool:
+        return not self.fits or self.options.keep is not None
+
+    @property
+    def usual_terms(self) -> Formula:
+        """The terms from which a run without ``keep`` chooses, once it has the sites' counts."""
+        return usual.usual_formula(
+            self.options.levels, diagnosis=self.options.fit_on == "everybody"
+        )
+
+    @property
+    def formulas(self) -> list[Formula]:
+        """All that the run may fit."""
+        if not self.fits:
+            return [NO_TERMS]
+        if (words := self.options.keep) is None:
+            return usual.usual_parts(self.usual_terms)
+        return [kept.kept_formula(words, self.options.levels)]
+
+    @property
     def formula(self) -> Formula:
-        options = self.options
-        usual = [name for name in _USUAL if name != "diagnosis" or options.fit_on == "everybody"]
-        kept = usual if options.keep is None else options.keep
-        return Formula.adding(kept, options.levels) if options.harmonise else Formula.adding(())
+        return self.formulas[0]
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return self.options.keep or () if self.options.join else super().columns
 
     @property
     def edges(self) -> ExportedEdges:
@@ -111,14 +153,16 @@ class Export(RegressionTask[ExportOptions, Exported]):
     def regressions(self, connectome: Connectome) -> list[Regression]:
         """The pairs' tests show which slopes a saved harmonisation must leave out."""
         edges, pairs = self.families(connectome)
-        asked = [Regression(edges, tested=()), *[Regression(pairs)] * self.options.harmonise]
-        return asked if self.sums else []
+        if self.fits:
+            return [Regression(edges, tested=()), Regression(pairs)]
+        return [Regression(Edges(measure=self.measure), tested=())] * self.sums
 
     @property
     def sums(self) -> bool:
         """Whether anything leaves a site: for ComBat, or to find networks in the mean edges."""
-        options = self.options
-        return not options.join and (options.harmonise or not self.known_networks())
+        return self.fits or not (self.options.join or self.known_networks())
+
+    # What a site approves.
 
     def check(self) -> None:
         options = self.options
@@ -137,70 +181,94 @@ class Export(RegressionTask[ExportOptions, Exported]):
             raise InputError("an export that joins takes its settings from there. Plan it alone.")
 
     def approved(self) -> tuple[object, ...]:
-        return *super().approved(), self.options.fit_on
+        return *self.formulas, self.measure, self.options.fit_on
 
     def details(self) -> dict[str, str]:
-        options, kept = self.options, str(self.formula) or "nothing"
+        options = self.options
         how = "as fitted before" if options.join else f"fitted on {options.fit_on}"
-        return {"Harmonisation": f"ComBat, {how}, keeping {kept}"} if options.harmonise else {}
+        terms = str(self.formula) or ", ".join(self.columns) or "nothing"
+        terms += ", as far as the sites have them" * (not self.is_formula_given)
+        return {"Harmonisation": f"ComBat, {how}, keeping {terms}"} if options.harmonise else {}
 
     def mandate(self) -> Mandate:
         handed_on = (
             f"The lead may hand {FILE} to later sites. It holds exact totals, with which someone "
             "who has a person's scan can often tell that this person took part."
         )
-        mandate, notices = super().mandate(), [handed_on] * (self.sums and self.options.harmonise)
-        return replace(mandate, rounds=mandate.rounds + OTHER_ROUNDS, notices=notices)
+        mandate, counting = super().mandate(), about(usual.AskUsual, ExportedEdges)
+        return replace(
+            mandate,
+            requests={
+                self.step: [*[counting] * (not self.is_formula_given), *mandate.request_types]
+            },
+            rounds=mandate.rounds + OTHER_ROUNDS,
+            notices=[handed_on] * self.fits,
+        )
 
     def review(self, site: SiteData) -> list[str]:
-        values_of(self.formula, rows_of(site.people))
-        fit = FittedPeople(site, self.options.fit_on, self.formula)
-        return fit.warnings() if self.options.harmonise else []
+        if not self.fits:
+            for name in self.columns:
+                column_of(site.people, name)
+            return []
+        formula = self.formula
+        if not self.is_formula_given:
+            for name, groups in self._unlisted(usual.diagnostic_groups(site.people)).items():
+                raise InputError(
+                    f"This site's {quote(name)} has the groups {some(groups)}, whose differences "
+                    "ComBat would not keep. The plan must list all the sites' groups, as "
+                    f"{name} = [...] under [tasks.export.levels], or name the columns under keep."
+                )
+            formula, _ = usual.Usual.of(site, self.edges).formula(self.usual_terms)
+        return fitted_warnings(site, formula, self.options.fit_on)
+
+    def data_warnings(self, cohort: Cohort) -> tuple[str, ...]:
+        """No visits are averaged here."""
+        return tuple(each for each in super().data_warnings(cohort) if "are averaged" not in each)
+
+    def _unlisted(self, groups: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        """Those columns of diagnostic groups that the default must keep, and has no levels of."""
+        listed = {*map(column_key, self.options.levels)}
+        if self.options.fit_on == "controls":
+            return {}
+        return {name: levels for name, levels in groups.items() if column_key(name) not in listed}
+
+    # The run.
 
     def check_table(self, study: Study) -> None:
-        if self.options.keep and not self.options.join:
+        if self.fits and self.options.keep:
+            headings = [each.heading for each in study.columns]
             with at(_KEEPING):
+                words = [kept.as_meant(word, headings) for word in self.options.keep]
+                self.options = self.options.model_copy(update={"keep": words})
                 check_table(self.formula, study)
 
-    def formula_for(self, cohort: Cohort) -> Formula:
-        """By default it lacks the usual columns in which the fitted people do not differ."""
-        options, formula = self.options, self.formula
-        fitted = (site.people.take(self.edges.eligible(site)) for site in cohort.sites())
-        if not (rows := [person for people in fitted for person in rows_of(people)]):
-            raise InputError(
-                f"ComBat needs a site with {LEAST_FITTED} or more {WHOM[options.fit_on]}, and "
-                "there is none. Check the sites and diagnoses with feddose check."
-            )
-        if options.keep is None:
-            held = {key: {getattr(row, _USUAL[key]) for row, *_ in rows} for key in formula.names}
-            formula = formula.without([key for key in held if len(held[key] - {None}) < 2])
-        with at(_KEEPING):
-            if not options.join:
-                return estimable_formula(formula, rows)
-            values_of(formula, rows)
-        return formula
-
-    def options_for(self, formula: Formula) -> dict[str, Any]:
-        return super().options_for(formula) | {"keep": tuple(formula.variables)}
-
     def prepare(self, cohort: Cohort) -> tuple[ExportOptions, Cohort]:
-        if self.options.harmonise and not self.columns:
-            # ComBat needs people even where it keeps nothing.
-            self.formula_for(cohort)
-        return super().prepare(cohort)
+        if not self.fits:
+            return self.options, cohort
+        observed = [self.edges.observe(site, NO_TERMS) for site in cohort.sites()]
+        if not (rows := [row for o in observed for row in rows_of(o.site.people.take(o.used))]):
+            raise _nobody_to_fit(self.options)
+        if self.is_formula_given:
+            with at(_KEEPING):
+                levels = dict(estimable_formula(self.formula, scan_by_scan(rows)).levels)
+        else:
+            levels = {**self.options.levels, **self._unlisted(usual.groups_to_keep(cohort))}
+            counts = {site.name: usual.Usual.of(site, self.edges) for site in cohort.sites()}
+            usual.require_at_every_site(counts)
+        return self.options.model_copy(update={"levels": levels}), cohort
 
     def run(self, federation: Federation, progress: Progress) -> Exported:
         if self.options.join:
             return _exported_with(self._joined(str(self.options.join)))
         coordinator = federation.coordinator(self.step, self.scope.everybody)
-        if self.options.harmonise:
+        if self.fits:
             rounds = self.mandate().rounds - OTHER_ROUNDS
             with federation.reporting(progress, "Harmonising", rounds):
-                return self._harmonised(coordinator)
-        connectome = self.largest_connectome()
+                return self._harmonised(coordinator).with_warnings(*self.run_warnings(federation))
+        connectome, edges = self.largest_connectome(), Edges(measure=self.measure)
         if self.sums:
-            design = centre(coordinator, self.formula, self.edges).design
-            connectome = self.connectome(coordinator, design, self.edges)
+            design = centre(coordinator, self.formula, edges).design
+            connectome = self.connectome(coordinator, design, edges)
         return Exported(networks=connectome.networks, network_names=connectome.network_names)
 
     def _joined(self, file: str) -> Harmonisation:
@@ -217,13 +285,31 @@ class Export(RegressionTask[ExportOptions, Exported]):
         if self.sums:
             self.run(federation, progress)
 
+    def _chosen(self, coordinator: Coordinator) -> tuple[Formula, dict[str, Array], list[str]]:
+        """The formula, the people of each diagnosis and sex, and warnings of what is not kept."""
+        if self.is_formula_given and self.scope.planned:
+            # A plan that names its columns has no leave to count people by the usual ones.
+            return self.formula, {}, []
+        asking = about(usual.AskUsual, ExportedEdges)
+        counts = coordinator.sum(asking(responses=self.edges, formula=NO_TERMS))
+        if not counts.people:
+            raise _nobody_to_fit(self.options)
+        if self.is_formula_given:
+            return self.formula, counts.people_by_level(), []
+        formula, warnings = counts.formula(self.usual_terms)
+        return formula, counts.people_by_level(), warnings
+
     def _harmonised(self, coordinator: Coordinator) -> Exported:
-        centred, dynamics = centre(coordinator, self.formula, self.edges), []
-        connectome = self.connectome(coordinator, centred.design, self.edges)
+        (formula, by_level, warnings), dynamics = self._chosen(coordinator), []
+        centred, given_up = kept.centred_keeping(
+            coordinator, formula, self.edges, is_given=self.is_formula_given
+        )
+        warnings += given_up
+        connectome = self.connectome(coordinator, design := centred.design, self.edges)
         pairs = self._pairs(connectome.networks)
-        edges, estimable = fitted_model(coordinator, centred.design, self.edges)
+        edges = fitted_model(coordinator, design, self.edges)
         if self.settings.model.dynamic:
-            whole, _ = fitted_model(coordinator, centred.design, pairs)
+            whole = fitted_model(coordinator, design, pairs)
             spans = np.arange(len(whole.deviation)).reshape(-1, len(pairs.pairs))[1:]
             dynamics = [
                 CombatModel(slopes=whole.slopes[:, s], deviation=whole.deviation[s]) for s in spans
@@ -235,64 +321,104 @@ class Export(RegressionTask[ExportOptions, Exported]):
             connectivity=self.settings.connectivity,
             networks=connectome.networks,
             network_names=connectome.network_names,
-            design=centred.design,
+            design=design,
             sites=centred.sites,
+            batches=centred.batches,
             people=centred.people,
+            only=self.settings.analysis.only,
+            unmet=kept.unmet_levels(centred, by_level, coordinator.minimum_group),
             edges=edges,
             dynamics=tuple(dynamics),
         )
-        warnings = []
-        if lost := lost_terms(self.formula, estimable):
+        if shared.batches == 1:
             warnings.append(
-                f"ComBat could not keep {some(lost)}, which no site's sums tell from the site and "
-                "the other columns. If the sites differ in it, its effect was removed with theirs."
+                f"Only one scanner, of site {quote(shared.sites[0])}, is in the fit, so its values "
+                "are unchanged. Other sites can be harmonised to it with --join."
             )
-        if len(shared.sites) == 1:
-            warnings.append(
-                f"Only site {quote(shared.sites[0])} is in the fit, so its values are unchanged. "
-                "Other sites are harmonised to it, now or with --join."
-            )
-        withheld: Mapping[str, str] = {}
-        if self.formula.terms and self.scope.exact:
-            withheld = Regression(pairs).fit(coordinator, centred).withheld
+        withheld = {}
+        if design.formula.terms and self.scope.exact:
+            fit = Regression(pairs).fit(coordinator, centred)
+            # A test may be withheld for its few degrees of freedom, and its slope still be given.
+            slopes = zip(fit.tests, fit.columns["freedom"], strict=True)
+            hidden = [name for name, df in slopes if np.isnan(df).all()]
+            withheld = {name: reason for name, reason in fit.withheld.items() if name in hidden}
         warnings += (
-            f"The saved harmonisation does not keep {quote(name)}: {reason}."
+            f"{FILE}, which is handed on, lacks the slope of {quote(name)}: {reason}."
             for name, reason in withheld.items()
         )
         return _exported_with(shared, *warnings).model_copy(update={"withheld": withheld})
 
-    def _at_home(self, result: Exported, sites: Sequence[SiteData]) -> Exported:
-        """The result, with the count and the warnings that only the people's holder has."""
-        result = result.model_copy(update={"people": sum(len(site.people) for site in sites)})
-        return result.with_warnings(*(each for site in sites for each in self.review(site)))
+    # At home.
+
+    def _own_shifts(self, result: Exported, folder: Path | None = None) -> OwnShifts | None:
+        """The harmonisation, with the shifts that these sites have from an earlier export.
+
+        They lie beside its file or, at a consortium's site, in the results of an earlier run.
+        """
+        if not (shared := result.harmonisation):
+            return None
+        if not self.options.join:
+            return OwnShifts(digest=shared.without(result.withheld).digest, whole=shared)
+        if not (folder and self.scope.planned):
+            return OwnShifts.among([file_of(Path(self.options.join)).with_name(OWN_FILE)], shared)
+        # The folder is staged inside a hidden one among the site's results.
+        earlier = folder.parents[1].glob(f"*/{OWN_FILE}")
+        return OwnShifts.among(sorted(earlier, key=lambda path: -path.stat().st_mtime), shared)
+
+    def _under(self, own: OwnShifts | None, sites: Sequence[SiteData]) -> list[Harmonised]:
+        return harmonised_sites(sites, own, joined=not self.fits) if own else []
+
+    def _at_home(
+        self, result: Exported, sites: Sequence[SiteData], own: OwnShifts | None
+    ) -> Exported:
+        """The result, with the counts and the warnings that only the people's holder has."""
+        formula = own.whole.design.formula if own else NO_TERMS
+        counts = {
+            "people": sum(len(site.people) for site in sites),
+            "rows": sum(len(visits_of(site, formula).values) for site in sites),
+        }
+        warnings = (warning for site in self._under(own, sites) for warning in site.warnings())
+        return result.model_copy(update=counts).with_warnings(*warnings)
 
     def simulate(self, simulation: Simulation, progress: Progress) -> Exported:
-        sites = [site.data for site in simulation.sites.values()]
-        return self._at_home(super().simulate(simulation, progress), sites)
+        result, sites = super().simulate(simulation, progress), simulation.sites.values()
+        return self._at_home(result, [site.data for site in sites], self._own_shifts(result))
 
-    def _write_people(self, folder: Path, result: Exported, home: Home) -> None:
-        """Check what the lead sent against the plan, and write these sites' people."""
-        options, shared, alone = self.options, result.harmonisation, None
+    def _require_as_planned(self, result: Exported) -> None:
+        """Check what the lead sent against the plan."""
+        options, shared = self.options, result.harmonisation
         require(bool(shared) == options.harmonise, "harmonisation")
         if shared:
-            sent = shared.design.formula, shared.measure, shared.fit_on
-            require(sent == self.approved(), "harmonisation")
+            require((shared.measure, shared.fit_on) == self.approved()[-2:], "harmonisation")
+            if self.fits:
+                require(shared.design.formula.planned in self.formulas, "harmonisation")
+            elif self.scope.planned:
+                require(shared.digest == options.join, "harmonisation")
             shared.check(self.agreement)
-            alone = shared.sites[0] if len(shared.sites) == 1 and not options.join else None
-        measures = self._pairs(result.networks)
-        measures.check(self.mandate().allowed)
+        self._pairs(result.networks).check(self.mandate().allowed)
         require(max(result.networks) < len(result.network_names), "networks")
-        # After the last round, a site still has the pairs' measures that it summed.
-        after = home.at.model_copy(update={"round": self.mandate().rounds})
-        tables = Tables(self.agreement, measures, result.network_names, shared, alone)
-        tables.write(folder, [(site.data, Memory(site.store, after)) for site in home.sites])
+
+    def _write_people(self, folder: Path, result: Exported, home: Home) -> Exported:
+        """Write these sites' people and their shifts. Return the result as it is at home."""
+        self._require_as_planned(result)
+        own, sites = self._own_shifts(result, folder), [site.data for site in home.sites]
+        if self.scope.planned:
+            result = self._at_home(result, sites, own).shareable(sites[0].minimum_group)
+        under: Sequence[SiteData | Harmonised] = self._under(own, sites) or sites
+        pairs = self._pairs(result.networks)
+        rows = [
+            SiteRows.of(each, pairs, Memory(site.store, home.at))
+            for each, site in zip(under, home.sites, strict=True)
+        ]
+        Tables(self.agreement, pairs, result.network_names).write(folder, rows)
+        if own and self.scope.exact:
+            shifts = (each for site in rows for each in site.shifts.values())
+            own.adding((site.name for site in sites), shifts).write(folder)
+        return result
 
     def write(self, folder: Path, result: Exported, home: Home | None) -> None:
-        if home and self.scope.planned:
-            (site,) = (each.data for each in home.sites)
-            result = self._at_home(result, [site]).shareable(site.minimum_group)
         if home:
-            self._write_people(folder, result, home)
+            result = self._write_people(folder, result, home)
         if result.harmonisation and self.scope.exact:
             result.harmonisation.without(result.withheld).write(folder)
         text = render(
@@ -300,6 +426,7 @@ class Export(RegressionTask[ExportOptions, Exported]):
             task=self,
             result=result,
             saved=FILE,
+            own=OWN_FILE,
             version=versions()["feddose"],
         )
         write_atomically(folder / "README.md", text)
@@ -308,13 +435,23 @@ class Export(RegressionTask[ExportOptions, Exported]):
     def summary(result: Exported, out: Path) -> Iterator[Line]:
         regions, networks = len(result.networks), counted(len(result.network_names), "network")
         people = counted(result.people or 0, "person", "people")
+        if result.rows != result.people:
+            people += f" with {counted(result.rows or 0, 'visit')}, a row for each"
         yield f"{people}, {counted(regions * (regions - 1) // 2, 'edge')} and {networks}."
         if shared := result.harmonisation:
-            kept = ", ".join(shared.design.formula.names) or "no covariate"
+            terms = ", ".join(shared.design.formula.names) or "no covariate"
             sites = counted(len(shared.sites), "site")
-            yield f"Harmonised by ComBat, fitted on {shared.fit_on} at {sites}, keeping {kept}."
+            sites += f" with {shared.batches} scanners" * (shared.batches > len(shared.sites))
+            yield f"Harmonised by ComBat, fitted on {shared.fit_on} at {sites}, keeping {terms}."
             yield "Do not cross-validate a predictor on these values: harmonising first leaks."
         yield f"Files: {out}\nHow to read them: {out / 'README.md'}"
+
+
+def _nobody_to_fit(options: ExportOptions) -> InputError:
+    return InputError(
+        f"ComBat needs a scanner with {LEAST_PEOPLE} or more {WHOM[options.fit_on]}, and there is "
+        "none. Check the sites and diagnoses with feddose check."
+    )
 
 
 def _exported_with(shared: Harmonisation, *warnings: str) -> Exported:

@@ -1,0 +1,87 @@
+"""The columns that say who and what each row of an export is."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from feddose.analyses.export.batches import Batch
+from feddose.cohort.people import Person
+from feddose.core.errors import InputError
+from feddose.stats.formula import STANDARD_LEVELS
+from feddose.stats.responses import Observations
+from feddose.stats.values import rows_of
+from feddose.study.cells import column_key
+from feddose.study.tables.columns import Column, changing_columns, own_names
+from feddose.study.tables.visits import may_differ_between_runs
+
+#: The table's own columns that an export has under these names anyway.
+_STANDARD = {"participant_id", "site", "diagnosis", "age", "sex", "mean_fd", "family"}
+
+
+def _by_person(observed: Observations) -> list[Sequence[Person]]:
+    members, starts = observed.site.people.members, np.unique(observed.visits.person, True)[1]
+    return [members[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+
+
+def visit_names(observed: Observations) -> list[str]:
+    """Each row's session where the files name them all, and else its number in order of age."""
+    names = []
+    for rows in _by_person(observed):
+        sessions = [each.scans[0].session or "" for each in rows]
+        if not all(sessions) or len(set(sessions)) < len(rows):
+            order = np.argsort([each.participant.age or 0 for each in rows], kind="stable")
+            sessions = [str(at + 1) for at in order.argsort()]
+        names += sessions
+    return names
+
+
+def changing_between_visits(observed: Observations) -> list[str]:
+    """The table's columns in which somebody's rows differ, but for those that describe a run."""
+    several = ([each.participant for each in rows] for rows in _by_person(observed) if rows[1:])
+    names = dict.fromkeys(name for rows in several for name in changing_columns(rows))
+    return [name for name in names if not may_differ_between_runs(name)]
+
+
+def covariates(
+    observed: Observations, batches: Sequence[Batch], further: Sequence[str], *, fitted: bool
+) -> dict[str, Sequence[object]]:
+    """The columns of ``covariates.tsv``. The kept ones and the ``further`` ones come last."""
+    people, formula = observed.site.people, observed.formula
+    rows = [each.participant for each in people.members]
+    diagnoses = dict(enumerate(STANDARD_LEVELS["diagnosis"]))
+    columns: dict[str, Sequence[object]] = {
+        "participant_id": [row.participant_id for row in rows],
+        "site": [row.site for row in rows],
+        "diagnosis": [None if row.label is None else diagnoses[row.label] for row in rows],
+        "age": people.covariate("age").tolist(),
+        "sex": [row.sex for row in rows],
+        "mean_fd": people.covariate("mean_fd").tolist(),
+        "family": [row.family for row in rows],
+    }
+    if fitted:
+        used = np.any([each.fitted & (not each.is_withheld) for each in batches], axis=0)
+        columns["fitted"] = used.astype(int).tolist()
+    columns["visit"] = visit_names(observed)
+    columns["batch"] = [batches[at].name for at in np.argmax([b.rows for b in batches], axis=0)]
+    taken, written = set(map(column_key, columns)), set[str]()
+    for name in [*formula.table_columns, *further]:
+        own, levels = own_names(rows, [name]), formula.levels.get(name)
+        has_groups = own == {"diagnosis"} and levels not in (None, STANDARD_LEVELS["diagnosis"])
+        if has_groups or not own <= _STANDARD | written:
+            written |= own
+            heading = f"{name}_in_table" if column_key(name) in taken else name
+            columns[heading] = _cells(observed, name, levels)
+    return columns
+
+
+def _cells(observed: Observations, name: str, levels: Sequence[str] | None) -> Sequence[object]:
+    """A column as the model reads it. One that it does not keep may be unreadable, and is empty."""
+    with suppress(InputError):
+        column = Column.of(rows_of(observed.site.people), name)
+        if column.meaning.kind == "number" and not levels:
+            with suppress(InputError):
+                return list(column.numbers().tolist())
+        spelt = {column.meaning.form(level): level for level in levels or ()}
+        return [spelt.get(column.meaning.form(t[0]), t[0]) if t else None for t in column.texts]
+    return [None] * len(observed.values)
