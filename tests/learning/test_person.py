@@ -23,3 +23,37 @@ def test_a_usual_tr_raises_no_alarm_beside_training_scans_of_one_tr(make_cohort,
     covariates[at] = tr
     signs = misfits(setup, People((replace(person, covariates=covariates),)))
     assert any("its TR" in each for each in signs) == alarmed
+
+
+def setup_of(cohort):
+    with simulate_consortium(cohort) as simulation:
+        return measure_setup(simulation.federation.coordinator("feddose", Split(seed=0)))
+
+
+def noted(setup, people):
+    return [bool(misfits(setup, People((each,)))) for each in people.members]
+
+
+@pytest.mark.parametrize("new", ["site01", "site02", "site03"])
+def test_another_scanner_raises_no_alarm(make_cohort, new):
+    cohort = make_cohort(regions=36)
+    is_new = cohort.people.sites == new
+    setup = setup_of(replace(cohort, people=cohort.people.take(~is_new)))
+    assert not any(noted(setup, cohort.people.take(is_new)))
+
+
+def test_scans_a_quarter_as_long_are_noted(make_cohort):
+    setup = setup_of(make_cohort(volumes=200, people_per_site=10))
+    assert all(noted(setup, make_cohort(volumes=50, people_per_site=3).people))
+
+
+def test_averaged_visits_raise_no_alarm_in_training_or_afterwards(make_cohort):
+    single = make_cohort()
+    scans = [person.scans[0] for person in single.people.members]
+    visits = (
+        replace(scan, participant=replace(scan.participant, participant_id=str(at // 5)))
+        for at, scan in enumerate(scans)
+    )
+    averaged = replace(single, people=People.from_scans(visits))
+    assert not any(noted(setup_of(single), averaged.people))
+    assert not any(noted(setup_of(averaged), single.people))

@@ -58,6 +58,8 @@ class Outcome(ABC):
     error_bound: ClassVar[float]
     #: Multiplies a private fit's steps. Errors that are clipped harder bring less noise.
     private_reach: ClassVar[int]
+    #: The most that the scores of a few training people may deviate, in the targets' unit.
+    widest: ClassVar[float]
 
     @abstractmethod
     def mean_in_words(self, groups: Groups) -> str:
@@ -145,6 +147,8 @@ class Binary(Outcome):
     precision = 1.0
     # It is everybody's error before a classifier's first step.
     error_bound, private_reach = 0.5, 1
+    # These are the log odds of 98%.
+    widest = 4.0
 
     def mean_in_words(self, groups: Groups) -> str:
         return f"share of {groups.cases}"
@@ -219,6 +223,7 @@ class Continuous(Outcome):
     precision = 1e-3
     # It is the error that half a standard deviation gives.
     error_bound, private_reach = 0.125, 2
+    widest = 1.1
 
     def mean_in_words(self, groups: Groups) -> str:
         return "mean outcome"

@@ -1,10 +1,11 @@
 """The people of a site, and their features read in batches."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from feddose.cohort.setup import COVARIATES, VENDORS, Setup
 from feddose.connectivity.edges import Floats, edges_of
 from feddose.connectivity.summary import Features, MeanOfRuns
 from feddose.study.records import Participant, UsableScan
+from feddose.study.scanners import facts_of, scanners_of
 
 _NUMBERS_PER_CHUNK = 2**21
 
@@ -31,6 +33,8 @@ class Person:
     scans: tuple[UsableScan[Any], ...]
     #: Where the study predicts a number: its mean over the runs.
     outcome: float | None = None
+    #: Equal for those of a site whose scans are from the same scanners, in the same shares.
+    scanner: str = ""
 
     @classmethod
     def of(cls, runs: Sequence[UsableScan[Any]]) -> "Person":
@@ -48,6 +52,10 @@ class Person:
     def later_runs(self) -> tuple[Participant, ...]:
         """The rows of the runs after the first."""
         return tuple(scan.participant for scan in self.scans[1:])
+
+    def runs(self) -> list["Person"]:
+        """Return each scan as a person of its own."""
+        return [Person.of([scan]) for scan in self.scans] if self.scans[1:] else [self]
 
     @cached_property
     def empty_edges(self) -> NDArray[np.intp]:
@@ -70,6 +78,22 @@ def _covariates(scan: UsableScan[Any]) -> list[float | None]:
     return [values[name] if name in values else getattr(row, name) for name in COVARIATES]
 
 
+def _with_scanners(site: Sequence[Person]) -> Iterator[Person]:
+    """Name the scanner of each of one site's people.
+
+    The mean of scans from two scanners holds a part of each one's effect. So such a person is like
+    nobody of either scanner, but only like those who have the same mixture.
+    """
+    scans = [scan for person in site for scan in person.scans]
+    predicted = {scan.participant.outcome_column or "" for scan in scans}
+    names = iter(scanners_of([facts_of(scan.participant, scan.tr) for scan in scans], predicted))
+    for person in site:
+        runs = len(person.scans)
+        counts = sorted(Counter(islice(names, runs)).items())
+        mixture = " + ".join(f"{count / runs:.0%} {name}" for name, count in counts)
+        yield replace(person, scanner=mixture if counts[1:] else counts[0][0])
+
+
 @dataclass(frozen=True)
 class People:
     """People in a fixed order, which every array about them follows.
@@ -86,7 +110,9 @@ class People:
         runs = defaultdict(list)
         for scan in scans:
             runs[scan.participant.site, scan.participant.participant_id].append(scan)
-        return cls(tuple(Person.of(runs[key]) for key in sorted(runs)))
+        people = (Person.of(runs[key]) for key in sorted(runs))
+        sites = groupby(people, key=lambda person: person.participant.site)
+        return cls(tuple(person for _, site in sites for person in _with_scanners([*site])))
 
     def __len__(self) -> int:
         return len(self.members)
@@ -144,6 +170,22 @@ class People:
     def by_site(self) -> dict[str, NDArray[np.bool_]]:
         """Return a mask of each site's people, in the order of the sites' names."""
         return {site: self.sites == site for site in sorted(set(self.sites))}
+
+    @cached_property
+    def scanners(self) -> NDArray[np.intp]:
+        """Each person's place among these people's scanners. No two sites share one."""
+        names = [(each.participant.site, each.scanner) for each in self.members]
+        places = {name: place for place, name in enumerate(sorted(set(names)))}
+        return np.array([places[name] for name in names], dtype=np.intp)
+
+    @property
+    def further_scanners(self) -> int:
+        """How many scanners there are beyond one to a site."""
+        return len(set(self.scanners)) - len(set(self.sites))
+
+    def by_scanner(self) -> list[NDArray[np.bool_]]:
+        """Return a mask of each scanner's people. Most sites have one scanner."""
+        return [self.scanners == place for place in np.unique(self.scanners)]
 
     def read(self, channels: int) -> tuple[Floats, Floats]:
         """Return the first channels as stored (B x channels x E), and the residual energies."""

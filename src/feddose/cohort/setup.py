@@ -88,7 +88,7 @@ class Setup(Message):
     mean: Array
     scale: Array
     unseen_edges: Array
-    #: Per channel, the mean and deviation of a training person's log squared norm, unscaled.
+    #: Per channel, the mean and deviation of a training scan's log squared norm, unscaled.
     log_energy_mean: Array
     log_energy_deviation: Array
     #: In the order of ``COVARIATES``. A scale of zero marks one that is absent or constant.

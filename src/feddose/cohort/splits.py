@@ -1,6 +1,7 @@
 """Splits and resamples of a site's people. A request names one, and each site works it out."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
@@ -32,17 +33,26 @@ def has_relatives(people: People) -> bool:
     return len(set(named)) < len(named)
 
 
+def _family_places(people: People) -> NDArray[np.intp]:
+    places = np.empty(len(people), dtype=np.intp)
+    for place, family in enumerate(families_of(people)):
+        places[family] = place
+    return places
+
+
 def permuted_labels(people: People, count: int, rng: np.random.Generator) -> Array:
-    """Return ``count`` permutations of the outcome: (count x people).
+    """Return ``count`` permutations of the outcome: (count x people). None leaves its scanner.
 
     Families of one size swap their labels, and relatives swap theirs. Without the second swap,
     pairs of a case and a control would all keep their labels.
     """
-    by_size = defaultdict(list)
+    alike = defaultdict(list)
     for family in families_of(people):
-        by_size[len(family)].append(family)
-    shuffled, within = np.empty((count, len(people))), has_relatives(people)
-    for blocks in map(np.array, by_size.values()):
+        family.sort(key=lambda member: people.scanners[member])
+        alike[tuple(people.scanners[family])].append(family)
+    shuffled, related = np.empty((count, len(people))), has_relatives(people)
+    for scanners, families in alike.items():
+        blocks, within = np.array(families), related and len(set(scanners)) == 1
         orders = rng.permuted(np.tile(np.arange(len(blocks)), (count, 1)), axis=1)
         labels = people.truth[blocks[orders]]
         shuffled[:, blocks] = rng.permuted(labels, axis=2) if within else labels
@@ -51,37 +61,59 @@ def permuted_labels(people: People, count: int, rng: np.random.Generator) -> Arr
 
 def resampled_counts(people: People, count: int, rng: np.random.Generator) -> Array:
     """Return how often each bootstrap resample of families holds each: (count x people)."""
-    unit = np.arange(len(people))
-    for place, family in enumerate(families_of(people) if has_relatives(people) else ()):
-        unit[family] = place
-    units = unit.max() + 1
-    return rng.multinomial(units, np.full(units, 1 / units), count)[:, unit]
+    places = _family_places(people)
+    families = places.max() + 1
+    return rng.multinomial(families, np.full(families, 1 / families), count)[:, places]
+
+
+def family_products(people: People, terms: Array) -> Array:
+    """Return the products (2 x ... x K x K) of centred ``terms`` (... x K x people).
+
+    They are summed over the people, and then over each family's totals. So they estimate the
+    covariance of the terms' sums if everybody were a stranger, and as it is.
+    """
+    totals = np.zeros_like(terms)
+    np.add.at(totals.T, _family_places(people), terms.T)
+    return np.stack([terms @ terms.mT, totals @ totals.mT])
+
+
+def design_effect(products: Array, weights: Sequence[float] = (1,)) -> float:
+    """Return how many times relatives raise the variance of a weighted sum of terms.
+
+    ``products`` (2 x K x K) are ``family_products``, added over the sites.
+    """
+    strangers, related = products @ np.array(weights) @ np.array(weights)
+    return max(float(related / strangers), 1) if strangers > 0 else 1
 
 
 def assign_folds(people: People, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
-    """Assign whole families to ``count`` folds, stratum by stratum, from a random fold."""
+    """Assign whole families to ``count`` folds, by stratum and scanner, from a random fold."""
     groups = families_of(people)
     start = int(rng.integers(count))
     shuffled = [groups[at] for at in rng.permutation(len(groups))]
     if has_relatives(people):
         return (start + _evenly(people, shuffled, count)) % count
-    folds = np.empty(len(people), dtype=np.intp)
-    strata = people.outcome.strata(people.truth[[group[0] for group in shuffled]], count)
-    for turn, at in enumerate(np.argsort(strata, kind="stable")):
+    folds, firsts = np.empty(len(people), dtype=np.intp), [group[0] for group in shuffled]
+    truth, scanners, strata = people.truth[firsts], people.scanners[firsts], np.empty(len(firsts))
+    for members in (scanners == scanner for scanner in np.unique(scanners)):
+        strata[members] = people.outcome.strata(truth[members], count)
+    for turn, at in enumerate(np.lexsort((scanners, strata))):
         folds[shuffled[at]] = (start + turn) % count
     return folds
 
 
 def _evenly(people: People, families: list[list[int]], count: int) -> NDArray[np.intp]:
-    """Send each family, the largest first, to the fold that has the least of its classes.
+    """Send each family, the largest first, to the fold that has the least of its kinds of people.
 
-    Taking turns would not do, as families differ in size and may hold both classes.
+    A kind is a class on a scanner. Taking turns would not do, as families differ in size and may
+    hold several kinds.
     """
-    folds, sizes = np.empty(len(people), dtype=np.intp), np.zeros((count, 2))
+    kinds = 2 * people.scanners + people.classes.astype(int)
+    folds, sizes = np.empty(len(people), dtype=np.intp), np.zeros((count, kinds.max() + 1))
     for family in sorted(families, key=len, reverse=True):
-        classes = np.bincount(people.classes[family].astype(int), minlength=2)
-        folds[family] = fold = np.lexsort((sizes.sum(axis=1), sizes @ classes))[0]
-        sizes[fold] += classes
+        held = np.bincount(kinds[family], minlength=sizes.shape[1])
+        folds[family] = fold = np.lexsort((sizes.sum(axis=1), sizes @ held))[0]
+        sizes[fold] += held
     return folds
 
 

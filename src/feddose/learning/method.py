@@ -37,6 +37,8 @@ class Inputs(Message):
     #: Those that vary among the training people.
     covariates: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()
+    #: Whether any site is known to have several scanners. A model does not say.
+    scanners: bool = False
 
     @classmethod
     def of(cls, model: Model, split: Split | None = None) -> "Inputs":
@@ -49,13 +51,14 @@ class Inputs(Message):
         )
 
     @classmethod
-    def of_any(cls, fits: Sequence["Inputs"]) -> "Inputs":
+    def of_any(cls, fits: Sequence["Inputs"], *, scanners: bool = False) -> "Inputs":
         """Join several fits' inputs into what any of them had."""
         return cls(
             sites=max(fit.sites for fit in fits),
             in_folds=any(fit.in_folds for fit in fits),
             covariates=tuple({name for fit in fits for name in fit.covariates}),
             losses=tuple({name for fit in fits for name in fit.losses}),
+            scanners=scanners,
         )
 
     def columns(self, wanted: Sequence[str]) -> list[str]:
@@ -108,19 +111,22 @@ class ScoreHeldOut(Request[Done]):
     def answer(self, site: SiteData, memory: Memory) -> Done:
         method, people = registered(self.at.method)(site.agreement), site.people
         held, trained = self.at.split.held_out(people), site.trains(self.at.split)
-        model = method.at_site(self.model, people.take(trained))
-        logits = finite(method.logits(model, people, site.device))
+        logits, models = method.logits_at_site(self.model, people, trained, site.device)
+        logits, site_logits = finite(logits), np.full(len(people), np.nan)
+        if held.any() and not held.all() and models[1:]:
+            # One shift for the site, as a scanner's own would only guess its commoner group.
+            shift = method.outcome.shift(logits[~held], people.truth[~held])
+            site_logits[held] = logits[held] + shift
+        elif held.any() and not held.all():
+            own = method.own_model(models[0], people.take(~held), memory.recall(), site.device)
+            site_logits[held] = finite(method.logits(own, people.take(held), site.device))
         state = {
             "logit": np.where(held & method.has_global_model, logits, np.nan),
             "trained_logit": np.where(trained, logits, np.nan),
-            "site_logit": np.full(len(people), np.nan),
+            "site_logit": site_logits,
         }
-        if held.any() and not held.all():
-            site_model = method.own_model(model, people.take(~held), memory.recall(), site.device)
-            state["site_logit"][held] = finite(
-                method.logits(site_model, people.take(held), site.device)
-            )
-        memory.keep(state | {"corrected_gap": model.corrected_gaps(state["logit"], people.truth)})
+        gaps = self.model.corrected_gaps(state["logit"], people.truth)
+        memory.keep(state | {"corrected_gap": gaps})
         return Done()
 
 
@@ -138,6 +144,8 @@ class Method(ABC):
     adjusts: ClassVar[bool] = False
     #: Whether it is defined for classes alone, and so cannot predict a number.
     needs_classes: ClassVar[bool] = False
+    #: Whether ``at_site`` fits something to each of a site's scanners.
+    by_scanner: ClassVar[bool] = False
     #: Has a site score its held-out people.
     scoring: ClassVar[type[ScoreHeldOut]] = ScoreHeldOut
     #: How many channels it reads, or ``None`` for all. The first is the whole scan.
@@ -225,6 +233,16 @@ class Method(ABC):
     def at_site(self, model: Model, training: People) -> Model:
         """Hook: return the global model, with any part of it that a site keeps at home."""
         return model
+
+    def logits_at_site(
+        self, model: Model, people: People, trained: Array, device: str
+    ) -> tuple[Array, list[Model]]:
+        """Score a site's people by ``at_site``'s model, or by one for each scanner. Return both."""
+        logits, models = np.empty(len(people)), []
+        for part in people.by_scanner() if self.by_scanner else [np.ones(len(people), dtype=bool)]:
+            models.append(self.at_site(model, people.take(part & trained)))
+            logits[part] = self.logits(models[-1], people.take(part), device)
+        return logits, models
 
     def own_model(self, model: Model, training: People, state: Arrays, device: str) -> Model:
         """Return a site's own model: the global one, with the intercept refitted on its people."""

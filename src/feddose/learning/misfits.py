@@ -14,13 +14,21 @@ UNLIKE = "unlike the training scans"
 _FAR = 4.0
 #: Under this share of the usual pattern, a scan is nearer to noise than to the training scans.
 _LEAST_PATTERN = 0.4
-#: A TR within this ratio of the training mean is never remarked on. Windows are in seconds,
-#: and ABIDE-I's TRs of 1.5 to 3 s score alike.
-_NEAR_TR = 2.0
+#: A spread or a TR within this ratio of the training mean is never remarked on. Another scanner
+#: moves either by many deviations of a uniform sample, and ABIDE-I's TRs of 1.5 to 3 s score alike.
+_NEAR = 2.0
 
 
 def misfits(setup: Setup, person: People) -> list[str]:
-    """Say in which ways one person's scan is unlike those that ``setup`` was measured on."""
+    """Say in which ways a scan of one person is unlike those that ``setup`` was measured on.
+
+    Each is judged alone, since a mean of several has less noise than any.
+    """
+    by_run = (_signs(setup, People((run,))) for run in person.members[0].runs())
+    return next(filter(None, by_run), [])
+
+
+def _signs(setup: Setup, person: People) -> list[str]:
     present = person.members[0].features.present_regions
     edges, signs = edges_of(len(present)), []
     # The whole scan and the windows' mean: the later cosines are zero in a very short scan.
@@ -29,7 +37,8 @@ def misfits(setup: Setup, person: People) -> list[str]:
     seen = edges.among(present)
     energy = np.log(np.vecdot(centred, centred) / seen.mean() + 1e-12)
     deviation = np.maximum(setup.log_energy_deviation[:count], 1e-6)
-    distance = float(np.max(np.abs(energy - setup.log_energy_mean[:count]) / deviation))
+    gaps = np.abs(energy - setup.log_energy_mean[:count])
+    distance = float(np.max((gaps > np.log(_NEAR)) * gaps / deviation))
     if distance > _FAR:
         signs.append(f"its spread about their mean is {distance:.0f} standard deviations off")
     # Without its overall level, which a scan keeps however its regions are ordered.
@@ -41,7 +50,7 @@ def misfits(setup: Setup, person: People) -> list[str]:
     at = COVARIATES.index("tr")
     tr, mean, scale = person.covariate("tr")[0], setup.covariate_mean[at], setup.covariate_scale[at]
     outlying = not scale or abs(tr - mean) * scale > _FAR
-    if mean and outlying and max(tr / mean, mean / tr) > _NEAR_TR:
+    if mean and outlying and max(tr / mean, mean / tr) > _NEAR:
         signs.append(f"its TR is {tr:g} s and theirs averages {mean:.3g} s")
     return signs
 

@@ -22,6 +22,9 @@ from feddose.federation.request import Allowed, Quantities, Reply, RequestTypes,
 from feddose.federation.state import Memory
 
 _TINY = 1e-12
+#: As shares of its squared mean: a variance of which sums about zero keep too few digits, and one
+#: that is only the rounding of the values.
+_FAR_FROM_ZERO, _CONSTANT = 1e-6, 1e-30
 
 
 class TrainingCount(Message):
@@ -93,6 +96,8 @@ class OutcomeSums(Message):
 class AskOutcome(TrainingRequest[OutcomeSums]):
     reply_type = OutcomeSums
     tells = "the sum of the outcome's values, and of their squares"
+    #: What the values are measured from.
+    origin: float = 0.0
 
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"sums": wide(3)}
@@ -102,22 +107,28 @@ class AskOutcome(TrainingRequest[OutcomeSums]):
             super().check(allowed)
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> OutcomeSums:
-        values = people.truth
+        values = people.truth - self.origin
         return OutcomeSums(sums=to_wide(np.array([len(values), values.sum(), values @ values])))
+
+
+def _mean_and_variance(coordinator: Coordinator, origin: float = 0) -> tuple[float, float]:
+    people, summed, squares = from_wide(coordinator.sum(AskOutcome(origin=origin)).sums)
+    return origin + summed / people, squares / people - (summed / people) ** 2
 
 
 def outcome_scale(coordinator: Coordinator) -> Scale:
     """Measure a number's mean and standard deviation. A diagnosis needs no round for it."""
     if not coordinator.agreement.outcome.is_number:
         return Scale()
-    people, summed, squares = from_wide(coordinator.sum(AskOutcome()).sums)
-    variance = squares / people - (summed / people) ** 2
-    if variance <= 1e-14 * squares / people:
+    mean, variance = _mean_and_variance(coordinator)
+    if variance < _FAR_FROM_ZERO * mean**2:
+        mean, variance = _mean_and_variance(coordinator, origin=mean)
+    if variance <= _CONSTANT * mean**2:
         raise TooFewPeopleError(
             f"The outcome {quote(coordinator.agreement.settings.outcome.column)} is constant among "
             "the people who train. Choose another column."
         )
-    return Scale(mean=summed / people, deviation=np.sqrt(variance))
+    return Scale(mean=mean, deviation=np.sqrt(variance))
 
 
 def setup_requests(agreement: Agreement) -> RequestTypes:
@@ -127,6 +138,7 @@ def setup_requests(agreement: Agreement) -> RequestTypes:
 
 class SpreadSums(Message):
     #: For each channel, sums of the centred squared norm, of its logarithm, and of that squared.
+    #: The logarithms are of each person's first scan, to be compared with single scans.
     sums: Array
 
 
@@ -147,10 +159,15 @@ class AskSpread(SetupRequest[SpreadSums]):
     def quantities(self, agreement: Agreement) -> Quantities:
         return {"sums": Quantity((3, agreement.feature_shape[0]))}
 
-    def compute(self, people: People, site: SiteData, memory: Memory) -> SpreadSums:
+    def _energies(self, people: People) -> Array:
         by_chunk = [np.vecdot(values, values) for _, values in people.stream(self.setup)]
-        energies = np.concatenate(by_chunk).astype(np.float64)
-        logs = np.log(energies + _TINY)
+        return np.concatenate(by_chunk).astype(np.float64)
+
+    def compute(self, people: People, site: SiteData, memory: Memory) -> SpreadSums:
+        energies = single = self._energies(people)
+        if any(person.later_runs for person in people.members):
+            single = self._energies(People(tuple(each.runs()[0] for each in people.members)))
+        logs = np.log(single + _TINY)
         return SpreadSums(sums=np.stack([energies, logs, logs**2]).sum(axis=1))
 
 

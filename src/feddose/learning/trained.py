@@ -32,12 +32,15 @@ _WEIGHTS_CHECKSUM = "weights_sha256"
 
 #: The fact that says how far a convex head is from its optimum, as a share of its first gradient.
 GRADIENT_LEFT = "head gradient left"
-_CONVERGED = 0.02
+#: With this much left, scores still correlate with the optimum's at over 0.999.
+_CONVERGED = 0.05
 #: The least rounds of the static methods' heads, whatever ``training.head_rounds`` says.
 STATIC_ROUNDS = 40
 #: The fact that says how far a number's predictions follow it, within sites where the method
 #: allows: their slope on the true values, in inner validation. Under 1, they shrink to the mean.
 FOLLOWING = "slope of predicted on true"
+#: The fact that a fit's people could not be parted into some to train and some to validate.
+UNVALIDATED = "without inner validation"
 
 
 class Weights(Message):
@@ -120,15 +123,22 @@ class Model(Message):
 
 
 def convergence_warnings(method: str, *facts: dict[str, float]) -> list[str]:
-    """Warn if a method's head is far from its optimum, by the ``facts`` of any of its fits."""
-    left = max((each.get(GRADIENT_LEFT, 0) for each in facts), default=0)
-    if left <= _CONVERGED:
-        return []
-    past = f" past {STATIC_ROUNDS}" if method.startswith(("static", "combat")) else ""
-    return [
-        f"The head of {method} has not converged: {left:.0%} of its first gradient is left, so "
-        f"the model may be worse than it could be. Raise training.head_rounds{past}."
-    ]
+    """Warn if a method is uncalibrated or far from its optimum, by the ``facts`` of its fits."""
+    warnings, left = [], max((each.get(GRADIENT_LEFT, 0) for each in facts), default=0)
+    if unvalidated := sum(UNVALIDATED in each for each in facts):
+        where = f" in {unvalidated} of its {len(facts)} fits" if facts[1:] else ""
+        warnings.append(
+            f"Too few people trained {method} to keep some back and calibrate it{where}, so it "
+            "predicts nearly the training mean for everybody. Add people: it needs a site with "
+            "about 12 who train."
+        )
+    if left > _CONVERGED:
+        past = f" past {STATIC_ROUNDS}" if method.startswith(("static", "combat")) else ""
+        warnings.append(
+            f"The head of {method} has not converged: {left:.0%} of its first gradient is left, so "
+            f"the model may be worse than it could be. Raise training.head_rounds{past}."
+        )
+    return warnings
 
 
 @dataclass(frozen=True)

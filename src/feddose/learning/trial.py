@@ -1,5 +1,6 @@
-"""A trial run, in which inner validation chooses a method's rounds and calibrates it."""
+"""A trial run, which chooses a method's rounds and calibrates it, and any fit's last step."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,14 @@ from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.request import Allowed, Quantities, TrainingRequest, Withheld
 from feddose.federation.state import Memory
-from feddose.learning.head.separation import ScoreMoments, Separation
+from feddose.learning.head.separation import ENOUGH_PEOPLE, LEAST_SLOPE, ScoreMoments, Separation
 from feddose.learning.method import registered
 from feddose.learning.rounds import PEOPLE_TRAINED, RoundMethod, Training, round_method, validating
-from feddose.learning.trained import Model
+from feddose.learning.trained import UNVALIDATED, Model
 
 _CANDIDATES = 3
+#: Up to this many training people, their scores' spread is held to ``Outcome.widest``.
+_FEW_PEOPLE = 40
 
 
 class PrivateWeights(Message):
@@ -75,8 +78,36 @@ class AskTrialScores(TrainingRequest[ScoreMoments]):
         if not len(people):
             return Withheld()
         method = registered(self.at.method)(site.agreement)
-        targets = self.model.setup.targets(people.truth)
-        return ScoreMoments.of(targets, method.logits(self.model, people, site.device))
+        everybody = np.ones(len(people), dtype=bool)
+        scores, _ = method.logits_at_site(self.model, people, everybody, site.device)
+        return ScoreMoments.of(self.model.setup.targets(people.truth), scores)
+
+
+def _training_scores(coordinator: Coordinator, model: Model) -> tuple[float, float, float]:
+    """Return the training people's number, and the sum and the deviation of their scores."""
+    gram = coordinator.sum(AskTrialScores(model=model, everyone=True)).gram
+    people, _, summed = gram[0]
+    return people, summed, math.sqrt(max(gram[2, 2] - summed**2 / people, 0) / people)
+
+
+def finished(coordinator: Coordinator, model: Model, gap: float | None) -> Model:
+    """Return ``Model.in_units`` of a calibrated model, with its slope held back if few trained it.
+
+    Validation measures heads of fewer people, on strangers. But in many dimensions the final model
+    scores its own few people several times as widely, and so would put them, and anybody like them,
+    far outside the outcome's range. The limit fades as the people become enough.
+    """
+    setup, outcome, weights = model.setup, coordinator.agreement.outcome, model.weights
+    if setup.people >= ENOUGH_PEOPLE:
+        return model.in_units(gap)
+    spread = _training_scores(coordinator, model)[2]
+    least = outcome.widest / max(spread, outcome.widest)
+    kept = float(np.interp(setup.people, (_FEW_PEOPLE, ENOUGH_PEOPLE), (least, 1)))
+    centre = outcome.centre(setup.case_share, setup.people)
+    offset = centre + kept * (weights.offset - centre)
+    return model.with_weights(slope=kept * weights.slope, offset=offset).in_units(
+        gap and kept * gap
+    )
 
 
 @dataclass(frozen=True)
@@ -84,15 +115,19 @@ class Choice:
     """The number of rounds that validates best, its slope, and its scores' rise with the target."""
 
     epochs: int
-    slope: float = 1.0
+    #: There is none without a sign that the scores follow the target.
+    slope: float | None = None
     gap: float = 0.0
+    is_validated: bool = True
 
     def calibrate(self, coordinator: Coordinator, model: Model) -> Model:
         """Set the slope, and the offset by which the mean logit follows the share of cases."""
-        people, _, summed = coordinator.sum(AskTrialScores(model=model, everyone=True)).gram[0]
+        people, summed, deviation = _training_scores(coordinator, model)
+        slope = self.slope or LEAST_SLOPE / max(deviation, LEAST_SLOPE)
         centre = coordinator.agreement.outcome.centre(model.setup.case_share, people, self.gap)
-        model = model.with_weights(slope=self.slope, offset=centre - self.slope * summed / people)
-        return model.model_copy(update={"facts": {"rounds": float(self.epochs)}}).in_units(self.gap)
+        model = model.with_weights(slope=slope, offset=centre - slope * summed / people)
+        facts = {"rounds": float(self.epochs)} | ({} if self.is_validated else {UNVALIDATED: 1.0})
+        return finished(coordinator, model.model_copy(update={"facts": facts}), self.gap)
 
 
 def choose_epochs(
@@ -110,8 +145,8 @@ def choose_epochs(
         try:
             moments = coordinator.sum(AskTrialScores(model=global_model(coordinator, trial)))
         except TooFewPeopleError:
-            break
-        separation = Separation.from_gram(moments.gram, method.outcome)
+            return Choice(most, is_validated=False)
+        separation = Separation.from_gram(moments.gram, method.outcome, trial.setup.people)
         if separation.effect_sizes[0] > best_size:
             best_size, slope = separation.effect_sizes[0], float(separation.best()[0])
             best = Choice(epochs, slope, slope * float(separation.difference[0]))

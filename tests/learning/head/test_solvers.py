@@ -29,7 +29,7 @@ def separation_of(shifts):
     scores = np.random.default_rng(0).standard_normal((4000, len(shifts))) + np.outer(
         labels, shifts
     )
-    return labels, scores, Separation.from_gram(ScoreMoments.of(labels, scores).gram, BINARY)
+    return labels, scores, Separation.from_gram(ScoreMoments.of(labels, scores).gram, BINARY, 4000)
 
 
 def test_the_blend_is_discriminant_analysis_without_negative_weights():

@@ -21,7 +21,7 @@ def fitted(make_cohort, fit_model):
 
 
 def harmonised(model, training, people):
-    harmoniser = Combat(**model.weights.network).at_site(training, model.setup)
+    harmoniser = Combat(**model.weights.network).on_scanner(training, model.setup)
     return harmoniser(
         people.centred(model.setup, 1)[0][:, 0], preserved_covariates(people, model.setup)
     )

@@ -1,4 +1,4 @@
-"""The permutation test: could labels permuted within sites give as high an AUC, or r?
+"""The permutation test: could labels permuted within scanners give as high an AUC, or r?
 
 A thousand refits of the method would take days, so the test refits ridge
 regression on each network pair's mean connectivity, with a fixed penalty. One sum fits it to a
@@ -82,7 +82,7 @@ class _FoldRequest(_BatchRequest[Reply], Generic[Reply]):
         require(self.at.split.repeat == 0 and self.at.split.quarters == 4, "split", "split")
 
     def measures(self, site: SiteData, memory: Memory) -> Arrays:
-        """Return each person's network pairs, less what the site and the confounds explain."""
+        """Return each person's network pairs, less what the scanner and the confounds explain."""
         state, people = memory.recall(), site.people
         if np.array_equal(state.get("networks", ()), self.networks):
             return state
@@ -90,10 +90,7 @@ class _FoldRequest(_BatchRequest[Reply], Generic[Reply]):
         sums = np.concatenate([pairs.sums(values[:, 0]) for _, values in chunks])
         adjusted = site.agreement.settings.analysis.adjust_for
         ranks = confound_ranks(people, adjusted)
-        design, training = (
-            np.column_stack([np.ones(len(people)), ranks]),
-            self.training(site.people),
-        )
+        design, training = np.column_stack([*people.by_scanner(), ranks]), self.training(people)
         sums -= design @ np.linalg.lstsq(design[training], sums[training])[0]
         return {"networks": np.array(self.networks), "measures": sums}
 
@@ -180,7 +177,9 @@ class AskConcordance(_BatchRequest[Concordance]):
                 scores[:, split.held_out(people)] = state["scores"]
         if not site.is_large_enough or np.isnan(scores).any():
             return Withheld()
-        pairs, right = scoring_of(people.outcome).concordance(labels, scores)
+        concordance = scoring_of(people.outcome).concordance
+        by_scanner = (concordance(labels[:, on], scores[:, on]) for on in people.by_scanner())
+        pairs, right = map(sum, zip(*by_scanner, strict=True))
         return Concordance(pairs=pairs, right=right)
 
 

@@ -59,7 +59,7 @@ def _fingerprint(cohort: Cohort, protocol: Protocol) -> bytes:
         identity = row.participant_id, row.site, row.label, person.family
         digest.update(repr((identity, _content_keys(person.features))).encode())
         digest.update(b"" if person.outcome is None else repr(person.outcome).encode())
-        digest.update(person.covariates.tobytes())
+        digest.update(person.covariates.tobytes() + person.scanner.encode())
     return digest.hexdigest().encode()
 
 

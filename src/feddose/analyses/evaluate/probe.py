@@ -15,7 +15,7 @@ from feddose.cohort.splits import Split
 from feddose.core.compute import generator
 from feddose.core.message import Array, Message
 from feddose.learning.head.fit import PENALTY
-from feddose.learning.head.linear import site_means, stiffness
+from feddose.learning.head.linear import scanner_means, stiffness
 from feddose.learning.method import Method
 from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.model.network import DISEASE, FedDOSENetwork
@@ -76,13 +76,13 @@ def disease_part(method: FedDOSE, model: Model, training: People, people: People
     """Return ``z_d`` as the head reads it: (people x components x D).
 
     A ridge head with the site penalty is a plain ridge head on ``(I + S / penalty)^(-1/2) z_d``,
-    where ``S = sum g m_k m_k' / |m_k|^2`` is of the training sites' means.
+    where ``S = sum g m_k m_k' / |m_k|^2`` is of the training scanners' means.
     """
     network, setup = method.trained_network(model), model.setup
     disease = np.concatenate([_gated_cores(network, values) for _, values in people.stream(setup)])
     if not method.within_site:
         return disease
-    means, mixing = site_means(training, setup), to_array(network.tucker.mixing())
+    means, mixing = scanner_means(training, setup), to_array(network.tucker.mixing())
     stiff = stiffness(mixing @ means[:, : mixing.shape[1]])
     roots = _gated_cores(network, means) * np.sqrt(stiff)[..., None]
     for component, root in zip(disease.swapaxes(0, 1), roots.swapaxes(0, 1), strict=True):

@@ -99,8 +99,10 @@ def _fit_in_turn(
 def _with_account(result: MethodResult, method: Method) -> MethodResult:
     """There is none if a fold came from the checkpoint of a release that recorded no inputs."""
     known = [fit.inputs for fit in result.fits if fit.inputs]
-    account = method.account(Inputs.of_any(known)) if len(known) == len(result.fits) else None
-    return result.model_copy(update={"account": account})
+    if len(known) < len(result.fits):
+        return result
+    inputs = Inputs.of_any(known, scanners=bool(result.further_scanners))
+    return result.model_copy(update={"account": method.account(inputs)})
 
 
 def run_evaluation(
@@ -285,7 +287,7 @@ def run_private_evaluation(
         methods={PRIVATE: _with_account(blank.model_copy(update=fields), method)},
         confounds=blank_result((), agreement.outcome),
         comparisons=(),
-        warnings=tuple(warnings),
+        warnings=(*warnings, *noisy.warnings),
         dropped_sites={},
         versions=versions(),
         command=command,

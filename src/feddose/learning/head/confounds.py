@@ -73,15 +73,15 @@ def _chunks(x: Array, people: People, setup: Setup) -> Iterator[tuple[Array, Arr
 
 
 class Combat(CombatModel):
-    """The part of ComBat that all sites share. Each estimates its own shift and scale."""
+    """The part of ComBat that all sites share. Each estimates its scanners' shifts and scales."""
 
     def check(self, agreement: Agreement) -> None:
         edges = agreement.feature_shape[1]
         shapes = self.slopes.shape, self.deviation.shape
         require(shapes == ((len(_PRESERVED), edges), (edges,)), "harmonisation")
 
-    def at_site(self, training: People, setup: Setup) -> Harmoniser:
-        """Fit a site's part.
+    def on_scanner(self, training: People, setup: Setup) -> Harmoniser:
+        """Fit the part of the one scanner that these people are from.
 
         An edge that cannot be harmonised stays, as everybody needs a score.
         """
@@ -92,7 +92,7 @@ class Combat(CombatModel):
 
 
 class WithinSite(Message):
-    """Products of the covariates and the edges, each centred within the site."""
+    """Products of the covariates and the edges, each centred on its scanner."""
 
     covariates: Array
     cross: Array
@@ -113,10 +113,14 @@ class AskWithinSite(SetupRequest[WithinSite]):
         return {name: Quantity(shape, bound=2.0**24) for name, shape in shapes.items()}
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> WithinSite:
-        covariates = preserved_covariates(people, self.setup)
-        products = products_of(_chunks(covariates, people, self.setup))
+        by_scanner = [
+            products_of(_chunks(preserved_covariates(group, self.setup), group, self.setup))
+            for group in map(people.take, people.by_scanner())
+        ]
         return WithinSite(
-            covariates=products.gram[..., 0], cross=products.cross, squares=products.squares
+            covariates=sum(each.gram[..., 0] for each in by_scanner),
+            cross=sum(each.cross for each in by_scanner),
+            squares=sum(each.squares for each in by_scanner),
         )
 
 

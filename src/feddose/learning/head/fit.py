@@ -3,7 +3,8 @@
 The head is kept from telling sites apart, and a trend between sites is then put back. With ``m_k``
 a site's centred mean and ``d_k`` its share of cases less the overall, its direction is ``b = sum
 n_k d_k m_k``. The multiple of it whose mean score at each site comes nearest to ``d_k`` is ``|b|^2
-/ sum n_k (m_k . b)^2``. For a number, a site's mean stands for its share.
+/ sum n_k (m_k . b)^2``. For a number, a site's mean stands for its share. Each scanner of a site
+counts as a site here.
 """
 
 from collections.abc import Callable, Iterator
@@ -56,7 +57,7 @@ class _SiteMeansRequest(SetupRequest[Reply], Generic[Reply]):
 
     def site_sums(self, people: People, memory: Memory) -> Iterator[tuple[People, Array]]:
         means = self.mixing @ recalled_means(people, self.setup, memory)[:, : len(self.mixing)]
-        for members, mean in zip(people.by_site().values(), means, strict=True):
+        for members, mean in zip(people.by_scanner(), means, strict=True):
             yield people.take(members), members.sum() * mean
 
 

@@ -26,6 +26,7 @@ from feddose.learning.head.confounds import Combat, adjusted_gram, adjustment, p
 from feddose.learning.head.lbfgs import minimise
 from feddose.learning.head.separation import ScoreMoments, Separation
 from feddose.learning.tensors import to_array
+from feddose.learning.trained import UNVALIDATED
 from feddose.stats.combat import Harmoniser
 
 #: The intercept is the weight of a constant feature of about a principal component's size.
@@ -47,10 +48,10 @@ class Heads(Message):
 
     View j reads row ``components[j]`` of ``mixing @ channels``.
 
-    With ``within_site``, scores are centred within each site and its own mean is added, so that the
-    filters gain nothing by telling sites apart. For the site's mean ``m_k``, the loss also gains
-    ``g (w . m_k)^2 / 2 |m_k|^2``. Dividing by its length makes all sites equally stiff, which
-    L-BFGS needs to converge.
+    With ``within_site``, scores are centred on each of a site's scanners and its own mean is added,
+    so that the filters gain nothing by telling scanners apart. For the scanner's mean ``m_k``, the
+    loss also gains ``g (w . m_k)^2 / 2 |m_k|^2``. Dividing by its length makes all scanners equally
+    stiff, which L-BFGS needs to converge.
 
     The last views, one for each column that the study adjusts for, predict that column's rank
     within the site in place of the label.
@@ -81,20 +82,23 @@ class Heads(Message):
         require(self.mixing.ndim == 2 and max(self.mixing.shape) <= channels, "mixing")
         require(set(self.components) <= set(range(len(self.mixing))), "components")
 
-    def _harmoniser(self, combat: Combat, people: People, memory: Memory) -> Harmoniser:
-        if "shift" not in (state := memory.recall()):
-            fitted = combat.at_site(people, self.setup)
-            memory.keep(state := {"shift": fitted.shift, "scale": fitted.scale})
-        return Harmoniser(combat.slopes, state["shift"], state["scale"])
+    def _scanner_effects(self, combat: Combat, people: People, memory: Memory) -> Array:
+        """Return ComBat's shift and scale on each scanner (2 x scanners x E)."""
+        if "effects" not in (state := memory.recall()):
+            fitted = (combat.on_scanner(people.take(on), self.setup) for on in people.by_scanner())
+            effects = np.stack([(each.shift, each.scale) for each in fitted], axis=1)
+            memory.keep(state := {"effects": effects})
+        return state["effects"]
 
     def passes(
         self, site: SiteData, split: Split, memory: Memory
     ) -> Iterator[tuple[slice, torch.Tensor]]:
         """Yield the training people's components (B x components x E), a chunk at a time."""
         people = site.training(split)
-        harmonise = self._harmoniser(self.combat, people, memory) if self.combat else None
+        effects = self._scanner_effects(self.combat, people, memory) if self.combat else None
         for rows, values in site.spool(split).mixtures(self.setup, self.mixing):
-            if harmonise:
+            if self.combat and effects is not None:
+                harmonise = Harmoniser(self.combat.slopes, *effects[:, people.scanners[rows]])
                 values[:, 0] = harmonise(
                     values[:, 0], preserved_covariates(people, self.setup)[rows]
                 )
@@ -113,20 +117,19 @@ class Heads(Message):
         return at.split.inner_folds(people, self.filters.shape[1] - 1, site.minimum_group)
 
 
-def site_means(people: People, setup: Setup) -> Array:
-    """Return each site's centred mean (sites x channels x E). Only a pooled control has several."""
+def scanner_means(people: People, setup: Setup) -> Array:
+    """Return each scanner's centred mean (scanners x channels x E)."""
     means = []
-    for members in people.by_site().values():
-        site = people.take(members)
-        means.append(sum(values.sum(axis=0) for _, values in site.stream(setup)) / len(site))
+    for group in map(people.take, people.by_scanner()):
+        means.append(sum(values.sum(axis=0) for _, values in group.stream(setup)) / len(group))
     return np.array(means, np.float32)
 
 
 def recalled_means(people: People, setup: Setup, memory: Memory) -> Array:
-    """Return ``site_means``, read from the scans only in a fit's first round that needs them."""
+    """Return ``scanner_means``, read from the scans only in the first round that needs them."""
     state = memory.recall()
     if "site means" not in state:
-        memory.keep(state := {"site means": site_means(people, setup)})
+        memory.keep(state := {"site means": scanner_means(people, setup)})
     return state["site means"]
 
 
@@ -174,7 +177,7 @@ class AskGradients(_HeadsRequest[Gradients]):
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> Gradients:
         heads, folds = self.heads, self.heads.inner_folds(people, site, self.at)
-        groups = list(people.by_site().values()) if heads.within_site else []
+        groups = people.by_scanner() if heads.within_site else []
         means = np.zeros((len(heads.components), 0, heads.filters.shape[2]), dtype=np.float32)
         ranks = _ranks(people, site).T.astype(np.float32)
         of_disease = len(heads.components) - len(ranks)
@@ -196,7 +199,7 @@ class AskGradients(_HeadsRequest[Gradients]):
                 *(in_group, means, offsets, stiffness(means)[:, None]),
             )
         )
-        # (J x heads x sites), and then (J x heads x people).
+        # (J x heads x scanners), and then (J x heads x people).
         mean_scores = filters @ centres.mT
         shifts = shifts + intercepts[..., None] - mean_scores @ members
         readers = heads.readers()
@@ -244,7 +247,7 @@ class AskValidation(_HeadsRequest[ScoreMoments]):
         site.spool(self.at.split).close()  # This is a head's last pass.
         labels = heads.setup.targets(people.truth).astype(np.float64)
         if heads.within_site:
-            for members in people.by_site().values():
+            for members in people.by_scanner():
                 labels[members] -= labels[members].mean()
                 scores[members] -= scores[members].mean(axis=0)
         ranks = _ranks(people, site)
@@ -367,9 +370,11 @@ def fit_heads(coordinator: Coordinator, setup: Setup, views: Views, rounds: int)
         corrections = weights[:, count:] @ final[count:]
         beside = np.append(beside[0], weights @ beside[1:])
         facts = {f"{READS} {name}": float(r) for name, r in zip(confounds, accuracies, strict=True)}
+    if not heads[:, :-1].any(axis=2).all():
+        facts[UNVALIDATED] = 1
     return LinearFit(
         final[:count],
-        Separation.from_gram(gram, coordinator.agreement.outcome),
+        Separation.from_gram(gram, coordinator.agreement.outcome, setup.people),
         tuple(float(values[folds]) / setup.people for values in solution.values),
         solution.gradient_share,
         corrections,

@@ -15,7 +15,14 @@ _BLEND_RIDGE = 0.05
 #: A score counts only for what it separates beyond this many standard errors.
 _BLEND_CAUTION = 1.0
 #: Without evidence, scores keep their order but stay this many logits per deviation small.
-_LEAST_SLOPE = 0.02
+LEAST_SLOPE = 0.02
+#: A fit on this many people is calibrated as validation measures it.
+ENOUGH_PEOPLE = 60
+#: With fewer, luck gives steep slopes. So up to this many standard errors of the correlation are
+#: doubted: more of a blend, which picks the luckiest of several scores.
+_DOUBT, _BLEND_DOUBT = 2.0, 4.0
+#: A variance under this is the rounding of the sums.
+_NO_VARIANCE = 1e-8
 _TINY = 1e-12
 
 
@@ -47,17 +54,20 @@ class Separation:
     label_spread: float
     people: float
     outcome: Outcome
+    #: The people of the whole fit.
+    trained: int
 
     @classmethod
-    def from_gram(cls, gram: Array, outcome: Outcome) -> "Separation":
+    def from_gram(cls, gram: Array, outcome: Outcome, trained: int) -> "Separation":
         people = max(gram[0, 0], 1)
         centred = gram[1:, 1:] - np.outer(gram[0, 1:], gram[0, 1:]) / people
         spread = max(centred[0, 0], 1e-6)
         difference = centred[0, 1:] / spread
         covariance = (centred[1:, 1:] - spread * np.outer(difference, difference)) / people
-        return cls(
-            difference, covariance + _TINY * np.eye(len(difference)), spread, people, outcome
-        )
+        # A head that had nobody to train on gives everybody one score, and so no measure of the
+        # final head's spread. That was fitted to the targets, so it is taken to have their unit.
+        floor = np.where(covariance.diagonal() > _NO_VARIANCE, _TINY, 1)
+        return cls(difference, covariance + np.diag(floor), spread, people, outcome, trained)
 
     @property
     def deviations(self) -> Array:
@@ -68,16 +78,21 @@ class Separation:
         sizes: Array = self.difference / self.deviations
         return sizes
 
-    def calibrated(self, weights: Array) -> Array:
+    def calibrated(self, weights: Array, doubt: float) -> Array:
         """Scale ``weights`` so that the weighted score can be taken at face value."""
         scatter = max(weights @ self.covariance @ weights, _TINY)
         rise, variance = float(weights @ self.difference), self.label_spread / self.people
-        slope = self.outcome.slope(rise, scatter, variance)
-        return weights * max(slope, _LEAST_SLOPE / math.sqrt(scatter))
+        least = LEAST_SLOPE / math.sqrt(scatter)
+        if rise > 0 and self.trained < ENOUGH_PEOPLE:
+            # The score keeps its variance, and its correlation is lowered on Fisher's scale.
+            total, errors = scatter + rise**2 * variance, doubt * (1 - self.trained / ENOUGH_PEOPLE)
+            z = math.asinh(rise * math.sqrt(variance / scatter)) - errors / math.sqrt(self.people)
+            rise, scatter = math.tanh(z) * math.sqrt(total / variance), total / math.cosh(z) ** 2
+        return weights * max(self.outcome.slope(rise, scatter, variance), least)
 
     def best(self) -> Array:
         """Return calibrated weights that pick the one score that separates best."""
-        return self.calibrated(np.eye(len(self.difference))[self.effect_sizes.argmax()])
+        return self.calibrated(np.eye(len(self.difference))[self.effect_sizes.argmax()], _DOUBT)
 
     def blend(self) -> Array:
         """Return calibrated non-negative weights.
@@ -90,4 +105,4 @@ class Separation:
         weights, _ = nnls(root.T, np.linalg.solve(root, evidence))
         if not weights.any():
             weights[0] = 1
-        return self.calibrated(weights / self.deviations)
+        return self.calibrated(weights / self.deviations, _BLEND_DOUBT)

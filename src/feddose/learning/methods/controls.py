@@ -20,6 +20,7 @@ from feddose.learning.method import Account, Inputs, Method, ScoreHeldOut, regis
 from feddose.learning.methods.feddose import FedDOSE
 from feddose.learning.setup import SetupRequest, measure_setup, setup_without_scans
 from feddose.learning.trained import GRADIENT_LEFT, STATIC_ROUNDS, Model, Weights
+from feddose.learning.trial import AskTrialScores, finished
 
 #: For features of unit mean norm, against the loss summed over people. Inner validation picks one.
 _STATIC_PENALTIES = (0.03, 0.15, 0.75, 4.0)
@@ -40,7 +41,7 @@ class StaticFederated(Method):
     adjusts = True
 
     def requests(self) -> RequestTypes:
-        return [*super().requests(), AskGradients, AskValidation]
+        return [*super().requests(), AskGradients, AskValidation, AskTrialScores]
 
     def expected_rounds(self, sites: int) -> int:
         return max(STATIC_ROUNDS, self.settings.training.head_rounds)
@@ -86,7 +87,7 @@ class StaticFederated(Method):
         } | fit.facts
         history = {"head": fit.history}
         model = Model(method=self.name, setup=setup, weights=weights, history=history, facts=facts)
-        return model.in_units(gap)
+        return finished(coordinator, model, gap)
 
     def scores(self, model: Model, people: People, device: str) -> Array:
         return filter_scores(model, people)
@@ -103,21 +104,23 @@ class StaticPooled(StaticFederated):
 
 @register_method
 class StaticCombat(StaticFederated):
-    """The same after ComBat. A site with no training people has its scans scored as they are."""
+    """The same after ComBat. A scanner without training people has its scans scored as they are."""
 
     name = "combat"
+    by_scanner = True
 
     def requests(self) -> RequestTypes:
         return [*super().requests(), AskWithinSite]
 
     def describe(self, inputs: Inputs) -> list[str]:
-        columns, several = listed(inputs.columns(PHENOTYPES)), inputs.sites > 1
+        columns, several = listed(inputs.columns(PHENOTYPES)), inputs.sites > 1 or inputs.scanners
+        batch = "scanner" if inputs.scanners else "site"
         preserving = f", which kept the effects of {columns}" if columns else ""
         return [
             *super().describe(inputs),
             f"The training people's edges were first {'harmonised' if several else 'standardised'} "
             f"by ComBat (Johnson et al., 2007){preserving}.",
-            "Held-out people got the estimates from their site's training people."
+            f"Held-out people got the estimates from their {batch}'s training people."
             if inputs.in_folds
             else "Other people's scans are scored without it.",
         ]
@@ -126,8 +129,8 @@ class StaticCombat(StaticFederated):
         return fit_combat(coordinator, setup)
 
     def at_site(self, model: Model, training: People) -> Model:
-        """The site's harmonisation is linear, so it folds into the weights."""
-        site = Combat(**model.weights.network).at_site(training, model.setup)
+        """A scanner's harmonisation is linear, so it folds into the weights."""
+        site = Combat(**model.weights.network).on_scanner(training, model.setup)
         shared, weights = model.edge_filter[0], model.weights
         return model.with_weights(
             edge_filter=(shared * site.scale)[None],
@@ -185,9 +188,13 @@ class Local(FedDOSE):
 
 
 def design(setup: Setup, people: People) -> Array:
-    """Return a constant and the confounds (people x 4), with missing values at the mean."""
+    """Return a constant and the confounds (people x 4), with missing values at the mean.
+
+    None of n training people can lie √n deviations out, so no line is followed past that.
+    """
     covariates = np.nan_to_num(setup.standardise(people.covariates)[:, _COLUMNS])
-    return np.column_stack([np.ones(len(people)), covariates])
+    reach = np.sqrt(setup.people)
+    return np.column_stack([np.ones(len(people)), covariates.clip(-reach, reach)])
 
 
 class NewtonTerms(Message):
@@ -208,6 +215,13 @@ class AskNewtonTerms(SetupRequest[NewtonTerms]):
         require(self.coefficients.shape == (_SHARED,), "coefficients")
 
     def compute(self, people: People, site: SiteData, memory: Memory) -> NewtonTerms:
+        gradients, hessians = zip(
+            *(self._terms(people.take(on)) for on in people.by_scanner()), strict=True
+        )
+        return NewtonTerms(gradient=sum(gradients), hessian=sum(hessians))
+
+    def _terms(self, people: People) -> tuple[Array, Array]:
+        """Return the gradient and the Hessian of one scanner's people, at its best intercept."""
         columns = design(self.setup, people)
         logits = columns @ self.coefficients
         outcome, targets = people.outcome, self.setup.targets(people.truth)
@@ -216,19 +230,20 @@ class AskNewtonTerms(SetupRequest[NewtonTerms]):
         hessian = (columns.T * curvatures) @ columns
         # The intercept's column is the constant, so its Schur complement needs only that row.
         hessian -= np.outer(hessian[0], hessian[0]) / (hessian[0, 0] + outcome.precision)
-        return NewtonTerms(gradient=errors @ columns, hessian=hessian)
+        return errors @ columns, hessian
 
 
 @register_method
 class Confounds(Method):
-    """A regression on site, age, sex and head motion.
+    """A regression on site, scanner, age, sex and head motion.
 
-    Each site solves for its own intercept and keeps it, so that no sum has a row for each site.
+    Each site solves for its scanners' intercepts and keeps them, so no sum has a row for each site.
     What is summed are the gradient and Hessian of the loss at those intercepts' optima.
     """
 
     name = "confounds"
     channels = 1
+    by_scanner = True
     #: It is the confounds, and stays as it is beside a method that is adjusted for them.
     adjusts = True
 
@@ -238,7 +253,8 @@ class Confounds(Method):
     def account(self, inputs: Inputs) -> Account:
         """A site that did not train has no intercept, so its name tells the model nothing."""
         covariates = inputs.columns(_CONFOUNDS)
-        columns = ["site"] * (inputs.in_folds and inputs.sites > 1) + covariates
+        places = ["site"] * (inputs.sites > 1) + ["scanner"] * inputs.scanners
+        columns = places * inputs.in_folds + covariates
         named = listed(columns) or "a constant"
         words = f"{self.name} was a {self.outcome.regression} on {named}, with no imaging."
         words += " Any missing value was set to the training mean." * any(covariates)

@@ -43,7 +43,7 @@ from feddose.learning.rounds import Learner, RoundMethod, Shapes, TrainEpoch, Tr
 from feddose.learning.setup import measure_setup
 from feddose.learning.tensors import loaded, to_array, weights_of
 from feddose.learning.trained import Model, Weights
-from feddose.learning.trial import AskTrialScores, fit_after_trial, trial_in_words
+from feddose.learning.trial import AskTrialScores, finished, fit_after_trial, trial_in_words
 from feddose.study.spec.settings import ModelSettings
 
 #: Multiples of the learning rate. Filters read features of unit norm spread over thousands of
@@ -137,7 +137,7 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
         return bool(self.head_rounds) and chosen.site_projection and chosen.subspaces
 
     def requests(self) -> RequestTypes:
-        requests: RequestTypes = [*super().requests(), AskMoments, AskCoreEnergy]
+        requests: RequestTypes = [*super().requests(), AskMoments, AskCoreEnergy, AskTrialScores]
         if self.head_rounds:
             requests += [AskGradients, AskValidation]
         if self.within_site:
@@ -192,11 +192,11 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
                 f"in at most {counted(self.head_rounds, 'round')}, and combined and calibrated by "
                 f"{self.settings.training.inner_folds}-fold validation among the training people."
             )
-        if self.within_site and inputs.sites > 1:
+        if self.within_site and (inputs.sites > 1 or inputs.scanners):
             level = self.outcome.mean_in_words(self.settings.reporting.groups)
             words.append(
-                "A penalty kept the sites' mean scores alike, apart from any trend with their "
-                f"{level}."
+                f"A penalty kept the {'scanners' if inputs.scanners else 'sites'}' mean scores "
+                f"alike, apart from any trend with their {level}."
             )
         return words
 
@@ -257,7 +257,7 @@ class FedDOSE(RoundMethod[FedDOSENetwork]):
             network=weights_of(network),
         )
         model = Model(method=self.name, setup=setup, weights=weights, history=history, facts=facts)
-        return model.in_units(gap)
+        return finished(coordinator, model, gap)
 
     def scores(self, model: Model, people: People, device: str) -> Array:
         return filter_scores(model, people)
@@ -297,9 +297,6 @@ class FedDOSEPaper(FedDOSE):
     @property
     def head_rounds(self) -> int:
         return 0
-
-    def requests(self) -> RequestTypes:
-        return [*super().requests(), AskTrialScores]
 
     def expected_rounds(self, sites: int) -> int:
         return 2 * self.rounds + 8

@@ -8,7 +8,7 @@ A frozen model was fitted to none of the people whom it scores, and its interval
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -47,6 +47,20 @@ class Measured(NamedTuple):
     series: dict[str, Array]
 
 
+class RankPairs(NamedTuple):
+    """The centred ranks of some people's scores (repeats x members), and of a column's values."""
+
+    members: Array
+    scores: Array
+    column: Array
+    df: int
+
+    def terms(self) -> Array:
+        """Return each member's part of ``df`` times Spearman's rho, averaged over the repeats."""
+        norms = np.maximum(np.linalg.norm(self.scores, axis=1) * np.linalg.norm(self.column), 1e-12)
+        return np.asarray(self.df * (self.scores / norms[:, None]).mean(axis=0) * self.column)
+
+
 class PrintedMetric(NamedTuple):
     title: str
     style: str
@@ -70,7 +84,7 @@ class Scoring(ABC):
     #: The keys of a result's ``metrics``, and those by which two methods are compared.
     metrics: ClassVar[tuple[str, ...]]
     compared: ClassVar[tuple[str, ...]]
-    #: Whether an evaluation in folds also measures each site's mean, as if it were a method.
+    #: Whether k folds, and a validation, also measure each site's mean as if it were a method.
     has_site_mean: ClassVar[bool]
 
     @abstractmethod
@@ -96,12 +110,16 @@ class Scoring(ABC):
         """Return a site's AUC or r with its resamples, or NaN if it may not leave the site."""
 
     @abstractmethod
-    def dependence(self, scored: Scored, column: Array) -> tuple[Array, Array]:
-        """Return how the scores follow a column, as one row of each of ``DependenceSums``."""
+    def rank_pairs(self, scored: Scored, column: Array) -> Iterator[RankPairs]:
+        """Yield the groups in which scores are set against a column, among those who have it."""
+
+    def halves(self, scored: Scored, column: Array) -> Array:
+        """Count the controls in a column's lower and upper half, and those called cases (2 x 2)."""
+        return np.zeros((2, 2))
 
     @abstractmethod
     def concordance(self, truths: Array, scores: Array) -> tuple[float, Array]:
-        """Return a site's weight, and that times the AUC or r of each row (labellings x people)."""
+        """Return a scanner's weight, and that times each row's AUC or r (labellings x people)."""
 
     @abstractmethod
     def trained_on(self, setup: Setup) -> dict[str, Any]:
@@ -196,16 +214,6 @@ def ranks_of(values: Array) -> Array:
 
     ranks: Array = rankdata(values, axis=-1)
     return ranks
-
-
-def spearman_sums(score_ranks: Array, column_ranks: Array, df: int) -> Array:
-    """Return the people, ``df``, and ``df`` times the mean rho of the repeats.
-
-    Both kinds of ranks are centred, and the scores' are (repeats x people).
-    """
-    norms = np.maximum(np.linalg.norm(score_ranks, axis=1) * np.linalg.norm(column_ranks), 1e-12)
-    rho = (score_ranks @ column_ranks / norms).mean()
-    return np.array([len(column_ranks), df, rho * df])
 
 
 def widening(series: Array, variance: float, *, refitted: bool, chance: float = 0.5) -> float:

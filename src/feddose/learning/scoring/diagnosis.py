@@ -1,6 +1,6 @@
 """The scoring of a diagnosis, from histograms of the controls' and the cases' log odds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from feddose.cohort.holding import Cohort
 from feddose.cohort.outcome import BINARY, Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Setup
-from feddose.cohort.splits import Split
+from feddose.cohort.splits import Split, design_effect
 from feddose.cohort.variables import centred_ranks
 from feddose.core.compute import generator
 from feddose.core.errors import InputError, TooFewPeopleError
@@ -26,9 +26,9 @@ from feddose.learning.scoring.base import (
     Measured,
     Place,
     PrintedMetric,
+    RankPairs,
     Scoring,
     ranks_of,
-    spearman_sums,
     widened,
     widening,
 )
@@ -143,20 +143,18 @@ class DiagnosisScoring(Scoring):
     def site_series(self, scored: Scored, minimum: int) -> Array:
         return scored.shareable_aucs(minimum)
 
-    def dependence(self, scored: Scored, column: Array) -> tuple[Array, Array]:
+    def rank_pairs(self, scored: Scored, column: Array) -> Iterator[RankPairs]:
         """Spearman's correlation is taken within each class."""
-        correlation, halves = np.zeros(3), np.zeros((2, 2))
-        for label in (0, 1):
-            members = np.isfinite(column) & (scored.labels == label)
-            ranks, binned = centred_ranks(column[members]), scored.binned[:, members]
-            if not ranks.any():
-                continue
-            score_ranks = ranks_of(binned) - (len(ranks) + 1) / 2
-            correlation += spearman_sums(score_ranks, ranks, df=len(ranks) - 1)
-            if label == 0:
-                sides = np.stack([ranks <= 0, ranks > 0])
-                halves[:] = sides.sum(axis=1), sides @ (binned >= BINS // 2).mean(axis=0)
-        return correlation, halves
+        for members in (np.isfinite(column) & (scored.labels == label) for label in (0, 1)):
+            if (ranks := centred_ranks(column[members])).any():
+                score_ranks = ranks_of(scored.binned[:, members]) - (len(ranks) + 1) / 2
+                yield RankPairs(members, score_ranks, ranks, df=len(ranks) - 1)
+
+    def halves(self, scored: Scored, column: Array) -> Array:
+        members = np.isfinite(column) & (scored.labels == 0)
+        ranks, called = centred_ranks(column[members]), scored.binned[:, members] >= BINS // 2
+        sides = np.stack([ranks <= 0, ranks > 0]) & ranks.any()
+        return np.array([sides.sum(axis=1), sides @ called.mean(axis=0)])
 
     def concordance(self, truths: Array, scores: Array) -> tuple[float, Array]:
         """The weight is the pairs of a case and a control, over the people."""
@@ -204,9 +202,9 @@ class DiagnosisScoring(Scoring):
     truth_column, truth_type = "label", int
     template = "evaluation.html.j2"
     printed: ClassVar[Mapping[str, PrintedMetric]] = {
-        "accuracy": PrintedMetric("Accuracy", ".1%", with_interval=True),
         "auc": PrintedMetric("AUC", ".3f", with_interval=True),
         "within_site_auc": PrintedMetric("Within-site\nAUC", ".3f"),
+        "accuracy": PrintedMetric("Accuracy", ".1%", with_interval=True),
         "site_accuracy": PrintedMetric("Site\naccuracy", ".1%"),
     }
     plain_metric = "accuracy"
@@ -315,22 +313,28 @@ def _calibration(counts: Array, repeats: int, minimum: int) -> Iterator[Calibrat
         )
 
 
-def _group_metrics(counts: Array, repeats: int, factor: float | None = None) -> GroupMetrics:
-    """Measure one histogram. With a widening ``factor``, resampling it gives intervals."""
-    people = round(float(counts.sum()) / repeats)
-    resampled = factor and counts.sum(axis=1).min() >= LEAST_FOR_INTERVALS * repeats
+def _group_metrics(
+    counts: Array, repeats: int, products: Array | None = None, factor: float = 1
+) -> GroupMetrics:
+    """Measure one histogram. With its ``GroupTally.products``, resampling it gives intervals.
 
-    def series(cells: Array) -> Array:
-        chances, rng = cells.ravel() / cells.sum(), generator(0, "group")
-        draws = rng.multinomial(people, chances, DRAWS if resampled else 0)
+    A resample holds as many strangers as would tell as much as the group's people do.
+    """
+    people, (controls, cases) = round(float(counts.sum()) / repeats), counts.sum(axis=1)
+
+    def series(cells: Array, weights: Sequence[float]) -> Array:
+        if products is None or min(controls, cases) < LEAST_FOR_INTERVALS * repeats:
+            return cells[None]
+        strangers = round(people / design_effect(products, weights))
+        draws = generator(0, "group").multinomial(strangers, cells.ravel() / cells.sum(), DRAWS)
         return np.vstack([cells[None], draws.reshape(-1, *cells.shape)])
 
-    accuracy = histograms.accuracy(series(counts.reshape(2, 2, -1).sum(axis=2)))
-    auc = histograms.auc(series(counts[:, counts.any(axis=0)]))
+    accuracy = histograms.accuracy(series(counts.reshape(2, 2, -1).sum(axis=2), (0, 0, 1)))
+    auc = histograms.auc(series(counts[:, counts.any(axis=0)], (-cases, controls, 0)))
     return GroupMetrics(
         people=people,
-        accuracy=widened(estimate(accuracy), factor or 1),
-        auc=widened(estimate(auc), factor or 1),
+        accuracy=widened(estimate(accuracy), factor),
+        auc=widened(estimate(auc), factor),
     )
 
 
@@ -338,13 +342,14 @@ def _by_group(
     coordinator: Coordinator, splits: tuple[Split, ...], people: int, repeats: int, factor: float
 ) -> dict[str, Any]:
     """Ask for each subgroup's histogram, and return the fields of their metrics."""
-    counts, minimum = coordinator.sum(AskGroups(splits=splits)).counts, coordinator.minimum_group
+    total, minimum = coordinator.sum(AskGroups(splits=splits)), coordinator.minimum_group
+    counts = total.counts
     breakdown, classes = AskGroups.breakdown(coordinator.agreement), counts.sum(axis=2) / repeats
     sizes = classes.sum(axis=1)
     shown = breakdown.shareable(sizes, people, minimum)
 
     def measured(group: int) -> GroupMetrics:
-        metrics = _group_metrics(counts[group], repeats, factor)
+        metrics = _group_metrics(counts[group], repeats, total.products[:, group], factor)
         # The AUC of a few cases is their ranks, and its decimals show their number.
         has_small_class = few(classes[group], minimum).any()
         return metrics.model_copy(update={"auc": None}) if has_small_class else metrics

@@ -1,5 +1,6 @@
 """A method's metrics, its comparisons and its table of predictions, for either kind of outcome."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,12 @@ from feddose.cohort.disclosure import enough
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Binary, Continuous, Outcome
 from feddose.cohort.setup import Agreement
-from feddose.cohort.splits import Split
+from feddose.cohort.splits import Count, Split, design_effect, family_products
 from feddose.cohort.variables import confound
 from feddose.core.errors import TooFewPeopleError
 from feddose.core.message import Array, Message
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.fixed_point import Quantity
+from feddose.federation.fixed_point import Quantity, counts
 from feddose.federation.request import Quantities, RequestTypes
 from feddose.federation.simulation import Site
 from feddose.federation.state import Address, Memory
@@ -53,15 +54,19 @@ class DependenceSums(Message):
     correlations: Array
     #: (columns x 2 x 2): the controls in its lower and upper half, and those called cases.
     halves: Array
+    #: (2 x columns x 1 x 1): the ``family_products`` of each person's part of that rho.
+    products: Array
+    further_scanners: Count
 
     def by_column(self, agreement: Agreement, minimum: int) -> dict[str, Dependence]:
         """Estimate the dependence on each column that enough people have."""
         dependence = {}
         rows = zip(_confounds(agreement), self.correlations, self.halves, strict=True)
-        for name, (people, df, total), (controls, called) in rows:
+        for at, (name, (people, df, total), (controls, called)) in enumerate(rows):
             if df and enough(people, minimum):
                 rho = float(np.clip(total / df, -0.9999, 0.9999))
-                low, high = np.tanh(np.arctanh(rho) + np.array([-1.96, 1.96]) / np.sqrt(df))
+                precision = np.sqrt(df / design_effect(self.products[:, at]))
+                low, high = np.tanh(np.arctanh(rho) + np.array([-1.96, 1.96]) / precision)
                 rates = tuple(called / controls) if enough(controls, minimum).all() else None
                 dependence[name] = Dependence(
                     people=round(people),
@@ -72,22 +77,39 @@ class DependenceSums(Message):
 
 
 class AskDependence(TallyRequest[DependenceSums]):
-    """How held-out scores follow the confounds, among people of one site and true value."""
+    """How held-out scores follow the confounds, among people of one scanner and true value."""
 
     reply_type = DependenceSums
-    tells = "how the scores go with head motion, age and sex"
+    tells = "how the scores go with head motion, age and sex, and the number of scanners"
 
     def quantities(self, agreement: Agreement) -> Quantities:
         columns = len(_confounds(agreement))
-        return {"correlations": Quantity((columns, 3)), "halves": Quantity((columns, 2, 2))}
+        return {
+            "correlations": Quantity((columns, 3)),
+            "halves": Quantity((columns, 2, 2)),
+            "products": Quantity((2, columns, 1, 1)),
+            "further_scanners": counts(),
+        }
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> DependenceSums:
-        people, scoring, rows = site.people, scoring_of(site.agreement.outcome), []
-        for name in _confounds(site.agreement):
-            column = people.covariate(name) if name in _USUAL_CONFOUNDS else confound(people, name)
-            rows.append(scoring.dependence(scored, column))
-        correlations, halves = map(np.array, zip(*rows, strict=True))
-        return DependenceSums(correlations=correlations, halves=halves)
+        people, scoring = site.people, scoring_of(site.agreement.outcome)
+        names, scanners = _confounds(site.agreement), people.by_scanner()
+        correlations, halves = np.zeros((len(names), 3)), np.zeros((len(names), 2, 2))
+        influences = np.zeros((len(names), 1, len(people)))
+        for at, name in enumerate(names):
+            values = people.covariate(name) if name in _USUAL_CONFOUNDS else confound(people, name)
+            for column in (np.where(on, values, np.nan) for on in scanners):
+                halves[at] += scoring.halves(scored, column)
+                for pairs in scoring.rank_pairs(scored, column):
+                    terms = pairs.terms()
+                    correlations[at] += len(terms), pairs.df, terms.sum()
+                    influences[at, 0, pairs.members] = terms - terms.mean()
+        return DependenceSums(
+            correlations=correlations,
+            halves=halves,
+            products=family_products(people, influences),
+            further_scanners=people.further_scanners,
+        )
 
 
 def tallies(outcome: Outcome) -> RequestTypes:
@@ -154,6 +176,7 @@ def tally_metrics(
     if not brief and coordinator.address.method != SITE_MEAN:
         sums = coordinator.sum(AskDependence(splits=splits))
         fields["dependence"] = sums.by_column(agreement, coordinator.minimum_group)
+        fields["further_scanners"] = sums.further_scanners
         fields["bytes_sent_per_site"] = _mean_bytes(fits)
     return MethodMetrics(MethodResult(**dict(blank) | fields), series, coordinator.contributors)
 
@@ -169,9 +192,11 @@ def compare(
     for metric in scoring_of(outcome).compared:
         if metric not in first.series or metric not in second.series:
             continue
-        # Rounding error must not break ties, which count towards both tails.
+        # Rounding error must not break ties, which count towards both tails. An error may be tiny.
         gaps = first.series[metric] - second.series[metric]
-        gaps = (gaps[0] + first.result.widening * (gaps - gaps[0])).round(9)
+        size = abs(np.nan_to_num(first.series[metric][0])) or 1
+        digits = max(9, 6 - math.floor(math.log10(size)))
+        gaps = (gaps[0] + first.result.widening * (gaps - gaps[0])).round(digits)
         if difference := estimate(gaps):
             draws = gaps[1:][np.isfinite(gaps[1:])]
             tail = min((draws <= 0).sum(), (draws >= 0).sum())

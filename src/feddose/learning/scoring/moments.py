@@ -13,10 +13,10 @@ _NO_SPREAD = 1e-3
 
 
 def summed(weights: Array, truth: Array, predicted: Array) -> Array:
-    """Return one site's sums for each row of ``weights``. ``predicted`` is (repeats x people).
+    """Return one scanner's sums for each row of ``weights``. ``predicted`` is (repeats x people).
 
     They are the people; the sums of the true, the predicted and the absolute error; and the sums of
-    true squared, predicted squared and their product, about zero and about the site's own means.
+    true squared, predicted squared and their product, about zero and about the scanner's means.
     """
     powers = [np.ones(len(truth)), truth, predicted, np.abs(predicted - truth)]
     powers += [truth**2, predicted**2, truth * predicted]
@@ -53,7 +53,7 @@ def r(sums: Array) -> Array:
 
 
 def within_site_r(sums: Array) -> Array:
-    """Return Pearson's r, once each site's mean is taken from the true and the predicted values."""
+    """Return Pearson's r, once each scanner's mean is taken from the true and predicted values."""
     return _correlation(*_within(sums))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Scale
+from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.core.compute import generator
@@ -26,6 +27,11 @@ _EDGES = np.array([-1.8, -1.1, -0.7, -0.4, -0.18, 0, 0.18, 0.4, 0.7, 1.1, 1.8])
 _BINS = len(_EDGES) + 1
 #: The parts of a row's length for a person's held-out scores, and for those in training.
 _HELD, _TRAINED = math.sqrt(0.7), math.sqrt(0.3)
+#: Somebody with a family's id gives this part of a row, out of ``_TRAINED``, to say so.
+_RELATED = _TRAINED / math.sqrt(2)
+#: Their count is believed from this many deviations of its noise. Under that, they add far less to
+#: a metric's variance than the noise does.
+_SURELY_RELATED = 4
 _POWERS = 7
 _EACH_POWER = _HELD / math.sqrt(_POWERS)
 _DRAWS = 1000
@@ -39,6 +45,7 @@ class NoisyMetrics(NamedTuple):
     metrics: dict[str, Estimate | None]
     #: (2 x bins): the held-out and the training people's signed scores, for membership inference.
     membership: Array
+    warnings: tuple[str, ...] = ()
 
 
 def _shares_of_bins(logits: Array) -> Array:
@@ -49,10 +56,34 @@ def _shares_of_bins(logits: Array) -> Array:
     return shares
 
 
-class AskNoisyTally(PrivateRequest):
-    """The controls' held-out scores, the cases', and training scores signed by the true class."""
+def _with_families(people: People, membership: Array) -> Array:
+    """Add a last column to the rows' parts for membership inference, and keep their length."""
+    related = np.array([each.participant.family is not None for each in people.members])[:, None]
+    return np.hstack([membership * np.where(related, 1 / math.sqrt(2), 1), _RELATED * related])
 
-    tells = "counts of cases and of controls by their score, with noise"
+
+def _measured(
+    metrics: dict[str, Estimate | None], membership: Array, related: float, noise: float
+) -> NoisyMetrics:
+    """Withhold the intervals of a study with families, as no row may tell who is whose relative."""
+    if related < _SURELY_RELATED * noise:
+        return NoisyMetrics(metrics, membership)
+    values = {name: each and Estimate(value=each.value) for name, each in metrics.items()}
+    warning = (
+        "The metrics have no intervals. The study has families, whom a private evaluation cannot "
+        "resample together, and intervals that took them for strangers would be too narrow. For "
+        "intervals, keep one person of each family and name no family column."
+    )
+    return NoisyMetrics(values, membership, (warning,))
+
+
+class AskNoisyTally(PrivateRequest):
+    """The controls' held-out scores, the cases', and training scores signed by the true class.
+
+    The last entry counts the people who have a family's id.
+    """
+
+    tells = "counts of cases and of controls by their score, and of people in families, with noise"
     splits: tuple[Split, ...]
 
     @property
@@ -60,7 +91,7 @@ class AskNoisyTally(PrivateRequest):
         return TALLY_SHARE
 
     def size(self, agreement: Agreement) -> int:
-        return 3 * _BINS
+        return 3 * _BINS + 1
 
     def check(self, allowed: Allowed) -> None:
         require(self.at.split == Split(seed=allowed.seed), "split", "split")
@@ -77,7 +108,9 @@ class AskNoisyTally(PrivateRequest):
         labels, (held, trained) = site.people.labels[:, None], self.logits(site, memory)
         by_bin = _HELD * _shares_of_bins(held)
         signed = _TRAINED * _shares_of_bins(trained * (2 * labels.T - 1))
-        yield np.hstack([by_bin * (1 - labels), by_bin * labels, signed])
+        yield np.hstack(
+            [by_bin * (1 - labels), by_bin * labels, _with_families(site.people, signed)]
+        )
 
 
 def _powers(true: Array, predicted: Array) -> Array:
@@ -102,11 +135,11 @@ class AskNoisyErrors(AskNoisyTally):
     towards the true value.
     """
 
-    tells = "sums of the outcome, its predictions and their errors, with noise"
+    tells = "sums of the outcome, its predictions, their errors and people in families, with noise"
     scale: Scale
 
     def size(self, agreement: Agreement) -> int:
-        return _POWERS + 2 * _BINS
+        return _POWERS + 2 * _BINS + 1
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
         (low, high), truth = bounds_in(site.agreement), site.people.truth
@@ -117,9 +150,8 @@ class AskNoisyErrors(AskNoisyTally):
         powers = powers.sum(axis=0) / np.maximum(scored.sum(axis=0), 1)
         signs = np.where(truth > self.scale.mean, 1, -1)
         by_bin = (_shares_of_bins(signs * self.scale.standard(each)) for each in (held, trained))
-        yield np.hstack(
-            [_EACH_POWER * powers, *(_TRAINED / math.sqrt(2) * shares for shares in by_bin)]
-        )
+        membership = _TRAINED / math.sqrt(2) * np.hstack([*by_bin])
+        yield np.hstack([_EACH_POWER * powers, _with_families(site.people, membership)])
 
 
 def _estimate(metric: str, counts: Array, resampled: Array) -> Estimate | None:
@@ -135,13 +167,13 @@ def _estimate(metric: str, counts: Array, resampled: Array) -> Estimate | None:
 
 def diagnosis_metrics(total: Array, noise: float, people: int) -> NoisyMetrics:
     """Measure a noisy ``AskNoisyTally``. The intervals allow for the sample and for the noise."""
-    counts, trained = total[: 2 * _BINS].reshape(2, -1) / _HELD, total[2 * _BINS :]
+    counts, trained = total[: 2 * _BINS].reshape(2, -1) / _HELD, total[2 * _BINS : -1]
     rng, likely = generator(0, "noisy tally"), np.maximum(counts, 1e-9).ravel()
     tallied = int(np.clip(counts.sum(), 1, people))
     resampled = rng.multinomial(tallied, likely / likely.sum(), _DRAWS).reshape(-1, *counts.shape)
     noisy = resampled + rng.normal(0, noise / _HELD, resampled.shape)
     metrics = {metric: _estimate(metric, counts, noisy) for metric in _METRICS}
-    return NoisyMetrics(metrics, np.stack([counts[0, ::-1] + counts[1], trained]))
+    return _measured(metrics, np.stack([counts[0, ::-1] + counts[1], trained]), total[-1], noise)
 
 
 def number_metrics(total: Array, noise: float, unit: float) -> NoisyMetrics:
@@ -166,4 +198,4 @@ def number_metrics(total: Array, noise: float, unit: float) -> NoisyMetrics:
             ends = np.clip([value, *np.nanquantile(resampled, [0.025, 0.975])], *limits)
             value, low, high = ends * (unit if name.endswith("error") else 1)
             metrics[name] = Estimate(value=value, low=low, high=high)
-    return NoisyMetrics(metrics, total[_POWERS:].reshape(2, -1))
+    return _measured(metrics, total[_POWERS:-1].reshape(2, -1), total[-1], noise)

@@ -27,9 +27,9 @@ from feddose.learning.scoring.base import (
     Measured,
     Place,
     PrintedMetric,
+    RankPairs,
     Scoring,
     ranks_of,
-    spearman_sums,
     widened,
     widening,
 )
@@ -147,17 +147,16 @@ class NumberScoring(Scoring):
 
     def site_series(self, scored: Scored, minimum: int) -> Array:
         scale = Scale(mean=scored.truth.mean(), deviation=scored.truth.std() or 1)
-        return moments.r(scored.sums(scale, scored.weights, scored.scores))
+        return moments.within_site_r(scored.sums(scale, scored.weights, scored.scores))
 
-    def dependence(self, scored: Scored, column: Array) -> tuple[Array, Array]:
-        """Spearman's correlation is partial, given the true value. There are no false positives."""
-        members, halves = np.isfinite(column), np.zeros((2, 2))
-        if not (ranks := centred_ranks(column[members])).any():
-            return np.zeros(3), halves
-        true_ranks = ranks_of(scored.truth[members])
-        score_ranks = ranks_of(scored.scores[:, members]) - (len(ranks) + 1) / 2
-        score_ranks = unexplained(score_ranks.T, true_ranks).T
-        return spearman_sums(score_ranks, unexplained(ranks, true_ranks), len(ranks) - 2), halves
+    def rank_pairs(self, scored: Scored, column: Array) -> Iterator[RankPairs]:
+        """Spearman's correlation is partial, given the true value."""
+        members = np.isfinite(column)
+        if (ranks := centred_ranks(column[members])).any():
+            true_ranks = ranks_of(scored.truth[members])
+            score_ranks = ranks_of(scored.scores[:, members]) - (len(ranks) + 1) / 2
+            score_ranks = unexplained(score_ranks.T, true_ranks).T
+            yield RankPairs(members, score_ranks, unexplained(ranks, true_ranks), len(ranks) - 2)
 
     def concordance(self, truths: Array, scores: Array) -> tuple[float, Array]:
         """The weight is the people less one, or zero if they all have the same value."""
@@ -174,6 +173,13 @@ class NumberScoring(Scoring):
 
     def require_trainable(self, cohort: Cohort) -> None:
         cohort.require_learnable()
+        people = sum(len(site.people) for site in cohort.sites() if site.is_large_enough)
+        if people < LEAST_PEOPLE:
+            raise TooFewPeopleError(
+                f"The study is too small to train on: it has {counted(people, 'person', 'people')} "
+                f"at sites of {cohort.minimum_group} or more, and needs {LEAST_PEOPLE}. Add "
+                "people, or lower [privacy] minimum_group."
+            )
 
     def require_scorable(self, cohort: Cohort) -> None:
         cohort.require_learnable()
@@ -245,7 +251,9 @@ class NumberScoring(Scoring):
 
     def recalibration(self, scores: Array, truth: Array) -> tuple[float, float]:
         centred, prior = scores - scores.mean(), truth.var() / SLOPE_PRIOR**2
-        slope = max((centred @ truth + prior) / (centred @ centred + prior or 1), _LEAST_SLOPE)
+        slope = (centred @ (truth - truth.mean()) + prior) / (centred @ centred + prior or 1)
+        # Scores that spread far wider than the outcome must shrink all the more.
+        slope = max(slope, _LEAST_SLOPE * truth.std() / (max(scores.std(), truth.std()) or 1))
         return slope, self.outcome.shift(slope * scores, truth)
 
     def errors(self, scores: Array, truth: Array) -> Array:

@@ -98,7 +98,7 @@ class Protocol(Message):
 
 
 class Estimate(Message):
-    """A metric and its 95% interval, from resampling people within their sites."""
+    """A metric and its 95% interval, from resampling families within their sites."""
 
     value: float
     low: float | None = None
@@ -195,7 +195,7 @@ class Leakage(Message):
 
 
 class Dependence(Message):
-    """How scores follow a column among people of one site and class, or one true value."""
+    """How scores follow a column among people of one scanner and class, or one true value."""
 
     people: int
     #: Spearman's, averaged over those groups.
@@ -305,6 +305,8 @@ class MethodResult(Message):
     withheld: tuple[str, ...] = ()
     #: What was done. Earlier releases kept no such record.
     account: Account | None = None
+    #: The scanners beyond one to a site. A metric within sites compares people of one scanner.
+    further_scanners: int = 0
 
 
 class Comparison(Message):
@@ -330,7 +332,8 @@ class Results(Result):
     methods: dict[str, MethodResult]
     #: Site, age, sex and head motion alone. Every evaluation fits it, asked for or not.
     confounds: MethodResult
-    #: For a number in k folds: each person is given the mean of their site's training people.
+    #: For a number, each person is given the mean of their site's training people in k folds,
+    #: and of its people in a validation.
     site_mean: MethodResult | None = None
     comparisons: tuple[Comparison, ...]
     #: Sites that were dropped after a fault, with the reason.

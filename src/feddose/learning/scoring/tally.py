@@ -12,12 +12,13 @@ from typing import Generic
 
 import numpy as np
 
-from feddose.cohort.disclosure import has_small_class
+from feddose.cohort.disclosure import class_sizes, has_small_class
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
-from feddose.cohort.splits import Count, Split, resampled_counts
+from feddose.cohort.splits import Count, Split, family_products, resampled_counts
+from feddose.cohort.variables import centred_ranks
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
@@ -35,7 +36,12 @@ HELD_OUT = ("logit", "site_logit", "corrected_gap")
 
 
 def _site_means(people: People, split: Split) -> Arrays:
-    """Predict the training people's mean for each held-out person, as a fit's state would."""
+    """Predict the training people's mean for each held-out person, as a fit's state would.
+
+    A site that is held out whole, as in a validation, has only its own people's mean.
+    """
+    if split.held_out_sites:
+        return {"logit": np.full(len(people), people.truth.mean())}
     held = split.held_out(people)
     means = np.where(held, np.nan if held.all() else people.truth[~held].mean(), np.nan)
     return {"logit": means, "site_logit": means}
@@ -80,7 +86,7 @@ def membership(
 class Scored:
     """A site's people, each scored once in every repeat, and the site's bootstrap of them."""
 
-    truth: Array
+    people: People
     #: (repeats x people): the global model's logits or, without one, the site's own model's.
     scores: Array
     #: The same of the site's own model, and a number's corrected gaps. NaN where there are none.
@@ -101,7 +107,11 @@ class Scored:
         # The draws ignore the method, so that differences between methods are paired.
         rng = generator(splits[0].seed, "resample", site.name, site.secret)
         weights = np.vstack([np.ones(len(site.people)), resampled_counts(site.people, DRAWS, rng)])
-        return cls(site.people.truth, scores, site_scores, gaps, weights)
+        return cls(site.people, scores, site_scores, gaps, weights)
+
+    @property
+    def truth(self) -> Array:
+        return self.people.truth
 
     # For a diagnosis. A series is a metric of the sample, followed by those of its resamples.
 
@@ -120,13 +130,34 @@ class Scored:
         sides = np.where(np.isfinite(logits), bin_of(np.nan_to_num(logits), 2), -1)
         return histograms.accuracy(self.histograms(self.weights, sides, 2))
 
-    def aucs(self) -> Array:
+    def weighted_aucs(self) -> Array:
+        """Return the scanners' AUCs times their people, and those people (2 x 1 + draws)."""
         occupied, ranks = np.unique(self.binned, return_inverse=True)
-        return histograms.auc(self.histograms(self.weights, ranks, len(occupied)))
+        total = np.zeros((2, len(self.weights)))
+        for on in self.people.by_scanner():
+            counted = self.histograms(self.weights * on, ranks, len(occupied))
+            total += _weighted(histograms.auc(counted), on.sum())
+        return total
 
     def shareable_aucs(self, minimum: int) -> Array:
-        """Return NaN where a class is small, since the AUC's decimals would show its size."""
-        return self.aucs() * (np.nan if has_small_class(self.labels, minimum) else 1)
+        """Return the site's AUC, or NaN where a class is small, as its decimals would show that."""
+        mixed = [on for on in self.people.by_scanner() if np.ptp(self.labels[on])]
+        weighted, people = self.weighted_aucs()
+        is_shown = mixed and not has_small_class(self.labels[np.any(mixed, axis=0)], minimum)
+        return np.asarray(weighted / np.where((people > 0) & bool(is_shown), people, np.nan))
+
+    def influences(self, group: Array) -> Array:
+        """Return about how far each person moves a group's metrics (3 x people).
+
+        The rows are the ranks among its controls and among its cases, on which the AUC rests, and
+        whether a person is classified rightly.
+        """
+        scores = self.scores.mean(axis=0)
+        ranks = [
+            centred_ranks(np.where(group & (self.labels == k), scores, np.nan)) for k in (0, 1)
+        ]
+        right = ((self.scores >= 0) == self.labels).mean(axis=0)
+        return np.array([*ranks, group * (right - right @ group / max(group.sum(), 1))])
 
     # For a number.
 
@@ -134,7 +165,13 @@ class Scored:
         """Return ``moments.summed`` of predictions, or zeros unless everybody has one."""
         predicted = scale.standard(predicted)
         weights = weights * np.isfinite(predicted).all()
-        return moments.summed(weights, scale.standard(self.truth), np.nan_to_num(predicted))
+        return self.summed(weights, scale.standard(self.truth), np.nan_to_num(predicted))
+
+    def summed(self, weights: Array, truth: Array, predicted: Array) -> Array:
+        """Add up ``moments.summed`` over the site's scanners."""
+        each = [moments.summed(weights * on, truth, predicted) for on in self.people.by_scanner()]
+        total: Array = np.sum(each, axis=0)
+        return total
 
 
 class TallyRequest(Request[Reply], Generic[Reply]):
@@ -199,7 +236,7 @@ class Resamples(Message):
     #: These two are (2 x 1 + draws): a metric's series times its weight, and that weight.
     site_accuracy: Array
     within_site_auc: Array
-    #: The variance that chance alone gives the site's AUC, times its weight squared.
+    #: The variance that chance alone gives each scanner's AUC, times its weight squared.
     null_variance: float
 
 
@@ -229,12 +266,12 @@ class AskResamples(TallyRequest[Resamples]):
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> Resamples:
         merged = self.merged[scored.labels, scored.binned]
-        size, cases = len(scored.labels), int(scored.labels.sum())
+        classes = (class_sizes(scored.labels[on]).tolist() for on in site.people.by_scanner())
         return Resamples(
             histograms=scored.histograms(scored.weights[1:], merged, RESAMPLED_BINS),
             site_accuracy=_weighted(scored.accuracies(scored.site_scores), 1),
-            within_site_auc=_weighted(scored.aucs(), size),
-            null_variance=size**2 * null_variance(size - cases, cases),
+            within_site_auc=scored.weighted_aucs(),
+            null_variance=sum(sum(sizes) ** 2 * null_variance(*sizes) for sizes in classes),
         )
 
 
@@ -258,22 +295,31 @@ class AskSiteFigures(TallyRequest[GroupMetrics]):
 class GroupTally(Message):
     #: (groups x 2 x bins), summed over the repeats.
     counts: Array
+    #: (2 x groups x 3 x 3): the ``family_products`` of ``Scored.influences``.
+    products: Array
 
 
 class AskGroups(TallyRequest[GroupTally]):
     reply_type = GroupTally
-    tells = "counts of cases and of controls by their score, for each sex, age band and subgroup"
+    tells = (
+        "counts of cases and of controls by their score, and how alike relatives score, for each "
+        "sex, age band and subgroup"
+    )
 
     @staticmethod
     def breakdown(agreement: Agreement) -> Breakdown:
         return Breakdown(agreement.settings.reporting)
 
     def quantities(self, agreement: Agreement) -> Quantities:
-        return {"counts": counts(len(self.breakdown(agreement)), 2, BINS)}
+        groups = len(self.breakdown(agreement))
+        return {"counts": counts(groups, 2, BINS), "products": Quantity((2, groups, 3, 3))}
 
     def compute(self, scored: Scored, site: SiteData, memory: Memory) -> GroupTally:
         members = self.breakdown(site.agreement).members(site.people)
-        return GroupTally(counts=scored.histograms(members, scored.binned, BINS))
+        return GroupTally(
+            counts=scored.histograms(members, scored.binned, BINS),
+            products=family_products(site.people, np.array([*map(scored.influences, members)])),
+        )
 
 
 # A number.
@@ -348,7 +394,8 @@ class AskSiteErrors(_NumberRequest[GroupMetrics]):
         return GroupMetrics(
             people=len(site.people),
             site_mean_absolute_error=rounded("mean_absolute_error", site_sums),
-            **{key: rounded(key, global_sums) for key in GROUP_METRICS if key != "within_site_r"},
+            r=rounded("within_site_r", global_sums),
+            **{key: rounded(key, global_sums) for key in GROUP_METRICS[2:]},
         )
 
 
@@ -383,7 +430,7 @@ class AskGroupErrors(_NumberRequest[GroupErrors]):
         gaps = scored.scores - scored.truth, scored.corrected_gaps
         for values in (scored.truth - scale.mean, *(gap.mean(axis=0) for gap in gaps)):
             weights = diagnosed * np.isfinite(values).all()
-            sums.append(moments.summed(weights, np.nan_to_num(values) / scale.deviation, labels))
+            sums.append(scored.summed(weights, np.nan_to_num(values) / scale.deviation, labels))
         return GroupErrors(sums=np.array(sums), picture=self._picture(scored))
 
     def _picture(self, scored: Scored) -> Array:

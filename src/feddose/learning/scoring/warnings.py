@@ -11,7 +11,13 @@ from feddose.core.wording import quote
 from feddose.federation.describe import Description
 from feddose.learning.method import Account
 from feddose.learning.scoring.metrics import scoring_of
-from feddose.learning.scoring.results import CONFOUNDS, Comparison, Dependence, MethodResult
+from feddose.learning.scoring.results import (
+    CONFOUNDS,
+    Comparison,
+    Dependence,
+    Estimate,
+    MethodResult,
+)
 from feddose.study.cells import column_key
 
 #: Far worse than chance is an AUC under 0.4 or an r under -0.2, which chance gives this seldom.
@@ -54,14 +60,15 @@ def confound_warnings(
     title, named = outcome.title, f" ({control.named_columns})" if control else ""
     advice = f" Judge the imaging by the within-site {title}."
     return [
-        f"The confounds alone{named} may do as well as {each.method}: "
-        f"its {title} less theirs is {each.difference.value:+.3f}, and the interval reaches "
-        f"{each.difference.low:+.3f}.{advice if control and 'site' in control.columns else ''}"
+        f"The confounds alone{named} {'do better than' if gap.high < 0 else 'may do as well as'} "
+        f"{each.method}: its {title} less theirs is {gap.value:+.3f} ({gap.low:+.3f} to "
+        f"{gap.high:+.3f}).{advice if control and {'site', 'scanner'} & {*control.columns} else ''}"
         for each in comparisons
         if each.against == CONFOUNDS
         and each.metric == outcome.metric
-        and each.difference.low is not None
-        and each.difference.low <= 0
+        and (gap := each.difference).low is not None
+        and gap.high is not None
+        and gap.low <= 0
     ]
 
 
@@ -123,6 +130,12 @@ def reversal_warnings(
     ]
 
 
+def _with_variance(ordering: Estimate, of_strangers: float) -> tuple[float, float]:
+    """Relatives vary more by chance than strangers would, which the interval shows."""
+    width = (ordering.high or 0) - (ordering.low or 0)
+    return ordering.value, max(of_strangers, (width / 2 / ndtri(_SELDOM)) ** 2)
+
+
 def scored_reversals(
     result: MethodResult, sites: Mapping[str, Description], outcome: Outcome, *, refitted: bool
 ) -> list[str]:
@@ -132,9 +145,9 @@ def scored_reversals(
     # Within sites, as their shares of cases can differ in any way from those in training.
     whole = result.metrics[f"within_site_{outcome.metric}"] or result.metrics[outcome.metric]
     if whole and not refitted:
-        orderings[None] = whole.value, chance_variance(result.people, result.cases or 0)
+        orderings[None] = _with_variance(whole, chance_variance(result.people, result.cases or 0))
     for site, row in result.by_site.items():
         ordering = getattr(row, outcome.metric)
         if ordering and (variance := chance_variance(row.people, sites[site].cases or 0)):
-            orderings[site] = ordering.value, (1 + refitted) * variance
+            orderings[site] = _with_variance(ordering, (1 + refitted) * variance)
     return reversal_warnings(orderings, outcome)
