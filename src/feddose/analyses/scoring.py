@@ -11,7 +11,7 @@ from feddose.core.files import format_table, write_atomically, write_json
 from feddose.core.wording import Line, TextTable, counted
 from feddose.learning.catalogue import find_method
 from feddose.learning.scoring.metrics import predictions_of, scoring_of
-from feddose.learning.scoring.results import SITE_MEAN, Estimate, Results
+from feddose.learning.scoring.results import SITE_MEAN, Estimate, Results, leading
 from feddose.study.spec.settings import Settings
 
 
@@ -76,16 +76,17 @@ def write_results(folder: Path, results: Results) -> None:
 
 
 def _cell(estimate: Estimate | None, style: str, with_interval: bool) -> str:
-    from feddose.report.page import number
+    from feddose.report.page import number, settled
 
     if estimate is None or not with_interval or estimate.low is None:
         return number(estimate.value if estimate else None, style)
-    to = " to " if estimate.low < 0 else "-"
+    style, to = settled(style, estimate), " to " if estimate.low < 0 else "-"
     return f"{estimate.value:{style}} ({estimate.low:{style}}{to}{estimate.high:{style}})"
 
 
 def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
     """Yield the lines and the table that ``evaluate`` and ``validate`` print."""
+    from feddose.report.headline import headline
     from feddose.report.leak import guarantee_in_words
     from feddose.report.page import p_value, taking_part
     from feddose.report.shown import shown_metrics
@@ -96,6 +97,7 @@ def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
     people = max(each.people for each in (results.confounds, *results.methods.values()))
     sites = counted(len(taking_part(results.sites) or results.sites), "site")
     yield f"{results.study}: {people} people at {sites}, {split}"
+    yield from headline(results, leading(results.methods))
     printed = scoring_of(results.outcome).printed
     columns = {key: printed[key] for key in shown_metrics(results, printed)}
     first = next(iter(columns), None)

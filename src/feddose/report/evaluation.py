@@ -31,6 +31,7 @@ from feddose.report.drawing import (
     row_panels,
     save_charts,
 )
+from feddose.report.headline import headline
 from feddose.report.page import METRICS, REPORT, metric_title, render
 from feddose.report.shown import (
     has_several_sites,
@@ -50,10 +51,14 @@ _CURVES_IN_A_ROW = 4
 def write_evaluation_report(folder: Path, results: Results) -> None:
     """Write ``report.html`` and ``figures/``."""
     lead, scoring = leading(results.methods), scoring_of(results.outcome)
+    opening = {
+        "run": results,
+        "lead": lead,
+        "scoring": scoring,
+        "headline": headline(results, lead),
+    }
     if results.epsilon_of_results is not None:
-        page = render(
-            "private_evaluation.html.j2", run=results, lead=lead, scoring=scoring, charts={}
-        )
+        page = render("private_evaluation.html.j2", **opening, charts={})
         write_atomically(folder / REPORT, page, private=True)
         return
     with house_style():
@@ -77,9 +82,7 @@ def write_evaluation_report(folder: Path, results: Results) -> None:
 
     page = render(
         scoring.template,
-        scoring=scoring,
-        run=results,
-        lead=lead,
+        **opening,
         methods=shown_methods(results),
         shown=partial(shown_metrics, results),
         several=has_several_sites(results),

@@ -22,10 +22,10 @@ def shown_methods(results: Results) -> dict[str, MethodResult]:
 
 
 def shown_metrics(results: Results, wanted: Iterable[str] = METRICS) -> list[str]:
-    """At one site, a metric by site would only repeat the whole study's, if a method has that."""
+    """On one scanner, a metric by site only repeats the whole study's, if a method has that."""
     methods, plain = shown_methods(results).values(), results.outcome.metric
-    by_site = has_several_sites(results) or not all(
-        each.metrics.get(plain) for each in results.methods.values()
+    by_site = has_several_sites(results) or any(
+        each.further_scanners or not each.metrics.get(plain) for each in results.methods.values()
     )
     return [
         metric

@@ -22,6 +22,7 @@ from feddose.learning.private.requests import guarantee_in
 from feddose.learning.scoring.results import CONFOUNDS, Results
 from feddose.learning.trained import CARD, FORMAT_VERSION, Model, SavedModel, convergence_warnings
 from feddose.report.drawing import DIVERGING, Chart, canvas, house_style, label, save_charts
+from feddose.report.headline import headline
 from feddose.report.leak import AS_SENSITIVE
 from feddose.report.page import flat_settings, render
 from feddose.report.shown import shown_methods, shown_metrics, site_columns
@@ -128,6 +129,7 @@ def _private_card(saved: SavedModel, study: str, results: Results | None, in_all
         model=model,
         agreement=saved.agreement,
         results=results,
+        headline=headline(results, model.method) if results else [],
         account=_account(saved),
         replacing=epsilon_of_replacing(rho, guarantee.delta),
         with_results=with_results,
@@ -176,6 +178,7 @@ def model_card(
         results=results,
         account=_account(saved),
         columns=site_columns(sites, saved.agreement.settings),
+        headline=headline(results, saved.model.method) if results else [],
         metrics=shown_metrics(results) if results else [],
         control=controls.get(CONFOUNDS),
         mean_tr=float(setup.covariate_mean[COVARIATES.index("tr")]),

@@ -5,6 +5,7 @@ The model stays with the lead until the run, and the plan holds its digest.
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,14 @@ from feddose.analyses.scoring import (
 )
 from feddose.analyses.task import Home, Mandate, Needs, Resolved, Task
 from feddose.analyses.validate.options import ValidateOptions
-from feddose.cohort.disclosure import require_both_classes
+from feddose.cohort.disclosure import as_printed, require_both_classes
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.outcome import Scale
 from feddose.cohort.setup import COVARIATES, Agreement, Setup
 from feddose.cohort.splits import Split
 from feddose.cohort.variables import with_groups_spelled_out
 from feddose.core.compute import versions
-from feddose.core.errors import InputError
+from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import arrays_in, require
 from feddose.core.progress import Progress
 from feddose.core.wording import Caution, Line
@@ -38,9 +39,16 @@ from feddose.learning.catalogue import find_method, scorer_of
 from feddose.learning.method import Account, Inputs, finite
 from feddose.learning.misfits import misfits, unlike_warnings
 from feddose.learning.scoring.characteristics import NAMES, AskCharacteristics, described, flow_of
-from feddose.learning.scoring.metrics import blank_result, scoring_of, tallies, tally_metrics
+from feddose.learning.scoring.metrics import (
+    blank_result,
+    compare,
+    scoring_of,
+    tallies,
+    tally_metrics,
+)
 from feddose.learning.scoring.results import (
     CONFOUNDS,
+    SITE_MEAN,
     Characteristic,
     MethodResult,
     Protocol,
@@ -53,6 +61,7 @@ from feddose.learning.scoring.warnings import (
     site_warnings,
     smallness_warnings,
 )
+from feddose.learning.setup import outcome_scale
 from feddose.learning.trained import FOLLOWING, Model, frozen_agreement, read_model
 from feddose.study.cells import column_key
 from feddose.study.spec.settings import Settings
@@ -69,6 +78,8 @@ _SHIFTS = {
 #: A gap must also reach this many of the training people's standard deviations.
 _LEAST_SHIFT = 0.5
 _LEAST_SHARE_GAP = 0.1
+#: A number's means or deviations that are so many deviations apart are not in one unit.
+_OTHER_UNIT = 1000
 
 
 def model_digest(model: Model) -> str:
@@ -153,9 +164,10 @@ def _differences(
     before, now = trained.outcome, result.outcome
     if before and now and abs(now.mean - before.mean) >= _LEAST_SHIFT * before.deviation:
         yield (
-            f"The mean of {column} is {now.mean:.3g} here, and was {before.mean:.3g} in training. "
-            "Check that its unit is the same. Predictions shrink to the training mean, so the "
-            "errors may be large even where r holds. feddose adapt moves them."
+            f"The mean of {column} is {as_printed(now.mean):.12g} here, and was "
+            f"{as_printed(before.mean):.12g} in training. Check that its unit is the same. "
+            "Predictions shrink to the training mean, so the errors may be large even where r "
+            "holds. feddose adapt moves them."
         )
     share = (result.cases or 0) / result.people
     if trained.case_share is not None and abs(share - trained.case_share) >= _LEAST_SHARE_GAP:
@@ -163,6 +175,17 @@ def _differences(
             f"The share of {settings.reporting.groups.cases} is {share:.0%} here, and was "
             f"{trained.case_share:.0%} in training, so the probabilities and the accuracy may not "
             "carry over. feddose adapt recalibrates them."
+        )
+
+
+def _require_same_unit(trained: Scale, here: Scale, settings: Settings) -> None:
+    """Refuse a number that is plainly not the one that the model predicts."""
+    reach = max(abs(trained.mean - here.mean), trained.deviation, here.deviation)
+    if reach > _OTHER_UNIT * min(trained.deviation, here.deviation):
+        now, before = (f"{as_printed(s.mean):.12g} (SD {s.deviation:.3g})" for s in (here, trained))
+        raise InputError(
+            f"The mean of {settings.outcome.column} is {now} here, and was {before} in training. "
+            "Give it in the unit, and from the zero, that the model was trained with."
         )
 
 
@@ -174,6 +197,8 @@ def run_validation(
     sites = describe_sites(federation, split.seed)
     federation.coordinator(model.method, split).collect(ScoreFrozen(model=model), federation.sites)
     coordinator = federation.coordinator(model.method, Split(seed=split.seed))
+    with suppress(TooFewPeopleError):  # That is refused below.
+        _require_same_unit(setup.outcome, outcome_scale(coordinator), agreement.settings)
     measured = tally_metrics(coordinator, (split,), (), is_global=True, refitted=False)
     if not measured.result.people:
         raise InputError(
@@ -184,7 +209,12 @@ def run_validation(
     scoring = scoring_of(outcome)
     scoring.require_judgeable(result.people, result.cases or 0)
     require_both_classes(result.people, result.cases or 0, federation.minimum_group)
-    people = described(coordinator)
+    people, site_mean, comparisons = described(coordinator), None, []
+    if scoring.has_site_mean:
+        asking = federation.coordinator(SITE_MEAN, Split(seed=split.seed))
+        baseline = tally_metrics(asking, (split,), (), is_global=True, refitted=False)
+        both = {model.method: measured, SITE_MEAN: baseline}
+        site_mean, comparisons = baseline.result, compare(model.method, SITE_MEAN, both, outcome)
     trained = Validation(
         model=model_digest(model),
         people=setup.people,
@@ -210,7 +240,8 @@ def run_validation(
         sites=sites,
         methods={model.method: result},
         confounds=blank_result((), outcome),
-        comparisons=(),
+        site_mean=site_mean,
+        comparisons=tuple(comparisons),
         warnings=tuple(warnings),
         dropped_sites=dict(federation.dropped),
         versions=versions(),
@@ -255,10 +286,12 @@ class Validate(Task[ModelToValidate, Results]):
 
     def mandate(self) -> Mandate:
         method, splits = self.options.method, [self._split]
-        scoring: RequestTypes = [ScoreFrozen, *tallies(self.agreement.outcome), AskCharacteristics]
+        outcome = self.agreement.outcome
+        scoring: RequestTypes = [ScoreFrozen, *tallies(outcome), AskCharacteristics]
+        baseline = {SITE_MEAN: tallies(outcome)} if scoring_of(outcome).has_site_mean else {}
         return Mandate(
             purpose="measure how well a finished model scores these people",
-            requests={DESCRIBING: [Describe], method: scoring},
+            requests={DESCRIBING: [Describe], method: scoring, **baseline},
             allowed=self.scope.allowing(splits, are_all_splits=lambda asked: list(asked) == splits),
             also_check=self._require_approved_model,
             rounds=rounds_of_methods([method], self.agreement, 1),
