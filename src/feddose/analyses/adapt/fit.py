@@ -13,7 +13,8 @@ import numpy as np
 
 from feddose.cohort.outcome import BINARY, CONTINUOUS, Outcome, Scale
 from feddose.cohort.people import People
-from feddose.cohort.splits import assign_folds, resampled_counts
+from feddose.cohort.splits import assign_folds, design_effect, family_products, resampled_counts
+from feddose.cohort.variables import centred_ranks
 from feddose.core.compute import generator
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message
@@ -42,7 +43,7 @@ class Trial(Message):
     """One step's metrics on people whom it was not fitted to."""
 
     brier: float | None = None
-    #: Within folds, so that the folds' different shifts do not count.
+    #: Within folds, so that their different shifts do not count, and within a site's scanners.
     auc: float | None = None
     #: These take their places for a number, with the slope of predicted on true.
     mean_absolute_error: float | None = None
@@ -144,14 +145,16 @@ class _Labelled:
         size, scoring, rng = len(people), self.scoring, generator(seed, "adapt")
         errors: dict[Step, Array] = {}
         sums: dict[Step, Array] = {}
+        batches = people.by_scanner() if people.further_scanners else [np.ones(size, dtype=bool)]
         for _ in range(REPEATS):
             folds = assign_folds(people, FOLDS, rng)
             for held in (folds == fold for fold in np.unique(folds)):
                 for step, logits in self.steps(~held).items():
                     missed = scoring.errors(logits[held], self.labels[held])
                     errors.setdefault(step, np.zeros(size))[held] += missed / REPEATS
-                    fold_sums = scoring.ordering_sums(logits[held], self.labels[held])
-                    sums[step] = sums.get(step, 0) + fold_sums
+                    for alike in (held & on for on in batches if (held & on).any()):
+                        fold_sums = scoring.ordering_sums(logits[alike], self.labels[alike])
+                        sums[step] = sums.get(step, 0) + fold_sums
         resamples = resampled_counts(people, DRAWS, generator(seed, "gain"))
         weights = np.vstack([np.ones(size), resamples])
         weights /= weights.sum(axis=1, keepdims=True)
@@ -201,19 +204,31 @@ def to_labels(
     return adapted, step, trials
 
 
+def _within_scanners(logits: Array, people: People) -> tuple[float, float] | None:
+    """Return the scanners' mean AUC or r, and the variance that chance gives it."""
+    scoring, rows, terms = scoring_of(people.outcome), [], np.zeros((1, len(people)))
+    for on in people.by_scanner():
+        if np.ptp(truth := people.truth[on].astype(np.float64)):
+            variance = scoring.chance_variance(len(truth), people.outcome.cases(truth))
+            rows.append((_ordering(scoring.ordering_sums(logits[on], truth)), variance, len(truth)))
+            agreement = centred_ranks(logits[on]) * centred_ranks(truth)
+            terms[0, on] = agreement - agreement.mean()
+    if not rows:
+        return None
+    values, variances, sizes = np.array(rows).T
+    shares, related = sizes / sizes.sum(), design_effect(family_products(people, terms))
+    return shares @ values, related * shares**2 @ variances
+
+
 def reversals(logits: Array, people: People) -> list[str]:
     """Warn if the model is far worse than chance within the sites, or at any one."""
-    orderings: dict[str | None, tuple[float, float]] = {}
-    sizes, scoring = [], scoring_of(people.outcome)
-    for site, members in people.by_site().items():
-        if np.ptp(truth := people.truth[members].astype(np.float64)):
-            variance = scoring.chance_variance(len(truth), people.outcome.cases(truth))
-            orderings[site] = _ordering(scoring.ordering_sums(logits[members], truth)), variance
-            sizes.append(len(truth))
-    if orderings:
-        shares = np.divide(sizes, sum(sizes))
-        values, variances = np.array([*orderings.values()]).T
-        orderings[None] = shares @ values, shares**2 @ variances
+    parts: dict[str | None, Array] = {None: np.ones(len(people), dtype=bool)}
+    parts |= people.by_site().items()
+    orderings = {
+        site: ordering
+        for site, members in parts.items()
+        if (ordering := _within_scanners(logits[members], people.take(members)))
+    }
     return reversal_warnings(orderings, people.outcome)
 
 

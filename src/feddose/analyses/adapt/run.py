@@ -24,17 +24,23 @@ from feddose.core.files import new_folder, require_free, write_atomically, write
 from feddose.core.options import Overrides, Setting
 from feddose.core.paths import user_path
 from feddose.core.progress import Progress, silent
-from feddose.core.wording import for_readers
+from feddose.core.wording import at, for_readers, listed, shareable
 from feddose.learning.catalogue import scorer_of
 from feddose.learning.scoring.diagnosis import CAUTION
 from feddose.learning.scoring.metrics import scoring_of
 from feddose.learning.trained import CARD, SavedModel, frozen_agreement, read_model, write_model
 from feddose.report.page import render
+from feddose.study.cells import column_key
 from feddose.study.load import Study, load_study
+from feddose.study.spec.settings import comparison
 from feddose.study.spec.study_file import outcome_overrides, read_study_file
 
 #: The folder of the cards of the models that this one came from.
 _EARLIER = "earlier"
+_SEVERAL_SCANNERS = (
+    "No weight was refitted: a site has several scanners, and new weights could learn to tell them "
+    "apart. To refit, select one scanner with analysis.only."
+)
 
 
 def adapt(
@@ -95,6 +101,9 @@ def adapt(
         if prevalence is None:
             # New weights would learn again what the model was adjusted for.
             refit = exact and not saved.agreement.settings.analysis.adjust_for
+            if refit and people.further_scanners:
+                refit = False
+                warnings.append(_SEVERAL_SCANNERS)
             adapted, step, trials = to_labels(method, saved.model, people, seed, refit=refit)
             if allow_reversal:
                 warnings[:0] = reversals(method.logits(saved.model, people), people)
@@ -128,6 +137,29 @@ def adapt(
     return done
 
 
+def _on_diagnosis(conditions: Sequence[str], study: Study) -> list[str]:
+    names = {column_key(each.heading) for each in study.columns if each.name == "diagnosis"}
+    names |= {"diagnosis"} if names else set()
+    return [text for text in conditions if column_key(comparison(text).column) in names]
+
+
+def _selected_as_in_training(study: Study, saved: SavedModel) -> Study:
+    """Keep to the diagnosis on which a number's model was trained, unless the study selects one.
+
+    A brain-age model of controls would otherwise take the patients' gap for the site's shift.
+    """
+    asked = study.settings.analysis
+    trained = _on_diagnosis(saved.agreement.settings.analysis.only, study)
+    if not (saved.agreement.outcome.is_number and trained) or _on_diagnosis(asked.only, study):
+        return selected(study)
+    analysis = asked.model_copy(update={"only": (*asked.only, *trained)})
+    settings = study.settings.model_copy(update={"analysis": analysis})
+    kept = f"As in training, only people with {listed(trained)} count. analysis.only changes that"
+    with at(kept):
+        study = selected(replace(study, settings=settings))
+    return replace(study, warnings=(*study.warnings, shareable(f"{kept}.")))
+
+
 def _open_study(
     path: Path,
     saved: SavedModel,
@@ -142,7 +174,7 @@ def _open_study(
     agreement = frozen_agreement(saved.agreement, read_study_file(path, overrides)[1])
     outcome = agreement.settings.outcome
     study = load_study(path, overrides=overrides, need_diagnosis=labelled, outcome=outcome)
-    study = selected(replace(study, settings=agreement.settings))
+    study = _selected_as_in_training(replace(study, settings=agreement.settings), saved)
     with one_thread_each():
         cohort = read_cohort(
             study,
