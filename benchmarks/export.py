@@ -12,6 +12,7 @@ from drawn import drawn_cohort, drawn_edges, drawn_people
 from neuroCombat import neuroCombat
 
 import feddose
+from feddose.analyses.export.fitting import LEAST_PEOPLE
 from feddose.analyses.export.harmonisation import read_harmonisation
 from feddose.analyses.export.options import ExportOptions
 from feddose.analyses.export.task import Export
@@ -46,6 +47,7 @@ def site_share(values, people):
 def agreement(study, work, jobs):
     edges, people = exported(study, work / "plain", jobs)
     whole = np.isfinite(edges).all(axis=1)
+    whole &= people.batch.map(people.batch[whole].value_counts()).to_numpy() >= LEAST_PEOPLE
     without = [f"exclude.participants={people.participant_id[~whole].tolist()}"]
     ours, own = exported(study, work / "combat", jobs, without, harmonise=True, exact=True)
     assert own.participant_id.tolist() == people.participant_id[whole].tolist()
@@ -116,7 +118,9 @@ def export_table():
     before, after = found["site's share"]
     rows = {
         f"Largest difference from neuroCombat, over {found['edges']:,} edges of the "
-        f"{found['people']:,} scans without an empty region": f"{found['largest difference']:.0e}",
+        f"{found['people']:,} scans without an empty region, in batches of five or more": (
+            f"{found['largest difference']:.0e}"
+        ),
         "The site's share of the median edge's variance, before and after": (
             f"{before:.1%} and {after:.1%}"
         ),

@@ -112,3 +112,22 @@ def test_a_slope_that_is_not_handed_on_still_serves_its_own_sites(table, planted
     assert agree(first, planted(old, join=first.folder, only=["sex=F"]))
     with pytest.raises(feddose.InputError, match="lacks the slope"):
         planted(new, join=shutil.copy(first.folder / FILE, tmp_path))
+
+
+def test_a_new_scanner_without_controls_stops_it_and_one_that_had_none_stays_missing(
+    table, planted
+):
+    table.loc[(table.site == "site02") & (table.diagnosis == "ASD"), "scanner_vendor"] = "Philips"
+    first = planted(table, **SAVING, only=["diagnosis=TD"])
+    with pytest.raises(feddose.InputError, match="'site02: philips' has fewer than 5"):
+        planted(table, join=first.folder)
+    first = planted(table, **SAVING, fit_on="controls")
+    again = planted(table, join=first.folder)
+    assert np.isnan(first.edges).any() and np.array_equal(again.edges, first.edges, equal_nan=True)
+
+
+def test_a_new_site_s_further_disorder_is_not_taken_for_the_fit_s(kit, table, planted):
+    first, new = planted(table[table.site != "site03"], **SAVING), table[64:].copy()
+    new.loc[new.index % 4 == 0, ["diagnosis", "level"]] = "BP", 0.2
+    found = planted(new, kit.STUDY.replace('"ASD"', '"ASD", "BP"'), join=first.folder)
+    assert by_group(found).site03.control == pytest.approx(by_group(first).site02.control, abs=0.02)

@@ -31,7 +31,13 @@ class Batch:
     rows: Array
     fitted: Array
     people: int
-    saved: Shifts | None = None
+    #: What an earlier export noted of it.
+    earlier: Shifts | None = None
+
+    @property
+    def saved(self) -> Shifts | None:
+        """The shifts that it keeps."""
+        return self.earlier if self.earlier and self.earlier.typical is not None else None
 
     @property
     def is_withheld(self) -> bool:
@@ -79,10 +85,10 @@ def batches_of(observed: Observations, like: Array, saved: Sequence[Shifts] = ()
     ]
 
 
-def batch_warnings(observed: Observations, batches: Sequence[Batch], fit_on: FitOn) -> list[str]:
+def batch_warnings(observed: Observations, batches: Sequence[Batch], whom: str) -> list[str]:
     """Warn of the batches that have no values or imprecise ones, and of missing kept columns."""
     warnings: list[str] = []
-    whom, missing = WHOM[fit_on], np.isnan(observed.values)
+    missing = np.isnan(observed.values)
     for batch in (each for each in batches if each.saved is None):
         is_site = batch.name == observed.site.name
         who = f"{'Site' if is_site else 'The scanner'} {quote(batch.name)}"
@@ -128,4 +134,6 @@ def _visit_warnings(observed: Observations) -> list[str]:
 def fitted_warnings(site: SiteData, formula: Formula, fit_on: FitOn) -> list[str]:
     """The ``batch_warnings`` of a site in a new fit."""
     observed = visits_of(site, formula)
-    return batch_warnings(observed, batches_of(observed, may_be_fitted(observed, fit_on)), fit_on)
+    return batch_warnings(
+        observed, batches_of(observed, may_be_fitted(observed, fit_on)), WHOM[fit_on]
+    )

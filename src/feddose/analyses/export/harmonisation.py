@@ -149,11 +149,12 @@ class Shifts(Message):
     name: str
     #: The different ``facts_of`` its scans, by which a later export knows them.
     scanners: tuple[dict[str, str | float], ...]
-    #: The mean row of its design (1 + P), which stands in for a missing value.
-    typical: Array
+    #: The mean row of its design (1 + P), which stands in for a missing value. A batch that had
+    #: too few people has none, and no values.
+    typical: Array | None = None
     #: The shifts and the scales (2 x F) of the edges, and then of each dynamic measure. The only
     #: batch of a fit has none, since it has nothing to be brought into line with.
-    maps: tuple[Array, ...]
+    maps: tuple[Array, ...] = ()
 
 
 class OwnShifts(Message):
@@ -163,8 +164,6 @@ class OwnShifts(Message):
     digest: str
     #: With the slopes that the file lacks.
     whole: Harmonisation
-    #: All that were exported, also those that had too few people for any shifts.
-    sites: tuple[str, ...] = ()
     batches: tuple[Shifts, ...] = ()
 
     @classmethod
@@ -181,10 +180,9 @@ class OwnShifts(Message):
                 return own
         return cls(digest=saved.digest, whole=saved)
 
-    def adding(self, sites: Iterable[str], batches: Iterable[Shifts]) -> "OwnShifts":
+    def adding(self, batches: Iterable[Shifts]) -> "OwnShifts":
         by_name = {(each.site, each.name): each for each in (*self.batches, *batches)}
-        added = {"sites": tuple(sorted({*self.sites, *sites})), "batches": (*by_name.values(),)}
-        return self.model_copy(update=added)
+        return self.model_copy(update={"batches": (*by_name.values(),)})
 
     def write(self, folder: Path) -> None:
         write_checked(folder / OWN_FILE, encode(self))

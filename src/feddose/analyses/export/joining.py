@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from feddose.analyses.export.batches import Batch, batch_warnings, batches_of, edges_in
-from feddose.analyses.export.fitting import LEAST_PEOPLE, may_be_fitted, visits_of
-from feddose.analyses.export.harmonisation import FILE, OWN_FILE, OwnShifts
+from feddose.analyses.export.fitting import LEAST_PEOPLE, WHOM, may_be_fitted, visits_of
+from feddose.analyses.export.harmonisation import FILE, OWN_FILE, Harmonisation, OwnShifts, Shifts
+from feddose.analyses.export.usual import diagnostic_groups
 from feddose.cohort.holding import SiteData
 from feddose.cohort.variables import UNSELECTED
 from feddose.core.errors import InputError
@@ -60,17 +61,21 @@ class Harmonised:
     @property
     def is_refitted(self) -> bool:
         """Whether it was in the saved fit, and its shifts of that time are not at hand."""
-        name = self.site.name
-        return self.joined and name in self.own.whole.sites and name not in self.own.sites
+        return self.joined and self.site.name in self.own.whole.sites and not self._earlier
+
+    @property
+    def _earlier(self) -> list[Shifts]:
+        return [each for each in self.own.batches if each.site == self.site.name]
 
     @cached_property
     def batches(self) -> list[Batch]:
         like = may_be_fitted(self.observed, self.own.whole.fit_on)
         if not self.joined:
             return batches_of(self.observed, like)
-        saved = [each for each in self.own.batches if each.site == self.site.name]
         like &= self._selected_as_the_fit() & self._of_levels_met()
-        return batches_of(self.observed, like & (self._in_range() | self.is_refitted), saved)
+        if not self.is_refitted:
+            like &= self._in_range() & self._of_known_groups()
+        return batches_of(self.observed, like, self._earlier)
 
     @property
     def is_unchanged(self) -> bool:
@@ -83,7 +88,8 @@ class Harmonised:
             f"Site {quote(self.site.name)} was in this harmonisation, and its {OWN_FILE} is not at "
             "hand. Its shifts were estimated again, and are the same only if its people are."
         )
-        warnings = batch_warnings(self.observed, self.batches, self.own.whole.fit_on)
+        whom = WHOM[self.own.whole.fit_on] + " like the fit's" * self.joined
+        warnings = batch_warnings(self.observed, self.batches, whom)
         warnings += (
             f"{quote(batch.name)} keeps its saved shifts, but its people here differ from them by "
             "more than chance. If it is another site or scanner of the same name, rename it."
@@ -131,6 +137,12 @@ class Harmonised:
             met &= ~np.isin(places[name], [*map(levels[name].index, unmet)])
         return met
 
+    def _of_known_groups(self) -> Array:
+        """Where a site has more disorders than the fit tells apart, only its controls are alike."""
+        people, levels = self.observed.site.people, self.observed.formula.levels.values()
+        is_merged = STANDARD_LEVELS["diagnosis"] in levels and bool(diagnostic_groups(people))
+        return np.asarray((people.labels == 0) | (not is_merged))
+
     def _in_range(self) -> Array:
         """The rows for whom the fit's slopes need not be carried far beyond its own people."""
         shared, inside = self.own.whole, np.ones(len(self.observed.values), dtype=bool)
@@ -163,9 +175,7 @@ class Harmonised:
                 f"person's visits. Join without selecting by {some(sorted(further))}, and choose "
                 "among the exported rows."
             )
-        new = [each for each in self.batches if each.saved is None]
-        if self.site.name in self.own.sites:
-            new = [each for each in new if not each.is_withheld]
+        new = [each for each in self.batches if not (each.saved or each.is_withheld)]
         if self.is_refitted and further:
             raise InputError(
                 f"Site {site} was in this harmonisation, and must keep its shifts, which cannot be "
@@ -178,31 +188,31 @@ class Harmonised:
                 f"would be taken for that of site {site}. Ask for one that was fitted without the "
                 "few people who dominate that column."
             )
-        for batch in new:
-            if batch.is_withheld and (len(self.batches) == 1 or batch.rows.sum() >= LEAST_PEOPLE):
-                raise InputError(
-                    f"{quote(batch.name)} has fewer than {LEAST_PEOPLE} people like those whom the "
-                    f"harmonisation was fitted on ({self._likeness()}), so its shifts would take "
-                    f"their differences away. Join with such people included, or {_AFRESH}."
-                )
+        for batch in (each for each in self.batches if each.is_withheld and not each.earlier):
+            if self.observed.count(batch.rows) >= LEAST_PEOPLE:
+                raise _nobody_alike(batch, shared)
         allowed_for = own_names(rows, [*formula.table_columns, *shared.unmet])
         allowed_for |= {"diagnosis"} if shared.fit_on == "controls" else set()
         biasing = sorted(c for c in further - allowed_for if not may_differ_between_runs(c))
-        if biasing and any(not each.is_withheld for each in new):
+        if biasing and new:
             raise InputError(
-                f"Site {site} is new to this harmonisation, which does not keep {some(biasing)}. "
+                f"{quote(new[0].name)} is new to this harmonisation, which does not keep "
+                f"{some(biasing)}. "
                 "Shifts from a selection by that would take its effect away. Join without --only "
                 f"and with --exact, and then join that export under any selection. Or {_AFRESH}."
             )
 
-    def _likeness(self) -> str:
-        """In words, who is like the people of the fit."""
-        shared = self.own.whole
-        said = [*shared.only, *["controls"] * (shared.fit_on == "controls")]
-        said += [f"{name} is not {' or '.join(unmet)}" for name, unmet in shared.unmet.items()]
-        if columns := shared.design.formula.table_columns:
-            said.append(f"within the fit's range of {', '.join(columns)}")
-        return "; ".join(said) or "anybody"
+
+def _nobody_alike(batch: Batch, shared: Harmonisation) -> InputError:
+    said = [*shared.only, *["controls"] * (shared.fit_on == "controls")]
+    said += [f"{name} is not {' or '.join(unmet)}" for name, unmet in shared.unmet.items()]
+    if columns := shared.design.formula.table_columns:
+        said.append(f"within the fit's range of {', '.join(columns)}")
+    return InputError(
+        f"{quote(batch.name)} has fewer than {LEAST_PEOPLE} people like those whom the "
+        f"harmonisation was fitted on ({'; '.join(said) or 'anybody'}), so its shifts would take "
+        f"their differences away. Join with such people included, or {_AFRESH}."
+    )
 
 
 def harmonised_sites(
@@ -213,6 +223,8 @@ def harmonised_sites(
     if joined:
         for site in harmonised:
             site.require_like_the_fit()
+        if all(batch.is_withheld for site in harmonised for batch in site.batches):
+            raise _nobody_alike(harmonised[0].batches[0], own.whole)
         if len(again := [each for each in harmonised if each.is_refitted]) == len(own.whole.sites):
             _require_the_same_people(again, own.whole.people)
     return harmonised

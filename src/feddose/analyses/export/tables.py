@@ -66,15 +66,14 @@ class SiteRows:
 
     @cached_property
     def shifts(self) -> dict[str, Shifts]:
-        """By the name of each batch that has them: the saved ones, or else new estimates."""
+        """By each batch's name: the saved ones, or else new estimates."""
         if not (site := self.harmonised):
             return {}
-        having = (each for each in self.batches if not each.is_withheld)
-        return {each.name: each.saved or self._estimated(each, site) for each in having}
+        return {each.name: each.saved or self._estimated(each, site) for each in self.batches}
 
     def _estimated(self, batch: Batch, site: Harmonised) -> Shifts:
         shared, x, fitted, maps = site.own.whole, site.design, batch.fitted, []
-        if not site.is_unchanged:
+        if not (site.is_unchanged or batch.is_withheld):
             maps = [site.edges_harmoniser(batch)]
             for model, y in zip(shared.dynamics, self._dynamics, strict=False):
                 maps.append(model.harmoniser([(x[fitted], y[fitted])]))
@@ -83,7 +82,7 @@ class SiteRows:
             site=site.site.name,
             name=batch.name,
             scanners=tuple({tuple(each.items()): each for each in facts}.values()),
-            typical=x[fitted].mean(axis=0),
+            typical=None if batch.is_withheld else x[fitted].mean(axis=0),
             maps=tuple(np.array([each.shift, each.scale]) for each in maps),
         )
 
@@ -92,8 +91,10 @@ class SiteRows:
         if not self.harmonised:
             return values
         shared, result = self.harmonised.own.whole, np.full(values.shape, np.nan, np.float32)
-        for batch in (each for each in self.batches if each.name in self.shifts):
+        for batch in self.batches:
             shifts, own = self.shifts[batch.name], batch.rows[rows]
+            if shifts.typical is None:
+                continue
             if not shifts.maps:
                 result[own] = values[own]
             elif kind < len(shifts.maps):

@@ -412,8 +412,7 @@ class Export(RegressionTask[ExportOptions, Exported]):
         ]
         Tables(self.agreement, pairs, result.network_names).write(folder, rows)
         if own and self.scope.exact:
-            shifts = (each for site in rows for each in site.shifts.values())
-            own.adding((site.name for site in sites), shifts).write(folder)
+            own.adding(each for site in rows for each in site.shifts.values()).write(folder)
         return result
 
     def write(self, folder: Path, result: Exported, home: Home | None) -> None:
