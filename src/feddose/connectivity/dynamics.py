@@ -14,8 +14,8 @@ from feddose.connectivity.summary import NEARLY_ALL, stretch_starts
 from feddose.core.message import Array
 from feddose.study.records import Scan
 
-#: At the usual window a block lasts 6 s, so the signals' own autocorrelation reaches only the next.
-_BLOCKS_PER_WINDOW = 10
+#: So that the autocorrelation of fMRI reaches only the next block. A short window has shorter ones.
+_BLOCK_SECONDS, _LEAST_BLOCKS_PER_WINDOW = 6.0, 4
 #: With fewer, slow changes cannot be told from the blocks' noise.
 _LEAST_BLOCKS = 8
 #: Far past what a share of a variance is estimated at, unless most of a short scan is censored.
@@ -34,13 +34,14 @@ def drift_and_fluctuation(
     has no edge has NaN.
     """
     parts, volumes = influences(scan, networks), np.flatnonzero(scan.kept_volumes)
-    length, size = length or len(scan.series), max(1, round(width / _BLOCKS_PER_WINDOW))
+    size = max(1, round(min(_BLOCK_SECONDS / scan.tr, width / _LEAST_BLOCKS_PER_WINDOW)))
+    length = length or len(scan.series)
     times, shares = (volumes - volumes.mean()) / length, []
     if length > NEARLY_ALL * len(scan.series):
         length = len(scan.series)
     for start in stretch_starts(len(scan.series), length):
         inside = (volumes >= start) & (volumes < start + length)
-        shares.append(_slow_share(parts[inside], (volumes[inside] - start) // size, size))
+        shares.append(_slow_share(parts[inside], (volumes[inside] - start) // size, size, width))
     return np.stack([times @ parts / (times @ times), known_mean(np.array(shares))])
 
 
@@ -69,10 +70,10 @@ def influences(scan: Scan, networks: NDArray[np.intp]) -> Array:
     return np.asarray(sums / np.where(edges > 0, edges, np.nan))
 
 
-def _slow_share(parts: Array, blocks: NDArray[np.intp], size: int) -> Array:
+def _slow_share(parts: Array, blocks: NDArray[np.intp], size: int, width: int) -> Array:
     """The share (pairs) of the blocks' variance that lasts as long as a window.
 
-    ``blocks`` is each volume's, and a whole block has ``size`` volumes.
+    ``blocks`` is each volume's, a whole block has ``size`` volumes, and a window ``width``.
     """
     counts = np.bincount(blocks)
     if (known := np.count_nonzero(counts)) < _LEAST_BLOCKS:
@@ -83,7 +84,7 @@ def _slow_share(parts: Array, blocks: NDArray[np.intp], size: int) -> Array:
     values = sums / np.sqrt(np.maximum(counts, 1))[:, None]
     slow = sum(
         weight * (values * _times(covariance, values)).sum(axis=0)
-        for weight, covariance in _weighted_covariances(tuple(counts.tolist()), size)
+        for weight, covariance in _weighted_covariances(tuple(counts.tolist()), size, width)
     )
     variance = np.square(values).sum(axis=0) / (known - 1)
     shares = slow / np.where(variance > _LEAST_VARIANCE, variance, np.nan)
@@ -98,7 +99,7 @@ def _times(covariance: tuple[Array, Array], values: Array) -> Array:
 
 @lru_cache(maxsize=64)
 def _weighted_covariances(
-    counts: tuple[int, ...], size: int
+    counts: tuple[int, ...], size: int, width: int
 ) -> list[tuple[float, tuple[Array, Array]]]:
     """Four covariances of the blocks, with weights that estimate how much there is of the first.
 
@@ -107,9 +108,9 @@ def _weighted_covariances(
     are those of least squares on the blocks' products, which allow for their mean being zero.
     """
     scales = np.sqrt(np.array(counts) / size)
-    lags = np.abs(np.arange(-_BLOCKS_PER_WINDOW, _BLOCKS_PER_WINDOW + 1))
+    lags = np.abs(np.arange(-(width // size), width // size + 1))
     covariances = [
-        (scales, 1 - lags / _BLOCKS_PER_WINDOW),
+        (scales, 1 - lags * size / width),
         (scales, 1.0 * (lags == 1)),
         (scales, 1.0 * (lags == 0)),
         (np.sign(scales), 1.0 * (lags == 0)),
