@@ -83,7 +83,7 @@ def test_an_effect_is_that_of_least_squares_on_each_measures_own_people(drawn, t
 def test_a_site_that_lacks_a_covariate_keeps_its_people(drawn, tested):
     run = tested(drawn([(10, 10)] * 2, facts=lambda site, *rest: aged(site, *rest) if site else {}))
     assert run.comparison.covariates == ("age",) and run.table["people"][0] == 40
-    assert run.consistency.unadjusted.tolist() == [1, 2, 2]
+    assert run.consistency.unadjusted_sites() == {"age": 1, "mean_fd": 2}
 
 
 def test_a_missing_covariate_leaves_its_person_out_and_so_confounds_nothing(drawn, tested):

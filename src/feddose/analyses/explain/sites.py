@@ -16,6 +16,7 @@ from feddose.analyses.explain.design import (
     COVARIATES,
     EDGES,
     LEAST_COMPARED,
+    MOTION,
     ComparedPairs,
     Group,
     Subgroup,
@@ -214,8 +215,9 @@ class Consistency(Message):
 
     #: The people who are compared.
     people: float
-    #: Those that are not adjusted for each of ``COVARIATES``.
+    #: Those that are not adjusted for each of ``COVARIATES``, and those where anybody has it.
     unadjusted: Array
+    having: Array
     #: The ``signs`` of their effects.
     signs: Array
     #: Those without which the pooled effect is no longer nominally significant.
@@ -225,6 +227,11 @@ class Consistency(Message):
     #: For each age band, the ``recurrences`` of its effect without one site.
     bands: Array
     edge_signs: Array
+
+    def unadjusted_sites(self) -> dict[str, int]:
+        """How many lack each covariate that the study has. Head motion is always missed."""
+        named = zip(COVARIATES, self.unadjusted, self.having, strict=True)
+        return {name: int(n) for name, n, having in named if n and (having or name == MOTION)}
 
     def tests(self, measures: Array) -> Array:
         """For each response (F), how many effects of single sites are tested in its measure.
@@ -255,6 +262,7 @@ class AskConsistency(_SiteRequest[Consistency]):
         return {
             "people": counts(),
             "unadjusted": counts(len(COVARIATES)),
+            "having": counts(len(COVARIATES)),
             "signs": counts(2, size),
             "needed": counts(size),
             "gaps": counts(size, len(LADDER)),
@@ -291,6 +299,7 @@ class AskConsistency(_SiteRequest[Consistency]):
         return Consistency(
             people=len(group.classes),
             unadjusted=np.isin(COVARIATES, list(unknown_at(site))),
+            having=np.isfinite([*map(site.people.covariate, COVARIATES)]).any(axis=1),
             signs=signs(sides.effects),
             needed=np.nan_to_num(sides.others.t * direction) < NOMINAL_Z,
             gaps=marks(sides.site.less(sides.others).p_value),

@@ -166,8 +166,7 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
         maps[1:1] = [each.coupling for each in stated.values()]
         evidence = Evidence(connectome, tests, folds, edge_tests, consistency, stated)
         view = self._view_of_model(comparison, evidence, progress)
-        lacking = zip(COVARIATES, consistency.unadjusted.astype(int).tolist(), strict=True)
-        unadjusted = {name: count for name, count in lacking if count}
+        unadjusted = consistency.unadjusted_sites()
         return Explanation(
             study=self.scope.study,
             seed=seed,
@@ -263,10 +262,11 @@ class Explain(RegressionTask[ExplainOptions, Explanation]):
                 "diagnosis's. --adjust-for diagnosis (in a plan, analysis.adjust_for) compares "
                 "people within each group."
             )
-        if not tests.total.people[len(tests.pairs.pairs) :].any():
+        having_others = tests.total.people[len(tests.pairs.pairs) :]
+        if having_others.size and not having_others.any():
             yield (
-                "Only the whole scan's connectivity is tested. Drift and fluctuation need "
-                "time series, which matrices lack."
+                "Only the whole scan's connectivity is tested. The other measures need time "
+                "series, which matrices lack."
             )
 
     def write(self, folder: Path, result: Explanation, home: Home | None) -> None:
