@@ -227,8 +227,10 @@ NULLS = {
     },
     "two scanners within a site": {
         "sites": [(30, 30)],
-        "facts": lambda site, label, rng: {"echo_time": 30.0 - (rng.random() < 0.3 + 0.4 * label)},
-        "shift": lambda person: 3 * person.echo_time,
+        "facts": lambda site, label, rng: {
+            "echo_time": 30.0 - 5 * (rng.random() < 0.3 + 0.4 * label)
+        },
+        "shift": lambda person: 0.6 * person.echo_time,
     },
     "a covariate that only cases have": {
         "sites": [(18, 12)] * 3,
