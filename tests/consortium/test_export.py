@@ -120,6 +120,13 @@ def test_the_default_drops_what_one_machine_drops(direct, tmp_path, sexes):
     assert np.array_equal(edges(sites), edges([tmp_path / "one"]))
 
 
+def test_the_default_does_without_a_column_that_the_tables_lack(direct):
+    path = direct.study.with_name("participants.tsv")
+    pd.read_table(path).drop(columns=["sex", "age"]).to_csv(path, sep="\t", index=False)
+    direct.propose("[tasks.export]\nharmonise = true")
+    assert read_harmonisation(exported(direct)[0]).design.formula.names == ["diagnosis"]
+
+
 def test_a_plan_must_list_three_groups_and_then_keeps_them(direct, tmp_path):
     changed(direct, diagnosis=["control", "SZ", "BP"] * 24)
     direct.study.write_text(direct.study.read_text().replace('"case"', '"SZ", "BP"'))
