@@ -275,6 +275,17 @@ def test_a_later_site_joins_without_the_others(kit, plain, harmonised, run):
     assert gaps[1] < gaps[0] / 5
 
 
+def test_format_1_gives_no_values_of_measures_that_it_defined_otherwise(
+    plain, harmonised, run, tmp_path
+):
+    old = {"format_version": 1, "batches": 0}
+    read_harmonisation(harmonised.folder).model_copy(update=old).write(tmp_path)
+    found = run(plain.study, overrides=(), join=tmp_path / FILE)
+    outdated = plain.pairs.column[plain.pairs.measure.isin(["drift", "fluctuation"])]
+    assert found.people[outdated].isna().all(axis=None) and "defined otherwise" in found.warnings
+    assert found.people.drop(columns=outdated).equals(harmonised.people.drop(columns=outdated))
+
+
 def test_a_damaged_or_later_harmonisation_is_refused(harmonised, damages, tmp_path):
     path = Path(shutil.copy(harmonised.folder / FILE, tmp_path))
     for _ in damages(path, 20):

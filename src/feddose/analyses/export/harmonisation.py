@@ -17,7 +17,7 @@ from feddose.stats.combat import CombatModel
 from feddose.stats.design import Design
 from feddose.stats.families import Measure
 from feddose.stats.families.edges import Edges
-from feddose.stats.families.network_pairs import measure_names
+from feddose.stats.families.network_pairs import DRIFT, MEASURES, measure_names
 from feddose.stats.formula import USUAL_KNOTS
 from feddose.study.limits import MEGABYTE
 from feddose.study.records import Atlas
@@ -115,6 +115,19 @@ class Harmonisation(Message):
         }
         return self.model_copy(update=rest)
 
+    @property
+    def outdated(self) -> tuple[str, ...]:
+        """The measures that had another definition when it was fitted."""
+        return MEASURES[DRIFT : len(self.dynamics) + 1] if self.format_version == 1 else ()
+
+    def without_outdated(self) -> "Harmonisation":
+        """A copy that gives no values of the ``outdated`` measures."""
+        dynamics = (
+            model.model_copy(update={"deviation": model.deviation * (name not in self.outdated)})
+            for name, model in zip(MEASURES[1:], self.dynamics, strict=False)
+        )
+        return self.model_copy(update={"dynamics": tuple(dynamics)})
+
     def write(self, folder: Path) -> None:
         write_checked(folder / FILE, encode(self))
 
@@ -135,7 +148,7 @@ def read_harmonisation(path: Path) -> Harmonisation:
         name, fields = unpack(read_checked(path), None)
         if name == Harmonisation.wire_name and fields.get("format_version") not in (1, 2):
             raise InputError(f"{path} is not a harmonisation of this release. Upgrade feddose.")
-        return checked(Harmonisation, fields)
+        return checked(Harmonisation, fields).without_outdated()
     except (DamagedFileError, MalformedMessageError):
         raise DamagedFileError(
             f"{path} is damaged, or is not the {FILE} of an export. Copy that file again."

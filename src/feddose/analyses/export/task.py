@@ -37,7 +37,7 @@ from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
 from feddose.core.message import Array, Result, require
 from feddose.core.progress import Progress
-from feddose.core.wording import Line, at, counted, quote, some
+from feddose.core.wording import Line, at, counted, listed, quote, some
 from feddose.federation.coordinator import Coordinator, Federation
 from feddose.federation.simulation import Simulation
 from feddose.federation.state import Memory
@@ -227,10 +227,10 @@ class Export(RegressionTask[ExportOptions, Exported]):
 
     def _unlisted(self, groups: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
         """Those columns of diagnostic groups that the default must keep, and has no levels of."""
-        listed = {*map(column_key, self.options.levels)}
+        stated = {*map(column_key, self.options.levels)}
         if self.options.fit_on == "controls":
             return {}
-        return {name: levels for name, levels in groups.items() if column_key(name) not in listed}
+        return {name: levels for name, levels in groups.items() if column_key(name) not in stated}
 
     # The run.
 
@@ -459,6 +459,11 @@ def _exported_with(shared: Harmonisation, *warnings: str) -> Exported:
         warnings += (
             f"The harmonised values of {counted(lost, 'edge')} are written as missing: too few of "
             "the people in the fit have them, or they do not vary.",
+        )
+    if shared.outdated:
+        warnings += (
+            f"This harmonisation was fitted when {listed(shared.outdated)} were defined otherwise, "
+            "so they are written as missing. To have them, harmonise the sites again.",
         )
     networks, names = shared.networks, shared.network_names
     return Exported(networks=networks, network_names=names, harmonisation=shared, warnings=warnings)
