@@ -111,7 +111,9 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
     with ThreadPoolExecutor(1) as executor:
         task.run(Federation(Noting(sites, executor, task, sent), plan.agreement, "run"), silent)
     listed = {row[0] for row in request_rows(plan) if row[1]}
-    assert listed - {kind.wire_name for kind in FORMALITIES} == sent
+    # Sites are asked who dominates a term only if somebody does.
+    unsent = {kind.wire_name for kind in FORMALITIES} | {"AskEdgesInfluence"} - sent
+    assert listed - unsent == sent
 
     grant(direct.sites["site01"], plan, cohorts["site01"].people, exact=True)
     run = str(RunName(plan.digest, f"{name}-1", name))
