@@ -15,7 +15,13 @@ from feddose.learning.trained import read_model
 
 QUICK = ["training.rounds=1", "training.head_rounds=3"]
 #: The only files that may name people.
-TABLES_OF_PEOPLE = {"predictions.tsv", "excluded.tsv", "people.tsv", "covariates.tsv"}
+TABLES_OF_PEOPLE = {
+    "predictions.tsv",
+    "excluded.tsv",
+    "people.tsv",
+    "covariates.tsv",
+    "dominant_people.tsv",
+}
 ID, FOLDER = "zqx", "plantedfolder"
 
 
@@ -106,7 +112,7 @@ def test_only_their_owner_can_read_the_results(written):
 
 def test_a_level_of_one_person_and_a_column_that_one_dominates_give_no_estimate(written):
     root = written[0]
-    withheld = ["hand", "hand[X]", "dose"]
+    withheld = ["hand[X]", "dose"]
     for name in "edges.tsv", "network_pairs.tsv", "site_effects.tsv":
         table = pd.read_table(root / "associate" / name)
         numbers = table.drop(columns="people", errors="ignore").select_dtypes("float")
@@ -123,7 +129,7 @@ def test_a_level_of_one_person_and_a_column_that_one_dominates_give_no_estimate(
         True,
     ]
     page = (root / "associate" / "report.html").read_text()
-    assert "fewer than 5 people" in page and "one or two people dominate it" in page
+    assert "fewer than 5 people" in page and "outlying values dominate it" in page
 
 
 def test_a_saved_harmonisation_keeps_no_slope_of_one_person(written):

@@ -42,3 +42,8 @@ def test_what_a_formula_models_is_no_batch_and_nor_is_what_follows_from_it():
     scans = [scan(2, scanner_vendor="GE"), scan(3, scanner_vendor="Philips")]
     assert scanners_of(scans, ["scanner_vendor"]) == ["", ""]
     assert len(set(scanners_of([*scans, scan(1, scanner_vendor="GE")], ["scanner_vendor"]))) == 3
+
+
+def test_a_name_that_nearly_every_scan_has_anew_is_no_scanners():
+    scans = [{"serial": f"x{at}", "tr": 1.0 + at % 2} for at in range(10)]
+    assert set(scanners_of(scans)) == {"TR 1 s", "TR 2 s"}

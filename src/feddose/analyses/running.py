@@ -99,7 +99,7 @@ def open_task(
     jobs, (draft, study, atlas) = job_count(call.jobs), _draft(analysis, call)
     draft.check()
     needs, rows = draft.needs(), [entry.participant for entry in study.entries]
-    study = selected(study).with_column_warnings(list(needs.columns))
+    study = selected(study).using(list(needs.columns))
     draft.check_table(study)
     with one_thread_each():
         cohort = read_cohort(

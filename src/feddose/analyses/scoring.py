@@ -84,7 +84,7 @@ def _cell(estimate: Estimate | None, style: str, with_interval: bool) -> str:
     return f"{estimate.value:{style}} ({estimate.low:{style}}{to}{estimate.high:{style}})"
 
 
-def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
+def summary_of_results(results: Results) -> Iterator[Line]:
     """Yield the lines and the table that ``evaluate`` and ``validate`` print."""
     from feddose.report.headline import headline
     from feddose.report.leak import guarantee_in_words
@@ -128,5 +128,3 @@ def summary_of_results(results: Results, out: Path) -> Iterator[Line]:
         yield (
             f"Each fit was {guarantee_in_words(results.guarantee)}. These exact results are not."
         )
-    if results.flow and results.flow.scans_left_out:
-        yield f"Scans left out: {results.flow.scans_left_out}, listed in {out / 'excluded.tsv'}"

@@ -219,11 +219,10 @@ class Task(ABC, Generic[SomeOptions, SomeResult]):
         """Return those warnings about these people's data that bear on this task."""
         needs, predicts = self.needs(), self.needs_diagnosis
         rows = [scan.participant for person in cohort.people.members for scan in person.scans]
-        tested = needs.tested or (needs.columns[:1] if hasattr(self.options, "formula") else ())
         modelled = own_names(rows, self.settings.analysis.adjust_for if predicts else needs.columns)
         return tuple(
             warning
-            for warning in (*cohort.warnings, *omission_warnings(rows, tested))
+            for warning in (*cohort.warnings, *omission_warnings(rows, needs.tested))
             if not isinstance(warning, Caution)
             or warning.bears(predicts=predicts, modelled=modelled)
         )

@@ -49,8 +49,7 @@ def add_command(app: typer.Typer, analysis: Analysis[..., Any]) -> None:
         with progress_bars() as progress, noting_warnings(), noting_exclusions() as left_out:
             result = analysis.run(given | {"progress": progress})
         out = user_path(given["out"])
-        summary = [line for line in analysis.task().summary(result, out) if line not in left_out]
-        show_result([*summary, *left_out], result.warnings, out)
+        show_result([*analysis.task().summary(result, out), *left_out], result.warnings, out)
 
     options = analysis.options().items()
     parameters = [_parameter(analysis, *each) for each in options if each[1].flags != ()]

@@ -262,7 +262,7 @@ def demo(
     with progress_bars() as progress:
         results = library.demo(out, progress=progress)
     out /= "results"
-    show_result(summary_of_results(results, out), results.warnings, out)
+    show_result(summary_of_results(results), results.warnings, out)
 
 
 def _scenario_entry(assignment: str) -> tuple[str, object]:

@@ -166,6 +166,10 @@ class Formula(Message):
         levels = {name: levels for name, levels in self.levels.items() if name in named}
         return self.of(terms, levels, self.derived)
 
+    def columns_of(self, terms: Sequence[str]) -> list[str]:
+        """The ``table_columns`` of the terms of these names."""
+        return self.without([name for name in self.names if name not in terms]).table_columns
+
     def applying(self, variable: str, *functions: Function) -> "Formula":
         """The formula with each of these functions of a variable in its place, in every term."""
         made = {new.name: new for new in map(self.source(variable).under, functions)}

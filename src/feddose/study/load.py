@@ -74,7 +74,7 @@ class Study:
         columns = {each.name: each for each in self.columns}
         return Usage(self.table, columns, self.schema.exclude, predicts, self.need is True)
 
-    def with_column_warnings(self, columns: Sequence[str]) -> "Study":
+    def using(self, columns: Sequence[str]) -> "Study":
         """Return the study of a task that uses these columns too, or refuse what they hold."""
         usage, meanings = self.usage, self.usage.named(columns)
         findings = [found for each in meanings for found in usage.findings(each, self.entries)]

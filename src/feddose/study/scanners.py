@@ -20,6 +20,7 @@ _NUMBERS = {
 }
 #: Numbers that differ by less are one setting. A "3 T" scanner may report 2.89.
 _TOLERANCE = 0.05
+_FEW_SCANNERS = 4
 
 
 def facts_of(row: Participant, tr: float) -> Facts:
@@ -71,7 +72,9 @@ def scanners_of(scans: Sequence[Facts], modelled: Collection[str] = ()) -> list[
 
     def tells_apart(values: Sequence[str | None]) -> bool:
         known = {(cell, value) for cell, value in zip(cells, values, strict=True) if value}
-        return len(known) > len(dict(known))
+        # A serial number that was anonymised anew for each person names no scanner.
+        is_personal = len(set(values)) > max(_FEW_SCANNERS, len(values) / 2)
+        return len(known) > len(dict(known)) and not is_personal
 
     telling = [values for values in settings.values() if tells_apart(values)]
     keys = [tuple(values[at] for values in telling) for at in range(len(scans))]

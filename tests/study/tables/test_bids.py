@@ -38,7 +38,7 @@ def load(lab, *overrides):
 
 
 def column(lab, name, *overrides):
-    study = load(lab, *overrides).with_column_warnings([name])
+    study = load(lab, *overrides).using([name])
     return [cell(entry.participant, name) for entry in study.entries]
 
 

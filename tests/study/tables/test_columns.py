@@ -176,7 +176,7 @@ def test_types_and_levels_come_from_the_study_file_then_the_sidecar_then_the_cel
     a, b, c, d = (column_of(cohort, name) for name in "abcd")
     assert [each.meaning.kind for each in (a, b, c, d)] == ["number", *["factor"] * 3]
     assert (a.meaning.reading, a.numbers().tolist()) == ("1 to 7 mg", [1, 2, 7])
-    warnings = load_study(lab.folder / "study.toml").with_column_warnings(["b"]).warnings
+    warnings = load_study(lab.folder / "study.toml").using(["b"]).warnings
     assert "'b' = [7] under [gaps]" in warnings[0]
     assert (d.levels(), d.places(d.levels()).tolist()) == (["NA", "EU"], [0, 1, 1])
     with pytest.raises(InputError, match="numbers or two levels"):
@@ -196,7 +196,7 @@ def test_types_and_levels_come_from_the_study_file_then_the_sidecar_then_the_cel
 )
 def test_a_declaration_that_does_not_fit_is_refused(lab, tables, cause):
     with pytest.raises(InputError, match=cause):
-        load_study(study(lab, tables, score=[1, "x"])).with_column_warnings(["score"])
+        load_study(study(lab, tables, score=[1, "x"])).using(["score"])
 
 
 def test_words_among_numbers_are_warned_of(lab):
@@ -284,8 +284,8 @@ def test_rows_that_are_not_selected_count_for_nothing(lab):
     assert column(selected(loaded), "dose").meaning.kind == "factor"
     for name in "x", "hand":
         with pytest.raises(InputError, match="row"):
-            selected(loaded).with_column_warnings([name])
-    at_one_site = selected(asking(loaded, "site=A")).with_column_warnings(list(columns))
+            selected(loaded).using([name])
+    at_one_site = selected(asking(loaded, "site=A")).using(list(columns))
     assert column(at_one_site, "dose").meaning.kind == "number"
     assert not at_one_site.warnings
 

@@ -20,7 +20,7 @@ def study(lab, cells, separator="\t", age="10.5", tables=""):
 
 
 def numbers(loaded):
-    rows = [[entry.participant] for entry in loaded.with_column_warnings(["x"]).entries]
+    rows = [[entry.participant] for entry in loaded.using(["x"]).entries]
     column = Column.of(rows, "x")
     assert column.meaning.kind == "number"
     return column.numbers().tolist()
@@ -91,7 +91,7 @@ def test_in_a_private_study_no_number_depends_on_another_row(lab):
     for others in "|500", "|0,5":
         loaded = study(lab, f"1,000{others}", tables="privacy.epsilon = 1.0")
         assert loaded.entries[0].participant.columns["x"] is None
-        assert "thousands separator" in loaded.with_column_warnings(["x"]).warnings[0]
+        assert "thousands separator" in loaded.using(["x"]).warnings[0]
 
 
 def test_wide_digits_and_long_exponents_are_numbers(lab):

@@ -108,10 +108,10 @@ def test_a_code_stops_a_run_that_uses_its_column_until_it_is_settled(lab, option
 def test_a_formulas_column_is_judged_and_a_private_run_is_only_warned(lab):
     loaded = study(lab, x=[1, 2, 3, 999])
     with pytest.raises(InputError, match="'999'"):
-        selected(loaded).with_column_warnings(["x"])
+        selected(loaded).using(["x"])
     with_epsilon = study(lab, "privacy.epsilon = 1.0", x=[1, 2, 3, 999])
     for private in selected(loaded, private=True), selected(with_epsilon):
-        assert "'999'" in private.with_column_warnings(["x"]).warnings[0]
+        assert "'999'" in private.using(["x"]).warnings[0]
 
 
 @pytest.mark.parametrize("slip", [99999999, 123456789, -4e7])
@@ -147,7 +147,7 @@ def test_a_standard_column_in_doubt_stops_the_runs_that_read_it(lab, name, cells
         selected(study(lab, need=True, **{name: cells}))
     unused = selected(study(lab, **{name: cells}))
     with pytest.raises(InputError, match=cause):
-        unused.with_column_warnings([name])
+        unused.using([name])
     assert selected(study(lab, tables, need=True, **{name: cells})).entries
 
 

@@ -120,7 +120,7 @@ def test_everybody_may_have_their_own_labels_of_sessions(lab, heading, cell, fol
 def test_visits_are_said_to_be_averaged_only_where_they_are(lab):
     study = chosen(visits(lab, score=[2, 5], hand="LL"))
     for column, bears_on in ("hand", "any run"), ("score", "prediction"):
-        (warning,) = study.with_column_warnings([column]).warnings
+        (warning,) = study.using([column]).warnings
         assert (MERGED in warning, warning.bears_on) == (True, bears_on)
 
 

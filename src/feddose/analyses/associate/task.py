@@ -20,7 +20,7 @@ from feddose.analyses.associate.result import (
 )
 from feddose.analyses.associate.slopes import Split, splits_of
 from feddose.analyses.regression import RegressionTask, tested_terms
-from feddose.analyses.task import Home, Mandate
+from feddose.analyses.task import Home, Mandate, Needs
 from feddose.cohort.splits import families_of
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, TooFewPeopleError
@@ -90,6 +90,9 @@ class Associate(RegressionTask[AssociateOptions, Association]):
     def check(self) -> None:
         super().check()
         _ = self.tested
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), tested=self.formula.columns_of(self.tested))
 
     def approved(self) -> tuple[object, ...]:
         return *super().approved(), *(split.formula for split in self.splits)

@@ -28,7 +28,6 @@ from feddose.study.files import decode, read_bytes
 from feddose.study.load import Study
 from feddose.study.records import Atlas, Scan
 from feddose.study.scans.orientation import Reading
-from feddose.study.scans.readers import read_series
 from feddose.study.spec.settings import Groups
 from feddose.study.tables.participants import Entry, beside
 from feddose.study.tables.sheets import Sheet, read_sheet
@@ -190,10 +189,7 @@ def _examples(study: Study, survey: Survey[Any]) -> list[Example]:
 
 def _example(study: Study, survey: Survey[Any], at: int, sheet: Sheet | None) -> Example:
     entry, alike = survey.entries[at], survey.findings.resemblance
-    options = study.schema.scans
-    kind = options.kind_at(entry.participant.site)
-    scan, _ = survey.reader.read(entry.file, entry.stated_trs, entry.outliers, kind)
-    reading, places = survey.reader.match(read_series(entry.file, options.variable, kind))
+    scan, reading, places = survey.reread(at, study.schema.scans)
     warnings = list(scan.notes)
     if at in alike.odd_scans:
         warnings.append(f"its connectivity is unlike the others' ({alike.odd_scans[at]}).")
@@ -205,7 +201,7 @@ def _example(study: Study, survey: Survey[Any], at: int, sheet: Sheet | None) ->
         if sheet and row.line == entry.line
         for cell in zip(sheet.header, row.cells, strict=True)
     ]
-    start = _file_start(entry.file)
+    start = None if entry.layer else _file_start(entry.file)
     return Example(entry, warnings, cells, start, reading, places, scan, carpet(scan))
 
 

@@ -234,4 +234,4 @@ class Evaluate(Task[EvaluateOptions, Results]):
 
     @staticmethod
     def summary(result: Results, out: Path) -> Iterator[Line]:
-        return summary_of_results(result, out)
+        return summary_of_results(result)

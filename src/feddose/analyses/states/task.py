@@ -166,8 +166,7 @@ class States(RegressionTask[StatesToUse, BrainStates]):
 
     def needs(self) -> Needs:
         kept: set[EntryKind] = {"series"} if self.known_networks() else {"series", *_EDGES.kept}
-        others = [name for name in self.formula.names if name not in self.tested]
-        tested = self.formula.without(others).table_columns
+        tested = self.formula.columns_of(self.tested or self.formula.names[:1])
         return replace(
             super().needs(), windows=True, kept=kept, tested=tested, exclusions=self._too_short
         )

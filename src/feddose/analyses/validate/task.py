@@ -348,4 +348,4 @@ class Validate(Task[ModelToValidate, Results]):
 
     @staticmethod
     def summary(result: Results, out: Path) -> Iterator[Line]:
-        return summary_of_results(result, out)
+        return summary_of_results(result)

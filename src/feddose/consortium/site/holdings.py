@@ -45,9 +45,7 @@ def read_site_cohort(membership: Membership, plan: Plan, progress: Progress = si
         study = _site_study(membership, plan)
         with one_thread_each():
             cohort = read_cohort(
-                selected(study, whole=False, private=is_private).with_column_warnings(
-                    plan.summed_columns()
-                ),
+                selected(study, whole=False, private=is_private).using(plan.summed_columns()),
                 jobs=job_count(None),
                 device=membership.device,
                 progress=progress,
@@ -73,6 +71,7 @@ def _site_study(membership: Membership, plan: Plan) -> Study:
         Path(membership.study),
         overrides=membership.overrides,
         need_diagnosis=needs_diagnosis or "optional",
+        private=bool(plan.private_tasks()),
     )
     _require_same_settings(study, plan)
     _require_strong_guarantee(study, plan)

@@ -181,7 +181,7 @@ def survey(
             for why in matrices.faults(may_be_shrunk=study.schema.scans.shrunk)
         ),
     ]
-    if study.schema.privacy.epsilon is None:
+    if not study.is_private:
         problems += together
     else:
         # Whether a private run goes on may not follow from people's values. Files' names are safe.
@@ -293,7 +293,7 @@ def _atlas_from_scans(
         readable = [outcome for _, outcome in outcomes if outcome]
     outlines = [outline for outline, _ in readable]
     with at(study.path):
-        if study.schema.privacy.epsilon is not None:
+        if study.is_private:
             require_same_regions(outlines)
         atlas, notes = discover_atlas(outlines) if outlines else (Atlas.numbered(0), [])
     return atlas, notes, [path for _, path in readable]
