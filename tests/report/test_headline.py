@@ -30,7 +30,7 @@ def test_confounds_that_do_better_are_said_to_in_every_place(tmp_path):
     cited = tmp_path / "out" / "results.json"
     model = feddose.train(study, tmp_path / "model", exact=True, results=cited, **QUICK)
     verdict = "that regression, with no scan, is better."
-    assert list(summary_of_results(results, tmp_path))[2].endswith(verdict)
+    assert list(summary_of_results(results))[2].endswith(verdict)
     for path in cited.with_name("report.html"), model / "MODEL_CARD.md":
         text = path.read_text()
         assert text.index("The AUC of feddose") < text.index(verdict) < text.index("classified")

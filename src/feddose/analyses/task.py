@@ -173,6 +173,8 @@ class Home(NamedTuple):
     sites: Sequence[Site]
     #: From which ``Memory`` finds what the run left at each.
     at: Address
+    #: At a consortium's site: the folder that has one for each of its earlier runs' results.
+    results: Path | None = None
 
 
 class Task(ABC, Generic[SomeOptions, SomeResult]):

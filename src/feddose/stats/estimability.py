@@ -23,7 +23,7 @@ _OF_SCANS = ("meanfd", "echotime", "flipangle", "fieldstrength")
 _SLIGHT, _NEGLIGIBLE = 1e-4, 1e-14
 #: A term is absorbed if the scanners leave under this share of what the sites alone tell of it,
 #: and a spline if the batches leave under this share of some curve's variance.
-_LEAST_WITHIN_SCANNERS, _LEAST_OF_A_CURVE = 0.1, 0.05
+_LEAST_WITHIN_SCANNERS, _LEAST_OF_A_CURVE = 0.1, 0.04
 
 BY_SCANNERS = (
     "it can hardly be told from the scanner, which has an intercept of its own. It needs people "

@@ -112,11 +112,11 @@ def _read(rows: Rows, name: str, levels: Sequence[str]) -> Array:
         if np.isfinite(labels).any():
             if is_named or Column.of(rows, name).meaning.name == "diagnosis":
                 return labels
-        elif is_named and {*map(code, held := Column.of(rows, name).levels())} != {*levels}:
+        elif is_named and {*map(code, held := Column.of(rows, name).levels())} - {*levels}:
             raise InputError(
                 "The formula has the diagnosis. Say in the study file which codes mean a case "
                 "and which a control, as case = [...] and control = [...] under [diagnosis]. "
-                f"The table has {some(held) or 'no value'}. To compare those, write C({name})."
+                f"The table has {some(held)}. To compare those, write C({name})."
             )
     if not levels:
         return Column.of(rows, name).numbers()

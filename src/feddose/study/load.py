@@ -25,8 +25,6 @@ from feddose.study.tables.selection import Selection
 from feddose.study.tables.usage import (
     Finding,
     Usage,
-    changes_within_people,
-    merged_visit_warnings,
     several_scans,
 )
 
@@ -80,11 +78,6 @@ class Study:
         findings = [found for each in meanings for found in usage.findings(each, self.entries)]
         refuse(self.stopping(findings))
         warnings = [*self.warnings, *(each.text for each in findings)]
-        if any(changes_within_people(self.entries, each) for each in meanings):
-            # A formula then keeps the visits apart.
-            for merged in merged_visit_warnings(self.entries, self.columns):
-                scoped = Caution(merged, merged.for_readers, bears_on="prediction")
-                warnings = [scoped if each == merged else each for each in warnings]
         return replace(self, warnings=tuple(dict.fromkeys(warnings)))
 
     def among(self, selection: Selection) -> "Study":

@@ -35,6 +35,9 @@ SAVED_AS = {
         "age", "AGE "
     ),
     "codes in other cases": lambda t: t.replace("ASD", "asd").replace("\tF", "\tfemale"),
+    "a heading with a standard word in it": lambda t: t.replace("\n", "\t7\n").replace(
+        "\t7", "\tfull scale IQ", 1
+    ),
     "rows reversed": lambda t: "".join(t.splitlines(True)[:1] + t.splitlines(True)[:0:-1]),
     "joined to itself": lambda t: t + t,
     "Windows paths": lambda t: t.replace("\tp", "\t.\\p"),

@@ -117,11 +117,9 @@ def test_everybody_may_have_their_own_labels_of_sessions(lab, heading, cell, fol
     assert all(each.file.read_text() == each.participant.columns["x"] for each in study.entries)
 
 
-def test_visits_are_said_to_be_averaged_only_where_they_are(lab):
-    study = chosen(visits(lab, score=[2, 5], hand="LL"))
-    for column, bears_on in ("hand", "any run"), ("score", "prediction"):
-        (warning,) = study.using([column]).warnings
-        assert (MERGED in warning, warning.bears_on) == (True, bears_on)
+def test_averaging_visits_is_a_doubt_only_for_a_model_that_predicts(lab):
+    (warning,) = chosen(visits(lab, score=[2, 5], hand="LL")).using(["score", "hand"]).warnings
+    assert MERGED in warning and warning.bears_on == "prediction"
 
 
 def test_sessions_under_one_row_are_warned_of_and_runs_are_not(lab):

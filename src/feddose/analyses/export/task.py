@@ -221,10 +221,6 @@ class Export(RegressionTask[ExportOptions, Exported]):
             formula, _ = usual.Usual.of(site, self.edges).formula(self.usual_terms)
         return fitted_warnings(site, formula, self.options.fit_on)
 
-    def data_warnings(self, cohort: Cohort) -> tuple[str, ...]:
-        """No visits are averaged here."""
-        return tuple(each for each in super().data_warnings(cohort) if "are averaged" not in each)
-
     def _unlisted(self, groups: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
         """Those columns of diagnostic groups that the default must keep, and has no levels of."""
         stated = {*map(column_key, self.options.levels)}
@@ -350,7 +346,7 @@ class Export(RegressionTask[ExportOptions, Exported]):
 
     # At home.
 
-    def _own_shifts(self, result: Exported, folder: Path | None = None) -> OwnShifts | None:
+    def _own_shifts(self, result: Exported, home: Home | None = None) -> OwnShifts | None:
         """The harmonisation, with the shifts that these sites have from an earlier export.
 
         They lie beside its file or, at a consortium's site, in the results of an earlier run.
@@ -359,10 +355,9 @@ class Export(RegressionTask[ExportOptions, Exported]):
             return None
         if not self.options.join:
             return OwnShifts(digest=shared.without(result.withheld).digest, whole=shared)
-        if not (folder and self.scope.planned):
+        if not (home and home.results):
             return OwnShifts.among([file_of(Path(self.options.join)).with_name(OWN_FILE)], shared)
-        # The folder is staged inside a hidden one among the site's results.
-        earlier = folder.parents[1].glob(f"*/{OWN_FILE}")
+        earlier = home.results.glob(f"*/{OWN_FILE}")
         return OwnShifts.among(sorted(earlier, key=lambda path: -path.stat().st_mtime), shared)
 
     def _under(self, own: OwnShifts | None, sites: Sequence[SiteData]) -> list[Harmonised]:
@@ -401,7 +396,7 @@ class Export(RegressionTask[ExportOptions, Exported]):
     def _write_people(self, folder: Path, result: Exported, home: Home) -> Exported:
         """Write these sites' people and their shifts. Return the result as it is at home."""
         self._require_as_planned(result)
-        own, sites = self._own_shifts(result, folder), [site.data for site in home.sites]
+        own, sites = self._own_shifts(result, home), [site.data for site in home.sites]
         if self.scope.planned:
             result = self._at_home(result, sites, own).shareable(sites[0].minimum_group)
         under: Sequence[SiteData | Harmonised] = self._under(own, sites) or sites

@@ -184,7 +184,8 @@ def deliver(folder: SiteFolder, name: RunName, plan: Plan, cohort: Cohort, data:
             write_atomically(staging / "excluded.tsv", excluded)
             request = decode_stored(read_checked(state / _CLOSING_REQUEST), [Close])
             result = request.result(result_type(type(task)))
-            task.write(staging, result, Home([Site(data, RunStore(state))], request.at))
+            home = Home([Site(data, RunStore(state))], request.at, results.parent)
+            task.write(staging, result, home)
     except UnwritableError:
         log_current_error(folder)
         return

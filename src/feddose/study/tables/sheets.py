@@ -185,11 +185,11 @@ def find_separator(text: str, headings: set[str] | None = None) -> str:
             filled = (row for row in _split(text, separator) if any(row.cells))
             top.extend(islice(filled, _HEADER_WITHIN))
         widths = sorted(len(row.cells) for row in top) or [0]
-        known = max((_known(row, headings) for row in top), default=0)
-        # Spaces also occur inside cells, so they separate only when nothing else does.
-        return known, 1 if separator == " " else widths[len(widths) // 2]
+        return max((_known(row, headings) for row in top), default=0), widths[len(widths) // 2]
 
-    return max(_SEPARATORS, key=merit)
+    # Spaces also occur inside headings and cells, so they separate only where nothing else does.
+    known, width = merit(best := max((each for each in _SEPARATORS if each != " "), key=merit))
+    return " " if not (known and width > 1) and (merit(" ")[0], 1) > (known, width) else best
 
 
 def _split(text: str, separator: str) -> Iterator[Row]:

@@ -213,13 +213,12 @@ def merged_visit_warnings(
         "choose one. To choose, name the session in scans.files, or mark its place with {COLUMN}."
     )
     merging = "The scans of several visits (sessions) are averaged as runs of one"
-    unless = ", unless a formula's column changes between them" * bool(changed)
     text = (
-        f"{merging}{unless}. That holds for {counted(len(merged), 'person', 'people')}, such as "
+        f"{merging}. That holds for {counted(len(merged), 'person', 'people')}, such as "
         f"{quote(first[0].participant.participant_id)} with "
         f"{some((entry.file.name for entry in first), 2)}. {fix}"
     )
-    return [Caution(text, f"{merging}.")]
+    return [Caution(text, f"{merging}.", bears_on="prediction")]
 
 
 def changes_within_people(entries: Iterable[Entry], meaning: ColumnMeaning) -> int:
