@@ -51,18 +51,19 @@ def evaluated(in_unit):
 @pytest.mark.parametrize(("offset", "unit"), CHANGES)
 def test_an_evaluation_is_the_same_in_its_own_unit(evaluated, offset, unit):
     def plain(metric, estimate, unit):
-        return [value / (unit if metric.endswith("error") else 1) for _, value in estimate]
+        """An error is given as a share of the outcome's range."""
+        return [value / (100 * unit if metric.endswith("error") else 1) for _, value in estimate]
 
     evaluate, usual = evaluated
     for ours, theirs in zip(evaluate(offset, unit), usual, strict=True):
         for name, result in theirs.methods.items():
             for metric, estimate in result.metrics.items():
                 measured = plain(metric, ours.methods[name].metrics[metric], unit)
-                assert measured == pytest.approx(plain(metric, estimate, 1), 1e-3, 5e-3)
+                assert measured == pytest.approx(plain(metric, estimate, 1), abs=2e-3)
         for one, other in zip(ours.comparisons, theirs.comparisons, strict=True):
             assert one.p_value == pytest.approx(other.p_value, abs=0.005)
             measured = plain(one.metric, one.difference, unit)
-            assert measured == pytest.approx(plain(one.metric, other.difference, 1), abs=0.02)
+            assert measured == pytest.approx(plain(one.metric, other.difference, 1), abs=2e-3)
         if test := theirs.permutation_test:
             assert ours.permutation_test.shuffled == pytest.approx(test.shuffled, abs=2e-3)
 

@@ -55,7 +55,7 @@ def test_worker_processes_give_the_bits_of_one_thread(study, tmp_path, monkeypat
     honest = Workers.submit
     monkeypatch.setattr(Workers, "submit", lambda *given: started.append(given) or honest(*given))
     assert alone.equals(predictions(study, tmp_path / "shared", jobs=2))
-    assert {type(items[0]).__name__ for _, items in started} == {"Entry", "Job"}
+    assert {type(items[0]).__name__ for _, items in started} == {"Source", "Job"}
 
 
 def test_a_persons_runs_give_one_row_and_short_scans_are_listed(study, tmp_path):
