@@ -52,7 +52,8 @@ def _ordering(results: Results, method: str) -> str:
             cause = "it is lost in the noise"
         elif outcome.is_number:
             cause = "its predictions, or the true values, do not vary there"
-        return f"{method} has no {outcome.title}{where}, and cannot be judged: {cause}."
+        lacking = f"{outcome.title} for {settings.outcome.column or groups.case}{where}"
+        return f"{method} has no {lacking}, and cannot be judged: {cause}."
     stated, side = with_interval(ordering, ".3f"), _side(ordering, outcome.chance)
     claim = f"The AUC of {method} for {groups.cases} against {groups.controls} is {stated}"
     if outcome.is_number:

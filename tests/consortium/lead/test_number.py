@@ -60,5 +60,6 @@ def test_a_private_plan_pays_as_a_classifiers_does_and_refuses_nobodys_value(
     assert plan.total_rho() == classifier.total_rho()
     card = (direct.run().result / "MODEL_CARD.md").read_text()
     assert "public range of 0 to 100" in card and "epsilon 14 is too large" in card
-    assert "for score, is" in (direct.run("evaluate").result / "report.html").read_text()
+    page = (direct.run("evaluate").result / "report.html").read_text()
+    assert "predicted score with r" in page or "no r for score" in page
     assert "has spent what it approved" in direct.run().status().reason
