@@ -111,8 +111,9 @@ def test_the_page_lists_what_a_run_sends_and_the_site_refuses_the_rest(
     with ThreadPoolExecutor(1) as executor:
         task.run(Federation(Noting(sites, executor, task, sent), plan.agreement, "run"), silent)
     listed = {row[0] for row in request_rows(plan) if row[1]}
-    # Sites are asked who dominates a term only if somebody does.
-    unsent = {kind.wire_name for kind in FORMALITIES} | {"AskEdgesInfluence"} - sent
+    # Sites are asked who dominates a term only if somebody does, and a head's scores only of a few.
+    at_need = {"AskEdgesInfluence", "AskTrialScores"}
+    unsent = {kind.wire_name for kind in FORMALITIES} | at_need - sent
     assert listed - unsent == sent
 
     grant(direct.sites["site01"], plan, cohorts["site01"].people, exact=True)
