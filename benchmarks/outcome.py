@@ -15,8 +15,9 @@ from feddose.analyses.evaluate.run import fit_fold
 from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
+from feddose.federation.private import PRIVATE
 from feddose.federation.simulation import simulate_consortium
-from feddose.learning.private.budget import PRIVATE, under_guarantee
+from feddose.learning.private.budget import under_guarantee
 from feddose.learning.scoring.metrics import tally_metrics
 from feddose.learning.scoring.results import Protocol
 from feddose.study.fetch.abide import ABIDE1_TABLE

@@ -17,16 +17,11 @@ from sklearn.metrics import roc_auc_score
 from feddose.cohort.splits import Split
 from feddose.core.compute import generator, one_thread_each
 from feddose.federation import noise
+from feddose.federation.private import PRIVATE, fit_rho
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method, train_on_everyone
 from feddose.learning.private import fit
-from feddose.learning.private.budget import (
-    CENTRE_SHARE,
-    MEAN_SHARE,
-    PRIVATE,
-    fit_rho,
-    under_guarantee,
-)
+from feddose.learning.private.budget import CENTRE_SHARE, MEAN_SHARE, under_guarantee
 
 DELTA, FOLDS, DRAWS = 1e-5, 5, 5
 EPSILONS = (1, 3, 8)

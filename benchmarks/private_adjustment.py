@@ -6,9 +6,10 @@ from common import arguments, cohort_of, load, save, table, with_settings
 from privacy import DELTA, folds_of, seeded_noise
 from sklearn.metrics import roc_auc_score
 
+from feddose.federation.private import PRIVATE
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method
-from feddose.learning.private.budget import PRIVATE, under_guarantee
+from feddose.learning.private.budget import under_guarantee
 
 EPSILON, DRAWS, LEAST_SITE = 8, 3, 50
 SETTINGS = {"plain": [], "adjusted": ['analysis.adjust_for=["mean_fd"]']}

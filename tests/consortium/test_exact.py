@@ -20,7 +20,7 @@ from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.runs import WARNINGS
 from feddose.core.errors import InputError
 from feddose.core.wire import encode, unpack
-from feddose.learning.private.budget import PRIVATE
+from feddose.federation.private import PRIVATE
 
 FORMULA = "diagnosis + age + sex + mean_fd + hand"
 HAND = 'levels = { hand = ["R", "L", "A"] }'

@@ -13,8 +13,8 @@ from feddose.core.errors import InputError
 from feddose.core.message import Array
 from feddose.core.progress import Progress, silent
 from feddose.federation.coordinator import Coordinator, Federation
+from feddose.federation.private import PRIVATE
 from feddose.learning.method import METHODS, Method, register_method
-from feddose.learning.private.budget import PRIVATE
 from feddose.learning.trained import Model
 
 #: A package offers a method as an entry point of this group, under the method's name.

@@ -21,8 +21,8 @@ from feddose.core.message import Array, Arrays, Message, arrays_in, require
 from feddose.core.migrations import current_model_file
 from feddose.core.wire import require_finite
 from feddose.core.wording import some
+from feddose.federation.private import PRIVATE
 from feddose.federation.request import Allowed
-from feddose.learning.private.budget import PRIVATE
 from feddose.study.spec.settings import Settings
 
 FORMAT_VERSION = 1

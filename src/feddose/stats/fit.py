@@ -92,7 +92,7 @@ class Fit:
         """The people and all of a ``Row``'s numbers, each (tests x F).
 
         Each test is corrected over a family's responses: by the maximum statistic if it was
-        resampled, and else by Holm's method.
+        resampled, and else by Holm's method, unless the ``columns`` are corrected already.
         """
         columns, p_values = dict(self.columns), self.columns["p_value"]
         q_values, corrected = np.empty((2, *p_values.shape))
@@ -104,7 +104,7 @@ class Fit:
                 corrected[place] = np.maximum(resampled, p_values[place])
             else:
                 corrected[place] = holm(p_values[place])
-        columns |= {"q_value": q_values, "p_corrected": corrected}
+        columns = {"q_value": q_values, "p_corrected": corrected} | columns
         lacking = np.broadcast_to(np.nan, p_values.shape)
         people = np.broadcast_to(self.people, p_values.shape)
         return {"people": people} | {name: columns.get(name, lacking) for name in NUMBERS}

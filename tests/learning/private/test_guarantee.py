@@ -18,6 +18,7 @@ from feddose.connectivity.summary import MeanOfRuns, Summary
 from feddose.federation import noise
 from feddose.federation.coordinator import Federation
 from feddose.federation.noise import UNIT, rho_of
+from feddose.federation.private import PRIVATE, PrivateRequest
 from feddose.federation.request import Done
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Address, Memory, MemoryStore
@@ -25,7 +26,7 @@ from feddose.federation.summing import Total, summand_of
 from feddose.learning.catalogue import filter_scores, find_method
 from feddose.learning.private import budget as recipe
 from feddose.learning.private import fit
-from feddose.learning.private.budget import PRIVATE, under_guarantee
+from feddose.learning.private.budget import under_guarantee
 from feddose.learning.private.motion import (
     AskAdjustedDescent,
     AskMotionDescent,
@@ -33,14 +34,7 @@ from feddose.learning.private.motion import (
     AskMotionTrend,
     Trend,
 )
-from feddose.learning.private.requests import (
-    AskCentre,
-    AskDescent,
-    AskMean,
-    KeepScores,
-    PrivateRequest,
-    View,
-)
+from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores, View
 from feddose.learning.scoring.noisy import AskNoisyTally
 from feddose.study.records import Atlas, Exclusion
 

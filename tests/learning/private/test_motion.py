@@ -11,8 +11,9 @@ from feddose.cohort.setup import COVARIATES
 from feddose.cohort.splits import Split
 from feddose.connectivity.summary import Summary
 from feddose.federation import noise
+from feddose.federation.private import PRIVATE
 from feddose.learning.catalogue import find_method
-from feddose.learning.private.budget import PRIVATE, under_guarantee
+from feddose.learning.private.budget import under_guarantee
 from feddose.learning.scoring.results import Dependence, Estimate
 from feddose.learning.scoring.warnings import motion_warnings
 

@@ -12,9 +12,10 @@ from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
 from feddose.cohort.splits import Split
 from feddose.federation.noise import UNIT
+from feddose.federation.private import PRIVATE
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Address, Memory, MemoryStore
-from feddose.learning.private.budget import PRIVATE, under_guarantee
+from feddose.learning.private.budget import under_guarantee
 from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores, View
 from feddose.learning.scoring.metrics import predictions_of
 from feddose.learning.scoring.noisy import AskNoisyErrors

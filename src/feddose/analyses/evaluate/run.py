@@ -18,11 +18,11 @@ from feddose.core.progress import Progress, silent
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import Description, describe_sites
 from feddose.federation.noise import epsilon_of
+from feddose.federation.private import PRIVATE, AskHeadCount, fit_rho, guarantee_in
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import find_method
 from feddose.learning.method import Inputs, Method
-from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
-from feddose.learning.private.requests import AskHeadCount, guarantee_in
+from feddose.learning.private.budget import budget_warnings
 from feddose.learning.scoring import histograms
 from feddose.learning.scoring.characteristics import described
 from feddose.learning.scoring.metrics import (

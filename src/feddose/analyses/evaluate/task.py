@@ -36,12 +36,12 @@ from feddose.core.progress import Progress
 from feddose.core.wording import Line, counted
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import DESCRIBING, Describe
+from feddose.federation.private import fit_rho
 from feddose.federation.request import RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.learning.catalogue import find_method
 from feddose.learning.private.budget import (
     cohort_warnings,
-    fit_rho,
     private_forms,
     require_private_forms,
     under_guarantee,

@@ -15,10 +15,10 @@ from feddose.core.files import write_atomically
 from feddose.core.wording import some
 from feddose.federation.describe import Description
 from feddose.federation.noise import epsilon_of, epsilon_of_replacing
+from feddose.federation.private import PRIVATE, fit_rho, guarantee_in
 from feddose.learning.catalogue import find_method
 from feddose.learning.method import Account, Inputs
-from feddose.learning.private.budget import PRIVATE, budget_warnings, fit_rho
-from feddose.learning.private.requests import guarantee_in
+from feddose.learning.private.budget import budget_warnings
 from feddose.learning.scoring.results import CONFOUNDS, Results
 from feddose.learning.trained import CARD, FORMAT_VERSION, Model, SavedModel, convergence_warnings
 from feddose.report.drawing import DIVERGING, Chart, canvas, house_style, label, save_charts

@@ -28,13 +28,13 @@ from feddose.federation.describe import (
     describe_sites,
     shareable_sites,
 )
+from feddose.federation.private import fit_rho
 from feddose.federation.simulation import Simulation, Site
 from feddose.federation.state import Address, Memory
 from feddose.learning.catalogue import find_method, require_trainable, train_on_everyone
 from feddose.learning.private.budget import (
     budget_warnings,
     cohort_warnings,
-    fit_rho,
     private_forms,
     require_private_forms,
     under_guarantee,

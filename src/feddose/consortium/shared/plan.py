@@ -30,8 +30,9 @@ from feddose.core.options import Table
 from feddose.core.wire import PROTOCOL_VERSION
 from feddose.core.wording import at
 from feddose.federation.noise import epsilon_of
+from feddose.federation.private import fit_rho
 from feddose.federation.request import Request
-from feddose.learning.private.budget import fit_rho, guarantee_of
+from feddose.learning.private.budget import guarantee_of
 from feddose.study.limits import REGIONS
 
 #: The fewest sites in a masked sum. With two, each could take its own share from the total.

@@ -29,8 +29,8 @@ from feddose.core.message import Message
 from feddose.core.options import Table
 from feddose.core.wording import in_a_command
 from feddose.federation.noise import epsilon_of, rho_of
+from feddose.federation.private import PrivateRequest
 from feddose.federation.summing import Summand
-from feddose.learning.private.requests import PrivateRequest
 
 #: Shares that add up to a budget may pass it by this factor, which ``rho_of`` leaves room for.
 ROUNDING = 1 + 1e-9

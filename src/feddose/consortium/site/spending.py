@@ -13,10 +13,11 @@ from feddose.consortium.site.records import ROUNDING, Charge, Ledger, SiteRecord
 from feddose.core.message import Message
 from feddose.core.wire import encode
 from feddose.federation.noise import epsilon_of, rho_of
+from feddose.federation.private import AskHeadCount, PrivateRequest
 from feddose.federation.request import Request
 from feddose.federation.summing import Summand
 from feddose.learning.private.budget import least_people
-from feddose.learning.private.requests import AskHeadCount, KeepScores, PrivateRequest
+from feddose.learning.private.requests import KeepScores
 
 #: The requests whose replies depend on nobody's data.
 _FREE_REQUESTS: tuple[type[Request[Any]], ...] = (*FORMALITIES, AskHeadCount, KeepScores)

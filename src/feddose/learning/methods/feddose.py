@@ -15,6 +15,7 @@ from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays
 from feddose.core.wording import counted, listed
 from feddose.federation.coordinator import Coordinator
+from feddose.federation.private import PRIVATE, AskHeadCount, guarantee_in
 from feddose.federation.request import RequestTypes
 from feddose.learning import alignment
 from feddose.learning.catalogue import filter_scores
@@ -23,7 +24,7 @@ from feddose.learning.head.fit import AskShareTrend, AskSiteSpread, fit_head
 from feddose.learning.head.linear import AskGradients, AskValidation
 from feddose.learning.method import Inputs, Method, register_method
 from feddose.learning.model.network import DISEASE, Batch, FedDOSENetwork, class_sums, loss_weights
-from feddose.learning.private.budget import PRIVATE, STEPS
+from feddose.learning.private.budget import STEPS
 from feddose.learning.private.fit import fit_privately
 from feddose.learning.private.motion import (
     AskAdjustedDescent,
@@ -31,14 +32,7 @@ from feddose.learning.private.motion import (
     AskMotionOverlap,
     AskMotionTrend,
 )
-from feddose.learning.private.requests import (
-    AskCentre,
-    AskDescent,
-    AskHeadCount,
-    AskMean,
-    KeepScores,
-    guarantee_in,
-)
+from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores
 from feddose.learning.rounds import Learner, RoundMethod, Shapes, TrainEpoch, Training, Update
 from feddose.learning.setup import measure_setup
 from feddose.learning.tensors import loaded, to_array, weights_of

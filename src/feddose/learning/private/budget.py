@@ -18,11 +18,10 @@ from feddose.cohort.splits import Split
 from feddose.core.errors import InputError
 from feddose.core.message import Array
 from feddose.core.wording import Caution, counted, quote, some
-from feddose.federation.noise import rho_of
+from feddose.federation.private import PRIVATE, fit_rho
 from feddose.study.cells import column_key
 from feddose.study.spec.settings import Settings
 
-PRIVATE = "feddose-private"
 _DEFAULT = "feddose"
 NO_CHOICE = """\
 Choose whether the model is private or exact. Nothing was done.
@@ -119,11 +118,6 @@ def guarantee_of(
     )
     fit_rho(guarantee)
     return guarantee
-
-
-def fit_rho(guarantee: Guarantee) -> float:
-    """Return what one fit may spend, in zero-concentrated differential privacy."""
-    return rho_of(guarantee.epsilon, guarantee.delta)
 
 
 def fit_strength(guarantee: Guarantee, people: float, split: Split) -> float:

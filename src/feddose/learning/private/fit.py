@@ -12,13 +12,12 @@ from feddose.cohort.setup import COVARIATES, Setup
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.noise import UNIT
+from feddose.federation.private import PRIVATE, AskHeadCount, PrivateRequest, guarantee_in, release
 from feddose.learning.private.budget import (
     MOMENTUM,
     MOTION_FACTOR,
     MOTION_PART,
     OUTCOME_PART,
-    PRIVATE,
     STEPS,
     Recipe,
     fit_strength,
@@ -34,13 +33,10 @@ from feddose.learning.private.requests import (
     INTERCEPT,
     AskCentre,
     AskDescent,
-    AskHeadCount,
     AskMean,
     NoisyMean,
-    PrivateRequest,
     View,
     bounds_in,
-    guarantee_in,
     lift,
     project,
     spread_reach,
@@ -101,12 +97,6 @@ def shrink_core(core: Array, noise: float, rank: int) -> Array:
 def leading_eigenvectors(matrix: Array, count: int) -> Array:
     vectors: Array = np.linalg.eigh(matrix)[1][:, : -count - 1 : -1].copy()
     return vectors
-
-
-def release(coordinator: Coordinator, request: PrivateRequest) -> tuple[Array, float]:
-    """Ask for a noisy sum of rows, and return it with the deviation of its noise."""
-    addressed = request.model_copy(update={"at": coordinator.address})
-    return coordinator.sum(request).total / UNIT, addressed.deviation(coordinator.agreement)
 
 
 def _mean(coordinator: Coordinator, request: AskMean | AskCentre, people: float) -> NoisyMean:

@@ -13,6 +13,7 @@ from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import CONTINUOUS, Scale
 from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Arrays, Message, require
+from feddose.federation.private import PrivateRequest, require_floats
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.learning.private.budget import (
@@ -22,12 +23,7 @@ from feddose.learning.private.budget import (
     STEP_SHARES,
     STEPS,
 )
-from feddose.learning.private.requests import (
-    AskDescent,
-    PrivateRequest,
-    descent_rows,
-    require_floats,
-)
+from feddose.learning.private.requests import AskDescent, descent_rows
 
 #: Mean FD in mm, and the deviation of its logarithm, as they usually are.
 _USUAL, _SPREAD = 0.1, 0.7

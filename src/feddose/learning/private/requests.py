@@ -1,13 +1,6 @@
-"""What a private fit asks. The site bounds each person and sets the noise, whatever it is sent.
-
-Products are taken person by person. One product over a batch would round a person's numbers by
-their place in it, and weights made to magnify that would couple people.
-
-A reply's time is seen too, so no branch, refusal or error here may follow a person's values.
-"""
+"""What a private fit asks, under the rules of ``federation.private``."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
@@ -17,29 +10,17 @@ from pydantic import Field
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Outcome, Scale
 from feddose.cohort.people import People
-from feddose.cohort.setup import Agreement, Guarantee
-from feddose.cohort.splits import Count
+from feddose.cohort.setup import Agreement
 from feddose.connectivity.edges import edges_of
 from feddose.core.message import Array, Arrays, Message, require
-from feddose.federation.fixed_point import Quantity, counts
-from feddose.federation.noise import UNIT, Integers, SharedNoise, bounded_sum
-from feddose.federation.request import Allowed, Done, Quantities, Request
+from feddose.federation.private import PRIVATE, PrivateRequest, require_floats
+from feddose.federation.request import Allowed, Done
 from feddose.federation.state import Memory
 from feddose.learning.method import ScoreHeldOut
-from feddose.learning.private.budget import (
-    CENTRE_SHARE,
-    MEAN_SHARE,
-    MOST_RANK,
-    PRIVATE,
-    STEP_SHARES,
-    STEPS,
-    fit_rho,
-)
+from feddose.learning.private.budget import CENTRE_SHARE, MEAN_SHARE, MOST_RANK, STEP_SHARES, STEPS
 
 #: The constant beside a person's core of unit length, which gives the model its intercept.
 INTERCEPT = 0.15
-#: Past any sum of people and a thousand deviations of the widest noise, so that none is refused.
-_BOUND = 2.0**50
 
 
 # A row of a mean is a direction, then the class and the length, which get these parts of it. For a
@@ -131,12 +112,6 @@ def descent_rows(inputs: Array, targets: Array, weights: Array, outcome: Outcome
     return rows
 
 
-def guarantee_in(agreement: Agreement) -> Guarantee:
-    require(agreement.guarantee, "lack of a guarantee", "method")
-    assert agreement.guarantee
-    return agreement.guarantee
-
-
 def bounds_in(agreement: Agreement) -> tuple[float, float]:
     """Return the public range of the outcome, to which each person's value is clipped."""
     bounds = agreement.outcome.bounds(agreement.settings)
@@ -149,101 +124,6 @@ def spread_reach(agreement: Agreement) -> float:
     """Return how far a person's distance from a number's mean counts."""
     low, high = bounds_in(agreement)
     return (high - low) / 3
-
-
-def require_floats(array: Array, *shape: int) -> None:
-    require(array.shape == shape and array.dtype.kind == "f", "shapes")
-
-
-class HeadCount(Message):
-    people: Count
-
-
-class AskHeadCount(Request[HeadCount]):
-    """The one exact number, which the guarantee takes as public: the people listed."""
-
-    reply_type = HeadCount
-    guards_itself = True
-    tells = "the number of people in this site's table"
-
-    def quantities(self, agreement: Agreement) -> Quantities:
-        return {"people": counts()}
-
-    def check(self, allowed: Allowed) -> None:
-        """It is the same on every split, and only a private study makes it public."""
-        guarantee_in(allowed.agreement)
-
-    def answer(self, site: SiteData, memory: Memory) -> HeadCount:
-        return HeadCount(people=site.head_count)
-
-
-class NoisySum(Message):
-    total: Array
-
-
-class PrivateRequest(Request[NoisySum]):
-    """A sum of one row for each person. Its sensitivity is ``UNIT``, whatever the rows hold.
-
-    A site always answers, with noise alone if it has nobody: to withhold would tell something.
-    """
-
-    reply_type = NoisySum
-    guards_itself = True
-
-    @property
-    @abstractmethod
-    def share(self) -> float:
-        """Its cost, as a share of one fit's rho."""
-
-    @abstractmethod
-    def size(self, agreement: Agreement) -> int:
-        """Return the length of a person's row."""
-
-    @abstractmethod
-    def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
-        """Yield a few people's rows at a time. No row may depend on another person."""
-
-    def quantities(self, agreement: Agreement) -> Quantities:
-        return {"total": Quantity((self.size(agreement),), _BOUND)}
-
-    def check(self, allowed: Allowed) -> None:
-        super().check(allowed)
-        self.check_noise(allowed)
-
-    def check_noise(self, allowed: Allowed) -> None:
-        require(self.at.method == PRIVATE, "method", "method")
-        # Fewer sites would leave too little noise, and folds made by class would couple people.
-        summed = guarantee_in(allowed.agreement).summed(self.at.split)
-        require(sorted(self.among.sites) == summed, "sites")
-        require(self.at.split.blind or not self.at.split.folds, "split", "split")
-
-    def noise(self, agreement: Agreement) -> SharedNoise:
-        guarantee = guarantee_in(agreement)
-        rho = self.share * fit_rho(guarantee)
-        return SharedNoise(rho, guarantee.shares(self.at.split), self.size(agreement))
-
-    def exact(self, site: SiteData, memory: Memory) -> Integers:
-        """Return the site's sum before its noise. It never leaves."""
-        with np.errstate(all="ignore"):
-            nobody = np.zeros(self.size(site.agreement), dtype=np.int64)
-            return sum(map(bounded_sum, self.rows(site, memory)), nobody)
-
-    def answer(self, site: SiteData, memory: Memory) -> NoisySum:
-        total, summed = self.exact(site, memory), guarantee_in(site.agreement).summed(self.at.split)
-        if not site.simulated:
-            total += self.noise(site.agreement).draw()
-        elif site.name == summed[0]:
-            total += self.noise(site.agreement).draw(sites=len(summed))
-        return NoisySum(total=total)
-
-    def training(self, site: SiteData) -> People:
-        """Return those who train. A minimum group would make people depend on others."""
-        return site.people.take(~self.at.split.held_out(site.people))
-
-    def deviation(self, agreement: Agreement) -> float:
-        """Return the deviation of the noise in all the sites' total, in rows of unit length."""
-        sites = len(guarantee_in(agreement).summed(self.at.split))
-        return float(self.noise(agreement).scale * sites**0.5 / UNIT)
 
 
 class View(Message):

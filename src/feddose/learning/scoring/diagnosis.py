@@ -17,7 +17,7 @@ from feddose.core.compute import generator
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import Array
 from feddose.federation.coordinator import Coordinator
-from feddose.learning.private.fit import release
+from feddose.federation.private import release
 from feddose.learning.scoring import histograms
 from feddose.learning.scoring.base import (
     LEAST_CLASS,

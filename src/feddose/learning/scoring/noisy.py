@@ -13,10 +13,11 @@ from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import Split
 from feddose.core.compute import generator
 from feddose.core.message import Array, require
+from feddose.federation.private import PrivateRequest
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.learning.private.budget import TALLY_SHARE
-from feddose.learning.private.requests import PrivateRequest, bounds_in
+from feddose.learning.private.requests import bounds_in
 from feddose.learning.scoring import histograms, moments
 from feddose.learning.scoring.results import (
     Estimate,
