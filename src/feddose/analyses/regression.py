@@ -33,12 +33,30 @@ from feddose.study.load import Study
 MOST_RESAMPLES = 100_000
 
 
+def given_formula(task: str, text: str | None, levels: Mapping[str, Sequence[str]]) -> Formula:
+    """The formula of a task that has no default one."""
+    if text is None:
+        raise InputError(
+            'There is no formula. Give --formula "diagnosis + age + sex", or write formula = '
+            f'"..." under [tasks.{task}].'
+        )
+    return Formula.parse(text, levels)
+
+
 def tested_terms(formula: Formula, text: str, asked: Sequence[str]) -> tuple[str, ...]:
     """The terms that ``--test`` names, or else the first that the formula's ``text`` does."""
     if not asked:
         return tuple(formula.names_of(text)[:1])
     with at("--test"):
         return tuple(dict.fromkeys(name for each in asked for name in formula.names_of(each)))
+
+
+def lower_term_warnings(formula: Formula) -> Iterator[str]:
+    if lower := formula.lower_names:
+        yield (
+            f"The formula has a product or a power without {some(lower)}. Columns are centred "
+            "before they are multiplied, so this is not the model that R would fit. Add them."
+        )
 
 
 class RegressionTask(Task[SomeOptions, SomeResult]):
@@ -197,11 +215,7 @@ class RegressionTask(Task[SomeOptions, SomeResult]):
             yield f"Site {site} {reason}, and was dropped."
         if (count := self.permutations) and self.formula.terms and 1 / (1 + count) > LEVEL:
             yield f"With {count} permutations no corrected p-value can reach {LEVEL}. Use more."
-        if lower := self.formula.lower_names:
-            yield (
-                f"The formula has a product or a power without {some(lower)}. Columns are centred "
-                "before they are multiplied, so this is not the model that R would fit. Add them."
-            )
+        yield from lower_term_warnings(self.formula)
         if self.settings.analysis.adjust_for and self.columns:
             yield "analysis.adjust_for does not apply here. Add its columns to the formula."
         if not self.known_networks():

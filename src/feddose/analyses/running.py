@@ -10,7 +10,7 @@ from typing import Any
 
 from feddose.analyses.calls import Analysis, Call, ExactCall, paths_of
 from feddose.analyses.catalogue import require_known_tables
-from feddose.analyses.task import Home, Scope, SomeResult, Task
+from feddose.analyses.task import Home, Scope, SomeResult, Task, task_of
 from feddose.cohort.holding import Cohort, read_cohort
 from feddose.cohort.setup import Agreement
 from feddose.cohort.variables import require_adjustable, selected
@@ -27,9 +27,11 @@ from feddose.core.files import (
 from feddose.core.options import Table
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.private.budget import NO_CHOICE, guarantee_of
+from feddose.stats.syntax import parse
+from feddose.study.cells import column_key
 from feddose.study.load import Study, load_study
 from feddose.study.records import Atlas
-from feddose.study.spec.schema import SiteSchema
+from feddose.study.spec.schema import PublicValues, SiteSchema
 from feddose.study.spec.settings import Settings
 from feddose.study.spec.study_file import parse_table, read_study_file
 from feddose.study.tables.participants import Need, beside
@@ -54,11 +56,30 @@ def table_of(analysis: Analysis[..., Any], typed: Mapping[str, Any], file: Path)
     return {**typed, **{name: beside(file, typed[name]) for name in paths}}
 
 
+def with_public_values(
+    kind: type[Table], typed: Mapping[str, Any], public: PublicValues
+) -> dict[str, Any]:
+    """A task's table, with what its file's ``[levels]`` and ``[bounds]`` say of its formula."""
+    table = dict(typed)
+    if not isinstance(text := typed.get("formula"), str) or not text:
+        return table
+    terms, _, derived = parse(text)
+    names = {derived[name].column if name in derived else name for t in terms for name, _ in t}
+    for key in {"levels", "bounds"} & kind.model_fields.keys():
+        if isinstance(given := typed.get(key, {}), Mapping):
+            wanted = {*map(column_key, names)} - {*map(column_key, given)}
+            stated = getattr(public, key).items()
+            table[key] = {name: v for name, v in stated if column_key(name) in wanted} | dict(given)
+    return table
+
+
 def _options(analysis: Analysis[..., Any], call: Call, schema: SiteSchema) -> Table:
     """Those that the call gives, and else those of the study file's ``[tasks.NAME]``."""
     path, kind = Path(call.study), analysis.table_type
     given = {name: getattr(call, name) for name in call.model_fields_set & kind.model_fields.keys()}
     typed = table_of(analysis, schema.tasks.get(analysis.name, {}), path) | given
+    if schema.privacy.epsilon is not None:
+        typed = with_public_values(kind, typed, schema)
     return parse_table(kind, typed, source=f"The options, with [tasks.{analysis.name}] of {path}")
 
 
@@ -86,7 +107,7 @@ def _draft(
     command = analysis.command_line(call, typed)
     scope = Scope(study.name, agreed, (), call.seed, command=command, exact=privacy.exact)
     guarantee = guarantee_of(privacy.epsilon, privacy.delta, ["any"])
-    draft = kind(options, replace(scope.under(guarantee), **call.in_scope()))
+    draft = task_of(kind, options, replace(scope.under(guarantee), **call.in_scope()))
     return draft, replace(study, settings=agreed.settings), fixed.atlas if fixed else None
 
 
@@ -164,11 +185,11 @@ def run_analysis(analysis: Analysis[..., SomeResult], call: Call) -> SomeResult:
             require_claimed(out)
             destination, home = new_folder(out, private=True), None
             with nullcontext(out) if kind.resumable else destination as folder:
-                if not kind.is_handed_on:
+                if not task.is_handed_on:
                     end = simulation.federation.coordinator(task.name, task.scope.everybody)
                     home = Home(list(simulation.sites.values()), end.address)
                     write_atomically(folder / "excluded.tsv", cohort.excluded_table(), private=True)
                 task.write(folder, result.shareable(cohort.minimum_group), home)
-    if not kind.is_handed_on:
+    if not task.is_handed_on:
         cohort.log_exclusions(out / "excluded.tsv")
     return result

@@ -86,8 +86,8 @@ def _cell(estimate: Estimate | None, style: str, with_interval: bool) -> str:
 
 def summary_of_results(results: Results) -> Iterator[Line]:
     """Yield the lines and the table that ``evaluate`` and ``validate`` print."""
+    from feddose.cohort.setup import guarantee_in_words
     from feddose.report.headline import headline
-    from feddose.report.leak import guarantee_in_words
     from feddose.report.page import p_value, taking_part
     from feddose.report.shown import shown_metrics
 

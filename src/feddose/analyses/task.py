@@ -146,6 +146,8 @@ class Mandate:
     result_numbers: int = 0
     #: Those of its options that an officer should read, by their titles.
     details: Mapping[str, str] = field(default_factory=dict)
+    #: Of a private task: what it is likely to give, in a sentence, from a head count over all sites.
+    forecast: Callable[[int], str] | None = None
     #: Each way in which it shows the lead more than totals over all the sites.
     notices: Sequence[str] = ()
 
@@ -189,6 +191,8 @@ class Task(ABC, Generic[SomeOptions, SomeResult]):
     is_handed_on: ClassVar[bool] = False
     #: Whether one machine keeps checkpoints, from which it goes on after an interruption.
     resumable: ClassVar[bool] = False
+    #: The task that takes its place under a guarantee, where the two share little.
+    private_form: ClassVar["type[Task[Any, Any]] | None"] = None
 
     def __init__(self, options: SomeOptions, scope: Scope) -> None:
         self.options, self.scope = options, scope
@@ -268,6 +272,13 @@ class Task(ABC, Generic[SomeOptions, SomeResult]):
     def summary(result: SomeResult, out: Path) -> Iterable[Line]:
         """What the command prints. Its warnings come before, and the report's path after."""
         return ()
+
+
+def task_of(
+    kind: type[Task[Any, SomeResult]], options: Table, scope: Scope
+) -> Task[Any, SomeResult]:
+    """A task in this scope: the ``private_form`` of ``kind``, if that has one and it is called for."""
+    return ((scope.agreement.guarantee and kind.private_form) or kind)(options, scope)
 
 
 def options_type(task: type[Task[SomeOptions, Any]]) -> type[SomeOptions]:

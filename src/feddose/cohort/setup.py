@@ -51,6 +51,13 @@ class Guarantee(Message):
         return max(len(self.summed(split)) - self.colluding, 1)
 
 
+def guarantee_in_words(guarantee: Guarantee) -> str:
+    return (
+        f"differentially private for each person, with epsilon {guarantee.epsilon:g} and delta "
+        f"{guarantee.delta:g}"
+    )
+
+
 class Agreement(Message):
     """The settings and the atlas, which are the same at every site and at the coordinator."""
 

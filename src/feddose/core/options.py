@@ -8,7 +8,14 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+)
 
 from feddose.core.flags import Option
 
@@ -32,6 +39,16 @@ def _as_texts(codes: object) -> object:
 
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Codes = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+
+
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("give the lowest value first and then a higher one, such as [40, 160]")
+    return ends
+
+
+Bound = Annotated[float, Field(ge=-1e12, le=1e12)]
+Range = Annotated[tuple[Bound, Bound], AfterValidator(_rising)]
 
 
 class Setting(NamedTuple):

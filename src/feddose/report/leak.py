@@ -1,6 +1,6 @@
 """What a model gives away, in plain words for the report, the card and the command line."""
 
-from feddose.cohort.setup import Guarantee
+from feddose.cohort.setup import Guarantee, guarantee_in_words
 from feddose.learning.scoring.results import Leakage
 
 AS_SENSITIVE = (
@@ -8,13 +8,6 @@ AS_SENSITIVE = (
     "diagnoses or scores. To publish a model, train the default method with --epsilon."
 )
 _CLEAR, _SOME = 0.75, 0.6
-
-
-def guarantee_in_words(guarantee: Guarantee) -> str:
-    return (
-        f"differentially private for each person, with epsilon {guarantee.epsilon:g} and delta "
-        f"{guarantee.delta:g}"
-    )
 
 
 def sharing_in_words(guarantee: Guarantee | None) -> str:

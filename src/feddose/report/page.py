@@ -8,12 +8,13 @@ from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader, StrictUndefined
 
+from feddose.cohort.setup import guarantee_in_words
 from feddose.core.files import MISSING
 from feddose.core.wording import counted, listed
 from feddose.federation.describe import Description
 from feddose.learning.method import COLUMN_WORDS
 from feddose.learning.scoring.results import Estimate
-from feddose.report.leak import guarantee_in_words, leak_in_words
+from feddose.report.leak import leak_in_words
 from feddose.study.spec.settings import Settings
 
 #: Each starts with its authors and year, as the text has them.

@@ -1,18 +1,18 @@
 """The options of ``associate``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from feddose.analyses.calls import (
     MAY_REPEAT,
     Analysis,
-    ExactCall,
     Levels,
     MeasureOption,
     Permutations,
+    PrivateCall,
 )
 from feddose.core.flags import Option
-from feddose.core.options import Table
+from feddose.core.options import Range, Table, Word
 
 if TYPE_CHECKING:
     from feddose.analyses.associate.task import Associate
@@ -28,6 +28,10 @@ class AssociateOptions(Table):
         Option("A term that the question is about; repeat it. The default is the first.", "TERM"),
     ] = ()
     levels: Levels = {}  # noqa: RUF012
+    bounds: Annotated[
+        Mapping[Word, Range],
+        Option("With epsilon: each number's public range, if the file's is not to hold.", flags=()),
+    ] = {}  # noqa: RUF012
     measure: MeasureOption = "correlation"
     permutations: Permutations = 1000
     site_rows: Annotated[
@@ -36,7 +40,7 @@ class AssociateOptions(Table):
     ] = True
 
 
-class AssociateCall(AssociateOptions, ExactCall):
+class AssociateCall(AssociateOptions, PrivateCall):
     """Fit a linear model to every edge and network pair, with an intercept for each scanner."""
 
 

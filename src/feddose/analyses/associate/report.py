@@ -187,7 +187,7 @@ def write_association(folder: Path, run: Association) -> None:
     with house_style():
         charts = _charts(run)
     page = render(
-        Path(__file__).with_name("association.html.j2"),
+        Path(__file__).with_name("private.html.j2" if run.guarantee else "association.html.j2"),
         run=run,
         charts=charts,
         level=LEVEL,

@@ -14,9 +14,9 @@ from feddose.cohort.disclosure import (
     shareable_parts,
     unless_few,
 )
-from feddose.cohort.setup import Agreement
+from feddose.cohort.setup import Agreement, Guarantee
 from feddose.core.message import Array, Arrays, Message, Result
-from feddose.core.wording import counted, listed, quote, some
+from feddose.core.wording import Caution, counted, listed, quote, some
 from feddose.stats.centring import Centred
 from feddose.stats.families import Connectome, Family, Measure, listed_families
 from feddose.stats.families.graph import MEAN, Graph
@@ -39,6 +39,8 @@ class TermSummary(Message):
     #: The formula's term that it belongs to, and what it compares.
     of: str = ""
     contrast: str = ""
+    #: The network pairs' responses that were tested.
+    pairs: int = 0
     #: The edges that were tested, and those that pass the false discovery rate and Holm's rule.
     edges: int
     edges_by_q: int
@@ -53,9 +55,8 @@ class TermSummary(Message):
     withheld: str = ""
 
     @property
-    def in_place_of_counts(self) -> str:
-        """A term without a test must not look as if it had no findings."""
-        return "withheld" if self.withheld else "" if self.edges else "no test"
+    def has_test(self) -> bool:
+        return bool(self.edges or self.pairs)
 
 
 class StatedDesign(Message):
@@ -95,6 +96,10 @@ class Association(Result):
     network_names: tuple[str, ...]
     measures: tuple[str, ...]
     networks: tuple[int, ...]
+    #: If there is one, it covers every number here, and ``people`` are those that the sites list.
+    guarantee: Guarantee | None = None
+    #: What all the tasks of its plan cost, if it has one.
+    epsilon_in_all: float = 0
     people: int
     #: Those who lack a column of the formula. In a file it is ``None`` where they are few.
     left_out: int | None
@@ -143,6 +148,27 @@ class Association(Result):
         """For each of the ``families``, how many of its ``leading`` rows are significant."""
         return [sum(r.is_significant for r in self.leading(each, term)) for each in self.families]
 
+    @property
+    def has_edges(self) -> bool:
+        """Whether edges were fitted, which a private run's budget may not bear."""
+        return not self.guarantee or any(each.edges for each in self.terms)
+
+    @property
+    def count_titles(self) -> list[str]:
+        of_edges = [f"Edges (q <= {LEVEL})", "Edges (Holm)"] * self.has_edges
+        return [*(f"{each.title} (corrected p <= {LEVEL})" for each in self.families), *of_edges]
+
+    def counts(self, test: TermSummary) -> list[str]:
+        """Its findings, under the ``count_titles``. Without a test it must not seem to have none."""
+        counts = (
+            self.finding_counts(test.term) + [test.edges_by_q, test.edges_by_holm] * self.has_edges
+        )
+        instead = "withheld" if test.withheld else "" if test.has_test else "no test"
+        return [instead or f"{count:,}" for count in counts]
+
+    def role(self, test: TermSummary) -> str:
+        return "tested" if test.of in self.tested else "covariate"
+
     def dynamic_findings(self, term: str) -> list[Row]:
         """A term's significant rows of the pairs' other measures."""
         return [r for r in self.significant if r.term == term and r.measure != self.measures[0]]
@@ -166,7 +192,7 @@ class Association(Result):
         """The answer about the ``tested`` terms, without a full stop."""
         by_answer = defaultdict(list)
         for term in self.tested:
-            tests = [each for each in self.asked if each.of == term and each.edges]
+            tests = [each for each in self.asked if each.of == term and each.has_test]
             answer = "No association was found with {}" if tests else "There is no test of {}"
             is_found = any(map(self.has_findings, tests))
             by_answer["Connectivity is associated with {}" if is_found else answer].append(term)
@@ -218,6 +244,10 @@ class Association(Result):
         return self.site_estimates.get("network_pairs", {})
 
     def shareable(self, minimum_group: int) -> Self:
+        if self.guarantee:
+            # Even the number of the warnings about the data is exact.
+            public = tuple(each for each in self.warnings if not isinstance(each, Caution))
+            return self.model_copy(update={"warnings": public})
         counts = {
             "sites": shareable_counts(self.sites, minimum_group),
             "left_out": unless_few(self.left_out, minimum_group),
@@ -254,16 +284,19 @@ def family_rows(fit: Fit, labels: Mapping[str, Sequence[str]]) -> tuple[Row, ...
     )
 
 
-def term_summaries(edges: Fit, term_of: Mapping[str, str]) -> tuple[TermSummary, ...]:
+def term_summaries(
+    pairs: Fit, edges: Fit | None, term_of: Mapping[str, str]
+) -> tuple[TermSummary, ...]:
     """``term_of`` gives each test's term in the formula."""
-    columns = edges.table
+    columns = edges.table if edges else {name: each[:, :0] for name, each in pairs.table.items()}
     tested, found = np.isfinite(columns["p_value"]), columns["q_value"] <= LEVEL
     rising = columns["estimate"] > 0
     return tuple(
         TermSummary(
             term=term,
             of=term_of[term],
-            contrast=edges.contrasts[at],
+            contrast=pairs.contrasts[at],
+            pairs=np.isfinite(pairs.table["p_value"][at]).sum(),
             edges=tested[at].sum(),
             edges_by_q=found[at].sum(),
             edges_by_holm=(columns["p_corrected"][at] <= LEVEL).sum(),
@@ -271,9 +304,9 @@ def term_summaries(edges: Fit, term_of: Mapping[str, str]) -> tuple[TermSummary,
             rising_by_q=(found[at] & rising[at]).sum(),
             freedom=_median(columns["freedom"][at]),
             i_squared=_median(columns["i_squared"][at]),
-            withheld=edges.withheld.get(term, ""),
+            withheld=(edges or pairs).withheld.get(term, ""),
         )
-        for at, term in enumerate(edges.tests)
+        for at, term in enumerate(pairs.tests)
     )
 
 
@@ -310,7 +343,7 @@ def model_warnings(
             f"Each site has its people who dominate a term in {DOMINANT_PEOPLE}. Correct their "
             "values, exclude them, or put log() around a skewed column."
         )
-    if untested := [each.term for each in terms if not (each.edges or each.withheld)]:
+    if untested := [each.term for each in terms if not (each.has_test or each.withheld)]:
         yield (
             f"There is no test of {some(untested)}. Within sites, too few people differ in it from "
             "the others to give it a standard error."

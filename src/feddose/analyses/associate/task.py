@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from feddose.analyses.associate.options import AssociateOptions
+from feddose.analyses.associate.private import ROW_SIZE, PrivateAssociate
 from feddose.analyses.associate.result import (
     DOMINANT_PEOPLE,
     WITHOUT_DOMINANT,
@@ -19,8 +20,9 @@ from feddose.analyses.associate.result import (
     term_summaries,
 )
 from feddose.analyses.associate.slopes import Split, splits_of
-from feddose.analyses.regression import RegressionTask, tested_terms
+from feddose.analyses.regression import RegressionTask, given_formula, tested_terms
 from feddose.analyses.task import Home, Mandate, Needs
+from feddose.cohort.setup import guarantee_in_words
 from feddose.cohort.splits import families_of
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, TooFewPeopleError
@@ -41,24 +43,17 @@ from feddose.stats.influence import AskInfluence, dominant_people
 from feddose.stats.least_squares import inverse_of
 from feddose.stats.requests import about
 from feddose.stats.responses import Observations
-from feddose.stats.rows import LEVEL, NUMBERS
-
-#: A row is sent to the sites as text, which takes about as much room as this many numbers.
-_ROW_SIZE = 100
+from feddose.stats.rows import NUMBERS
 
 
 class Associate(RegressionTask[AssociateOptions, Association]):
     name = "associate"
     purpose = "fit a regression to every connection in the brain"
+    private_form = PrivateAssociate
 
     @cached_property
     def formula(self) -> Formula:
-        if self.options.formula is None:
-            raise InputError(
-                'There is no formula. Give --formula "diagnosis + age + sex", or write formula = '
-                '"..." under [tasks.associate].'
-            )
-        return Formula.parse(self.options.formula, self.options.levels)
+        return given_formula(self.name, self.options.formula, self.options.levels)
 
     @cached_property
     def tested(self) -> tuple[str, ...]:
@@ -106,7 +101,7 @@ class Associate(RegressionTask[AssociateOptions, Association]):
         plain, connectome = super().mandate(), self.largest_connectome()
         edges, *others = (family.size(self.agreement) for family in self.families(connectome))
         # Beside each row, each site has three numbers.
-        numbers = edges * (len(NUMBERS) + 1) + sum(others) * (_ROW_SIZE + 3 * len(self.scope.sites))
+        numbers = edges * (len(NUMBERS) + 1) + sum(others) * (ROW_SIZE + 3 * len(self.scope.sites))
         tests, rounds = len(self.formula.tests), plain.rounds + 1
         for split in self.splits:
             tests += len(split.formula.tests_of(split.new_terms))
@@ -145,7 +140,7 @@ class Associate(RegressionTask[AssociateOptions, Association]):
         _ask_who_dominates(coordinator, centred, edges, edge_fit)
         fitted = list(zip(self.families(connectome)[1:], fits, strict=True))
         rows = {family.name: family_rows(fit, family.labels(connectome)) for family, fit in fitted}
-        terms = term_summaries(edge_fit, term_of)
+        terms = term_summaries(fits[0], edge_fit, term_of)
         return Association(
             study=self.scope.study,
             seed=self.scope.seed,
@@ -235,9 +230,13 @@ class Associate(RegressionTask[AssociateOptions, Association]):
     def summary(result: Association, out: Path) -> Iterator[Line]:
         people = counted(result.people, "person", "people")
         visits = f" with {result.visits:,} visits" * result.has_visits
-        left_out = f"{result.left_out:,} left out for a missing value"
+        left_out = f"{result.left_out or 0:,} left out for a missing value"
         sites = counted(len(result.sites), "site")
-        yield f"{result.study}: {people}{visits} at {sites}, and {left_out}"
+        if result.guarantee:
+            yield f"{result.study}: {people} listed at {sites}"
+            yield f"The whole folder is {guarantee_in_words(result.guarantee)}."
+        else:
+            yield f"{result.study}: {people}{visits} at {sites}, and {left_out}"
         yield from (f"{result.headline}.", *result.remarks)
         yield _counts(result)
         if again := result.without_dominant:
@@ -247,13 +246,8 @@ class Associate(RegressionTask[AssociateOptions, Association]):
 
 
 def _counts(result: Association) -> TextTable:
-    rows = []
-    for each in result.terms:
-        counts = [*result.finding_counts(each.term), each.edges_by_q, each.edges_by_holm]
-        role = "tested" if each.of in result.tested else "covariate"
-        rows.append([each.term, role, *(each.in_place_of_counts or f"{n:,}" for n in counts)])
-    titles = [f"{family.title} (corrected p <= {LEVEL})" for family in result.families]
-    return TextTable(["Term", "Role", *titles, f"Edges (q <= {LEVEL})", "Edges (Holm)"], rows)
+    rows = [[each.term, result.role(each), *result.counts(each)] for each in result.terms]
+    return TextTable(["Term", "Role", *result.count_titles], rows)
 
 
 def _ask_who_dominates(coordinator: Coordinator, centred: Centred, edges: Edges, fit: Fit) -> None:

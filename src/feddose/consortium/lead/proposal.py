@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
-from feddose.analyses.running import table_of
+from feddose.analyses.running import table_of, with_public_values
 from feddose.analyses.task import Resolved
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.folders import LeadFolder
@@ -21,6 +21,7 @@ from feddose.core.options import Table
 from feddose.core.wording import at, listed, quote, some, suggestion
 from feddose.study.limits import REGIONS
 from feddose.study.records import Atlas
+from feddose.study.spec.schema import PublicValues
 from feddose.study.spec.settings import Settings
 from feddose.study.spec.study_file import parse_settings
 from feddose.study.tables.participants import beside
@@ -31,12 +32,12 @@ from feddose.study.tables.selection import names_somebody
 _PLAN_KEYS = (
     "name", "purpose", "responsible", "ethics", "retention", "ends", "sites", "seed", "faults",
 )  # fmt: skip
-_OTHER_KEYS = ("format_version", "regions", "tasks", "sealing", "privacy")
+_OTHER_KEYS = ("format_version", "regions", "tasks", "sealing", "privacy", "levels", "bounds")
 
 _NO_CHOICE = """\
 choose whether the plan is private or exact, under [privacy]. Nothing was sent.
   epsilon = 3   Private. Sites add noise, and need not trust you. It loses some accuracy, and serves
-                train and evaluate.
+                train, evaluate, validate and associate.
   exact = true  Exact, as if the data were pooled. You, or any site, could rebuild the participants'
                 connectivity and diagnoses, so each site's officer must consent."""
 
@@ -69,7 +70,8 @@ def read_proposal(path: Path, members: Sequence[str], keys: Mapping[str, str]) -
     require_version(tables, 1, path)
     _require_known_keys(path, tables.keys())
     settings = parse_settings(_only(tables, Settings.model_fields), source=str(path))
-    tasks = _resolved_tasks(path, tables.get("tasks", {DEFAULT_TASK: {}}), settings)
+    public = validated(PublicValues, _only(tables, PublicValues.model_fields), path)
+    tasks = _resolved_tasks(path, tables.get("tasks", {DEFAULT_TASK: {}}), settings, public)
     fields = {
         "name": path.stem,
         "sites": sorted(members),
@@ -121,7 +123,9 @@ def _atlas(path: Path, tables: dict[str, object]) -> Atlas:
     )
 
 
-def _resolved_tasks(path: Path, tables: object, asked: Settings) -> dict[str, Resolved[Table]]:
+def _resolved_tasks(
+    path: Path, tables: object, asked: Settings, public: PublicValues
+) -> dict[str, Resolved[Table]]:
     """Check each task's table, and read the files that it names."""
     if not (isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())):
         raise InputError(f"{path}: give each task a table, such as [tasks.{DEFAULT_TASK}].")
@@ -129,7 +133,7 @@ def _resolved_tasks(path: Path, tables: object, asked: Settings) -> dict[str, Re
     with at(path):
         for name, typed in tables.items():
             analysis = find_analysis(name)
-            table = table_of(analysis, typed, path)
+            table = with_public_values(analysis.table_type, table_of(analysis, typed, path), public)
             options = validated(analysis.table_type, table, within=("tasks", name))
             resolved[name] = analysis.task().resolve(options, asked)
     return resolved

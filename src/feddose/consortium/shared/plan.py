@@ -19,7 +19,7 @@ from pydantic_core import from_json, to_json
 
 import feddose.learning.methods  # noqa: F401  # A site needs PyTorch before one_thread_each.
 from feddose.analyses.catalogue import DEFAULT_TASK, find_analysis
-from feddose.analyses.task import Mandate, Needs, Scope, Task, options_type
+from feddose.analyses.task import Mandate, Needs, Scope, Task, options_type, task_of
 from feddose.cohort.setup import Agreement, Guarantee
 from feddose.consortium.shared.membership import MOST_SITES, Name, PublicKey
 from feddose.consortium.shared.records import Record, read_fields, validated
@@ -204,7 +204,8 @@ class Plan(Record):
             exact=self.exact,
             planned=tuple(self.tasks.names()),
         )
-        return find_analysis(name).task()(self.tasks.root[name], replace(scope, **lead_scope))
+        kind, options = find_analysis(name).task(), self.tasks.root[name]
+        return task_of(kind, options, replace(scope, **lead_scope))
 
     def all_tasks(self) -> list[Task[Any, Any]]:
         return [self.task(name) for name in self.tasks.names()]

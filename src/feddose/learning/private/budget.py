@@ -199,14 +199,8 @@ def least_people(guarantee: Guarantee) -> int:
     return math.ceil(LEAST_STRENGTH / fit_strength(guarantee, 1, Split(seed=0)))
 
 
-def budget_warnings(
-    guarantee: Guarantee, settings: Settings, people: float | None, in_all: float = 0
-) -> list[str]:
-    """Warn of a guarantee that means little, and of one that leaves little to learn.
-
-    ``people`` is the public head count of a fit, if it is known. ``in_all`` is the epsilon of the
-    whole plan or evaluation that the fit is part of.
-    """
+def guarantee_warnings(guarantee: Guarantee, people: float | None, in_all: float = 0) -> list[str]:
+    """Warn of a guarantee that means little. The arguments are as for ``budget_warnings``."""
     warnings, epsilon, delta = [], guarantee.epsilon, guarantee.delta
     if guarantee_is_weak(total := max(epsilon, in_all)):
         warnings.append(
@@ -219,6 +213,18 @@ def budget_warnings(
             f"delta {delta:g} is too large to mean much: it would allow publishing that share of "
             f"the people whole. Keep it well under one over their number, such as {DEFAULT_DELTA}."
         )
+    return warnings
+
+
+def budget_warnings(
+    guarantee: Guarantee, settings: Settings, people: float | None, in_all: float = 0
+) -> list[str]:
+    """Warn of a guarantee that means little, and of one that leaves little to learn.
+
+    ``people`` is the public head count of a fit, if it is known. ``in_all`` is the epsilon of the
+    whole plan or evaluation that the fit is part of.
+    """
+    warnings, epsilon = guarantee_warnings(guarantee, people, in_all), guarantee.epsilon
     if people is not None and people < least_people(guarantee):
         warnings.append(
             f"epsilon {epsilon:g} is too small for about {people:,.0f} people to learn much: the "

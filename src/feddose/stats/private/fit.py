@@ -10,16 +10,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from feddose.cohort.setup import Agreement
-from feddose.cohort.splits import Split
 from feddose.core.message import Array
 from feddose.federation.coordinator import Coordinator
-from feddose.federation.private import AskHeadCount, fit_rho, guarantee_in, release
+from feddose.federation.private import AskHeadCount, release
 from feddose.federation.request import RequestTypes
 from feddose.stats.design import Design, Moments
 from feddose.stats.families.edges import Edges
 from feddose.stats.families.network_pairs import NetworkPairs
 from feddose.stats.fit import Fit
+from feddose.stats.private.budget import OF_DESIGN, OF_RESPONSES, REACH
 from feddose.stats.private.inference import Scores, tests_of_scores
 from feddose.stats.private.requests import (
     LEAST_DISTANCE,
@@ -42,21 +41,6 @@ REQUESTS: RequestTypes = [
     AskNoisyProducts,
     AskNoisyVariances,
 ]
-#: Each release's share of rho, in their order. The design's come once, and the families of
-#: responses divide the others. No count of people can change what they add up to.
-OF_DESIGN = {"means": 0.03, "spreads": 0.015, "rough batches": 0.025, "batches": 0.08, "gram": 0.04}
-OF_RESPONSES = {
-    "rough centre": 0.01,
-    "centre": 0.015,
-    "rough intercepts": 0.04,
-    "rough slopes": 0.015,
-    "slopes": 0.04,
-    "intercepts": 0.12,
-    "scores": 0.49,
-    "variances": 0.08,
-}
-#: Rows are shortened at this many times their usual length.
-REACH = 1.4
 #: Guesses at a response's root mean square, and at its deviation. They only centre the ranges in
 #: which lengths are measured.
 _GUESSES = {"correlation": (0.35, 0.12), "logarithm": (0.05, 0.02)}
@@ -64,8 +48,8 @@ _GUESSES = {"correlation": (0.35, 0.12), "logarithm": (0.05, 0.02)}
 _NORMAL_SPREAD = 1.887
 #: A value this many deviations of its noise from zero is mostly no noise.
 _FAR_OUT = 2.5
-_SMALL_BATCH = 0.1
-_OF_COLUMNS = 1.4
+#: About the share of a response's variance that a batch's noisy intercept leaves.
+_LEFT_OF_A_BATCH = 0.1
 #: A second scanner is a batch if its count is this many deviations of the noise, and people.
 _SURE, _LEAST_BATCH = 4, 8
 
@@ -91,6 +75,11 @@ class NoisyDesign:
         """Each counted by their batch's weight."""
         return float(self.counts @ self.working.weights)
 
+    @staticmethod
+    def rounds(families: int) -> int:
+        """How many requests ``find`` sends, with a ``fit`` of each of so many families."""
+        return 1 + len(OF_DESIGN) + families * len(OF_RESPONSES)
+
     @classmethod
     def find(cls, coordinator: Coordinator, bounded: BoundedFormula) -> Self:
         heads = coordinator.sum(AskHeadCount()).by_site
@@ -109,13 +98,13 @@ class NoisyDesign:
         )
         asking = _Asking(coordinator, bounded, counts.sum(), math.sqrt(columns))
         for name in "rough batches", "batches":
-            unit = _OF_COLUMNS * asking.length
+            unit = REACH * asking.length
             total, noise = asking.sum(AskNoisyBatches, working, OF_DESIGN[name], unit)
             steps = total.reshape(len(counts), columns) / counts[:, None]
             working = working.model_copy(update={"means": working.means + steps})
         sum_errors = noise**2 + np.square(steps * count_errors[:, None])
         # A small batch's means are so uncertain that its people would add more noise than signal.
-        weights = counts / (counts + noise**2 * _SMALL_BATCH)
+        weights = counts / (counts + noise**2 * _LEFT_OF_A_BATCH)
         working = working.model_copy(update={"weights": weights})
         unit, identity = (1.2 * REACH * asking.length) ** 2, np.eye(columns)
         total, noise = asking.sum(
@@ -341,14 +330,3 @@ class _Residuals:
             people=float(design.counts.sum()),
             parameters=len(design.counts) + len(inverse),
         )
-
-
-def widening(
-    agreement: Agreement, people: float, responses: int, columns: int, portion: float = 1
-) -> float:
-    """About how many times as wide as the exact ones the intervals will be, from public sizes."""
-    guarantee = guarantee_in(agreement)
-    sites = len(guarantee.sites)
-    variance = sites / guarantee.shares(Split(seed=0)) / (2 * fit_rho(guarantee))
-    squared = variance * REACH**2 * responses / portion
-    return math.sqrt(1 + squared * columns / OF_RESPONSES["scores"] / max(people, 1))

@@ -170,7 +170,7 @@ class WorkingRequest(NoisyModelRequest):
             batch = model.batches[_place_of(site), held.kind[rows]]
             residuals = x = model.design.matrix(held.values[rows]) - model.means[batch]
             if model.responses and model.intercepts is not None and model.slopes is not None:
-                y = model.responses.table(held.site, memory)[rows, :]
+                y = held.responses(model.responses, rows, memory)
                 fitted = model.intercepts[batch] + _times(x, model.slopes)
                 residuals = np.where(np.isnan(y), 0, y - fitted)
             yield self.person_rows(_Chunk(batch, x, residuals, starts))

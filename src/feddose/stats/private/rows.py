@@ -15,6 +15,9 @@ from feddose.cohort.visits import visit_keys
 from feddose.core.errors import InputError
 from feddose.core.message import Array, Message
 from feddose.core.wording import quote
+from feddose.federation.state import Memory
+from feddose.stats.families import Family
+from feddose.stats.families.edges import Edges
 from feddose.stats.formula import Formula
 from feddose.stats.values import rows_of, values_of
 from feddose.study.cells import column_key
@@ -98,6 +101,18 @@ class PrivateRows:
             )
         made: Self = site.derived[key]
         return made
+
+    def responses(self, family: Family, rows: Array, memory: Memory) -> Array:
+        """Some rows of a family's table. Each is formed alone, so that no other rounds it."""
+        if isinstance(family, Edges):
+            return family.table(self.site, memory)[rows, :]
+        if family not in self.site.derived:
+            alone = (
+                replace(self.site, people=People((each,))) for each in self.site.people.members
+            )
+            tables = [family.table(each, memory)[np.zeros(1, int), :] for each in alone]
+            self.site.derived[family] = np.concatenate(tables)
+        return np.asarray(self.site.derived[family][rows])
 
     def chunks(self, width: int) -> Iterator[tuple[Array, Array]]:
         """Some people's rows, and where each person's begin among them."""

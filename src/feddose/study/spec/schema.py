@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from feddose.core.options import Codes, Table
+from feddose.core.options import Codes, Range, Table
 from feddose.study.cells import UNITS, code, unit_named
 from feddose.study.limits import VOLUMES
 from feddose.study.spec.settings import Positive
@@ -253,7 +253,17 @@ class Privacy(Table):
         return self
 
 
-class SiteSchema(Table):
+class PublicValues(Table):
+    """What a private formula must know of its columns without looking at anybody."""
+
+    #: The levels of a factor, in order, as in ``levels.hand = ["R", "L"]``.
+    levels: dict[str, Codes] = Field(default_factory=dict)
+    #: With epsilon: the public range of a number in a formula, as in ``bounds.score = [0, 60]``.
+    #: The standard columns have one already.
+    bounds: dict[str, Range] = Field(default_factory=dict)
+
+
+class SiteSchema(PublicValues):
     #: A newer version than the program's is refused.
     format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
     #: The study's name in reports. By default it is the folder's.
@@ -279,8 +289,6 @@ class SiteSchema(Table):
     )
     #: Whether a column is a ``"number"`` or a ``"factor"``, as in ``types.scanner = "factor"``.
     types: dict[str, ColumnKind] = Field(default_factory=dict)
-    #: The levels of a factor, in order, as in ``levels.hand = ["R", "L"]``.
-    levels: dict[str, Codes] = Field(default_factory=dict)
     scans: Scans = Scans()
     exclude: Exclude = Exclude()
     privacy: Privacy = Privacy()

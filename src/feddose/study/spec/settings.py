@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from feddose.core.options import Table, Word
+from feddose.core.options import Bound, Table, Word
 from feddose.core.wording import counted
 from feddose.study.cells import is_missing, number, tidy
 
@@ -40,7 +40,6 @@ _QUOTED = re.compile("([\"'`\u2018\u201c])(.+)[\"'`\u2019\u201d]")
 
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0, le=1000)]
-Bound = Annotated[float, Field(ge=-1e12, le=1e12)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Rounds = Annotated[int, Field(ge=1, le=1000)]
 Epochs = Annotated[int, Field(ge=1, le=100)]

@@ -1,0 +1,86 @@
+"""How a private linear model divides its budget, and what that is likely to give."""
+
+import math
+from dataclasses import dataclass
+
+from feddose.cohort.setup import Guarantee
+from feddose.cohort.splits import Split
+from feddose.federation.private import fit_rho
+
+#: Each release's share of rho, in their order. The design's come once, and the families of
+#: responses divide the others. No count of people can change what they add up to.
+OF_DESIGN = {"means": 0.03, "spreads": 0.015, "rough batches": 0.025, "batches": 0.08, "gram": 0.04}
+OF_RESPONSES = {
+    "rough centre": 0.01,
+    "centre": 0.015,
+    "rough intercepts": 0.04,
+    "rough slopes": 0.015,
+    "slopes": 0.04,
+    "intercepts": 0.12,
+    "scores": 0.49,
+    "variances": 0.08,
+}
+#: Rows are shortened at this many times their usual length.
+REACH = 1.4
+#: The edges get this portion of the responses' budget, if their intervals then widen by no more.
+_FOR_EDGES, _MOST_WIDENING_OF_EDGES = 0.75, 1.5
+#: Past this, a study finds little but what is very large.
+_MOST_WIDENING = 3
+#: Of a response's variance: what is usually left of it between sites, at most.
+_BETWEEN_SITES = 0.15
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a private fit is likely to give, from public sizes alone."""
+
+    guarantee: Guarantee
+    #: The head count over all the sites.
+    people: int
+    #: The design's columns, and those that are tested.
+    columns: int
+    tested: int
+    pairs: int
+    edges: int
+
+    def _widening(self, responses: int, portion: float) -> float:
+        """The intervals' width over the exact ones', for independent columns and equal sites."""
+        sites, people = len(self.guarantee.sites), max(self.people, 1)
+        noise = (
+            REACH**2 * sites / self.guarantee.shares(Split(seed=0)) / (2 * fit_rho(self.guarantee))
+        )
+        of_sum = noise * responses / portion
+        # In people: the error of a site's sum of a column, and of its mean of a response.
+        of_column = noise * self.columns / OF_DESIGN["batches"]
+        of_mean = of_sum / OF_RESPONSES["intercepts"] * (sites / people) ** 2
+        left = 1 / (1 / of_mean + 1 / _BETWEEN_SITES)
+        added = of_sum * self.tested / OF_RESPONSES["scores"] + sites * of_column * left
+        return math.sqrt((1 + left) * (1 + of_column * (sites / people) ** 2) + added / people)
+
+    @property
+    def for_edges(self) -> float:
+        """The edges' portion of the responses' budget, which is zero unless it bears them."""
+        return _FOR_EDGES * (self._widening(self.edges, _FOR_EDGES) <= _MOST_WIDENING_OF_EDGES)
+
+    @property
+    def widening(self) -> float:
+        """Of the network pairs' intervals."""
+        return self._widening(self.pairs, 1 - self.for_edges)
+
+    @property
+    def is_too_small(self) -> bool:
+        return self.widening > _MOST_WIDENING
+
+    def __str__(self) -> str:
+        wider = f"the network pairs' intervals will be about {self.widening:.1f} times as wide as exact ones"
+        if self.is_too_small:
+            return (
+                f"{self.people:,} people are too few for epsilon {self.guarantee.epsilon:g}: {wider}. "
+                "Raise epsilon, add people, or test fewer terms."
+            )
+        edges = (
+            "Single edges will be tested too."
+            if self.for_edges
+            else "Single edges will not be tested."
+        )
+        return f"With {self.people:,} people, {wider}. {edges}"
