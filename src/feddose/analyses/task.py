@@ -146,7 +146,7 @@ class Mandate:
     result_numbers: int = 0
     #: Those of its options that an officer should read, by their titles.
     details: Mapping[str, str] = field(default_factory=dict)
-    #: Of a private task: what it is likely to give, in a sentence, from a head count over all sites.
+    #: Of a private task: what it is likely to give, in words, from a head count over all sites.
     forecast: Callable[[int], str] | None = None
     #: Each way in which it shows the lead more than totals over all the sites.
     notices: Sequence[str] = ()
@@ -277,7 +277,7 @@ class Task(ABC, Generic[SomeOptions, SomeResult]):
 def task_of(
     kind: type[Task[Any, SomeResult]], options: Table, scope: Scope
 ) -> Task[Any, SomeResult]:
-    """A task in this scope: the ``private_form`` of ``kind``, if that has one and it is called for."""
+    """A task of this ``kind`` or, under a guarantee, of any ``private_form`` that it has."""
     return ((scope.agreement.guarantee and kind.private_form) or kind)(options, scope)
 
 

@@ -1,9 +1,9 @@
-"""The requests of a private run. The site bounds each person and sets the noise, whatever it is sent.
+"""A private run's requests. The site bounds each person and sets the noise, whatever it is sent.
 
 Products are taken person by person. One product over a batch would round a person's numbers by
 their place in it, and weights made to magnify that would couple people.
 
-A reply's time is seen too, so no branch, refusal or error in a request may follow a person's values.
+A reply's time is seen too, so no branch, refusal or error in one may follow a person's values.
 """
 
 from abc import abstractmethod

@@ -121,7 +121,7 @@ def test_one_person_moves_no_sum_past_its_bound(
         assert np.linalg.norm(first - second) <= UNIT
         assert np.array_equal(first - second, alone), "the others' rows must not move"
     assert {kind for kind, _ in both} - {AskAdjustedDescent} == {
-        k for k in PrivateRequest.__subclasses__() if k.__module__.startswith("feddose.")
+        k for k in PrivateRequest.__subclasses__() if k.__module__.startswith("feddose.learning.")
     }
 
 

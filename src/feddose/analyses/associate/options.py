@@ -31,7 +31,7 @@ class AssociateOptions(Table):
     bounds: Annotated[
         Mapping[Word, Range],
         Option("With epsilon: each number's public range, if the file's is not to hold.", flags=()),
-    ] = {}  # noqa: RUF012
+    ] = {}
     measure: MeasureOption = "correlation"
     permutations: Permutations = 1000
     site_rows: Annotated[

@@ -91,9 +91,8 @@ class PrivateAssociate(Task[AssociateOptions, Association]):
         _ = self.tested, self.bounded, self.connectome
 
     def needs(self) -> Needs:
-        tested = self.formula.without([n for n in self.formula.names if n not in self.tested])
-        columns = self.formula.table_columns
-        return Needs(kept={"correlations"}, columns=columns, tested=tested.table_columns)
+        columns, tested = self.formula.table_columns, self.formula.columns_of(self.tested)
+        return Needs(kept={"correlations"}, columns=columns, tested=tested)
 
     def mandate(self) -> Mandate:
         formula, (pairs, edges) = self.formula, self.families
@@ -127,8 +126,7 @@ class PrivateAssociate(Task[AssociateOptions, Association]):
     def prepare(self, cohort: Cohort) -> tuple[AssociateOptions, Cohort]:
         guarantee, sites = guarantee_in(self.agreement), cohort.listed_sites()
         cohort = under_guarantee(cohort, guarantee.epsilon, guarantee.delta, sites)
-        everybody = cohort.sites()
-        warn(warning for site in everybody for warning in self.review(site))
+        warn(warning for site in cohort.sites() for warning in self.review(site))
         return self.options, cohort
 
     def run(self, federation: Federation, progress: Progress) -> Association:

@@ -159,7 +159,7 @@ class Association(Result):
         return [*(f"{each.title} (corrected p <= {LEVEL})" for each in self.families), *of_edges]
 
     def counts(self, test: TermSummary) -> list[str]:
-        """Its findings, under the ``count_titles``. Without a test it must not seem to have none."""
+        """Its findings, under the ``count_titles``. With no test it must not seem to have none."""
         counts = (
             self.finding_counts(test.term) + [test.edges_by_q, test.edges_by_holm] * self.has_edges
         )

@@ -72,15 +72,11 @@ class Forecast:
         return self.widening > _MOST_WIDENING
 
     def __str__(self) -> str:
-        wider = f"the network pairs' intervals will be about {self.widening:.1f} times as wide as exact ones"
+        people, epsilon = f"{self.people:,} people", self.guarantee.epsilon
+        times = f"about {self.widening:.1f} times as wide as exact ones"
+        wider = f"the network pairs' intervals will be {times}"
         if self.is_too_small:
-            return (
-                f"{self.people:,} people are too few for epsilon {self.guarantee.epsilon:g}: {wider}. "
-                "Raise epsilon, add people, or test fewer terms."
-            )
-        edges = (
-            "Single edges will be tested too."
-            if self.for_edges
-            else "Single edges will not be tested."
-        )
-        return f"With {self.people:,} people, {wider}. {edges}"
+            advice = "Raise epsilon, add people, or test fewer terms."
+            return f"{people} are too few for epsilon {epsilon:g}: {wider}. {advice}"
+        edges = "will be tested too" if self.for_edges else "will not be tested"
+        return f"With {people}, {wider}. Single edges {edges}."

@@ -215,7 +215,7 @@ class AskNoisyBatches(WorkingRequest):
 class AskNoisyProducts(WorkingRequest):
     """The residuals, times each of some mixtures of the design's columns."""
 
-    tells = "sums of the connections times the formula's terms, and of those times each other, with noise"
+    tells = "sums of the formula's terms times the connections and each other, with noise"
     #: (P x T).
     mixtures: Array
 
