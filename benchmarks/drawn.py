@@ -69,7 +69,7 @@ def drawn_cohort(table, edges, present=None, networks=NETWORKS):
         channels[:, layout.between] = edges[at, 1:] * known * np.sqrt(2)
         fisher_z = np.where(known, edges[at, 0], np.nan).astype(np.float32)
         features = Summary(channels, 0.0, present[at], correlations=fisher_z)
-        scans.append(UsableScan(person, 2.0, person.family, features))
+        scans.append(UsableScan(person, 2.0, person.family or person.participant_id, features))
     return Cohort(
         Agreement(settings=Settings(), atlas=atlas_of(networks)), People.from_scans(scans)
     )

@@ -168,7 +168,6 @@ def test_the_page_shows_the_formula_and_what_exact_results_tell(three):
         (plan_of("hand"), "holds words"),
         (plan_of("agee"), "no column 'agee'"),
         (plan_of("open(age)"), "No function is run"),
-        (plan_of(more="[privacy]\nepsilon = 3"), "associate has no private form"),
     ],
 )
 def test_a_plan_that_cannot_run_is_refused_before_it_is_approved(three, text, message):

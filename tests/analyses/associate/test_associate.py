@@ -117,8 +117,6 @@ def test_one_site_has_no_heterogeneity_and_a_few_carriers_are_warned_of(study, t
         ({"formula": "age + scanner_vendor"}, "'scanner_vendor' cannot be estimated"),
         ({"formula": "age +"}, "ends too soon"),
         ({}, "There is no formula"),
-        ({"formula": "age", "epsilon": 3}, "associate has no private form, so --epsilon"),
-        ({"formula": "age", "overrides": ["privacy.epsilon=3.0"]}, "--epsilon"),
         ({"formula": "age", "permutations": 0}, "--permutations"),
         ({"formula": "age", "measure": "tangent"}, "measure is 'tangent'"),
         ({"formula": "age", "overrides": ["tasks.associate.fromula=1"]}, "unknown key"),

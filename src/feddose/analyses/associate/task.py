@@ -229,7 +229,7 @@ class Associate(RegressionTask[AssociateOptions, Association]):
     @staticmethod
     def summary(result: Association, out: Path) -> Iterator[Line]:
         people = counted(result.people, "person", "people")
-        visits = f" with {result.visits:,} visits" * result.has_visits
+        visits = f" with {result.visits:,} visits" if result.has_visits else ""
         left_out = f"{result.left_out or 0:,} left out for a missing value"
         sites = counted(len(result.sites), "site")
         if result.guarantee:
