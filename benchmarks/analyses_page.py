@@ -2,6 +2,7 @@
 
 import association_null
 import association_study
+import private_association
 import states_power
 import states_speed
 from common import fill
@@ -15,6 +16,8 @@ if __name__ == "__main__":
             "association null": association_null.null_table(),
             "association power": association_null.power_table(),
             "association speed": association_study.speed_table(),
+            "private association": private_association.abide1_table(),
+            "private association null": private_association.synthetic_table(),
             "harmonisation": export_table(),
             "states abide1": states_speed.abide1_table(),
             "states power": states_power.power_table(),

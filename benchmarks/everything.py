@@ -35,6 +35,7 @@ UNTIMED = [
     "outcome.py DATA age private srs synthetic null --jobs 1",
     "states_power.py",
     "association_null.py",
+    "private_association.py DATA --jobs 1",
     "chance.py",
     "alignment.py",
     "biomarker_study.py DATA --jobs 1",

@@ -9,19 +9,19 @@ from feddose.federation.private import fit_rho
 
 #: Each release's share of rho, in their order. The design's come once, and the families of
 #: responses divide the others. No count of people can change what they add up to.
-OF_DESIGN = {"means": 0.03, "spreads": 0.015, "rough batches": 0.025, "batches": 0.08, "gram": 0.04}
+OF_DESIGN = {"means": 0.03, "spreads": 0.015, "rough batches": 0.025, "batches": 0.12, "gram": 0.04}
 OF_RESPONSES = {
     "rough centre": 0.01,
     "centre": 0.015,
     "rough intercepts": 0.04,
     "rough slopes": 0.015,
     "slopes": 0.04,
-    "intercepts": 0.12,
-    "scores": 0.49,
+    "intercepts": 0.1,
+    "scores": 0.47,
     "variances": 0.08,
 }
 #: Rows are shortened at this many times their usual length.
-REACH = 1.4
+REACH = 1.2
 #: The edges get this portion of the responses' budget, if their intervals then widen by no more.
 _FOR_EDGES, _MOST_WIDENING_OF_EDGES = 0.75, 1.5
 #: Past this, a study finds little but what is very large.

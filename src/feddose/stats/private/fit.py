@@ -50,6 +50,8 @@ _NORMAL_SPREAD = 1.887
 _FAR_OUT = 2.5
 #: About the share of a response's variance that a batch's noisy intercept leaves.
 _LEFT_OF_A_BATCH = 0.1
+#: The design's own products are shortened less, since a skewed column's tail must count.
+_REACH_OF_GRAM = 1.7
 #: A second scanner is a batch if its count is this many deviations of the noise, and people.
 _SURE, _LEAST_BATCH = 4, 8
 
@@ -106,7 +108,7 @@ class NoisyDesign:
         # A small batch's means are so uncertain that its people would add more noise than signal.
         weights = counts / (counts + noise**2 * _LEFT_OF_A_BATCH)
         working = working.model_copy(update={"weights": weights})
-        unit, identity = (1.2 * REACH * asking.length) ** 2, np.eye(columns)
+        unit, identity = (_REACH_OF_GRAM * asking.length) ** 2, np.eye(columns)
         total, noise = asking.sum(
             AskNoisyProducts, working, OF_DESIGN["gram"], unit, mixtures=identity
         )
