@@ -146,6 +146,8 @@ class Mandate:
     result_numbers: int = 0
     #: Those of its options that an officer should read, by their titles.
     details: Mapping[str, str] = field(default_factory=dict)
+    #: Of a private task: those of the ``COVARIATES`` that it reads, beside its ``Needs``' columns.
+    covariates: Sequence[str] = ()
     #: Of a private task: what it is likely to give, in words, from a head count over all sites.
     forecast: Callable[[int], str] | None = None
     #: Each way in which it shows the lead more than totals over all the sites.

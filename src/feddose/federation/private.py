@@ -55,7 +55,7 @@ class AskHeadCount(Request[HeadCount]):
     """The one exact number, which the guarantee takes as public: the people that a site lists."""
 
     reply_type = HeadCount
-    guards_itself = True
+    guards_itself = keeps_sites_apart = True
     tells = "the number of people in this site's table"
 
     def quantities(self, agreement: Agreement) -> Quantities:

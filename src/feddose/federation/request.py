@@ -64,6 +64,8 @@ class Request(Message, Generic[Reply]):
     tells_of_a_number: ClassVar[str | None] = None
     #: Whether the coordinator gets the total alone, by ``sum``, or each reply, by ``collect``.
     summed: ClassVar[bool] = True
+    #: Whether a total has a place for each site, and so shows the lead each site's part of it.
+    keeps_sites_apart: ClassVar[bool] = False
     #: Whether the run goes on if a site's policy keeps this reply at home.
     optional: ClassVar[bool] = False
     #: Whether even a site under its minimum group may send the reply, as under a privacy guarantee.

@@ -14,6 +14,7 @@ from feddose.analyses.regression import given_formula, lower_term_warnings, test
 from feddose.analyses.task import Home, Mandate, Needs, Task
 from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.networks import named_networks, require_few_networks
+from feddose.cohort.setup import VENDORS
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, warn
 from feddose.core.progress import Progress
@@ -108,6 +109,7 @@ class PrivateAssociate(Task[AssociateOptions, Association]):
             # A request holds an intercept for each site and edge.
             result_numbers=(len(formula.tests) + len(self.scope.sites)) * numbers,
             details={"Formula": str(formula), **levels},
+            covariates=(*VENDORS, "field_strength"),
             forecast=lambda head_count: str(self.forecast(head_count)),
         )
 

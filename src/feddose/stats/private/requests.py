@@ -56,6 +56,7 @@ class AskNoisyColumns(NoisyModelRequest):
     """
 
     tells = "how many people each site has, and the sums of their values in the formula, with noise"
+    keeps_sites_apart = True
     means: tuple[float, ...] = ()
 
     def check(self, allowed: Allowed) -> None:
@@ -202,6 +203,7 @@ class AskNoisyBatches(WorkingRequest):
     """The residuals, each in its batch's place. Every site adds its noise to all the places."""
 
     tells = "each scanner's sums of the formula's terms and of the connections, with noise"
+    keeps_sites_apart = True
 
     def size(self, agreement: Agreement) -> int:
         return self.working.weights.size * self.working.width(agreement) + 1
