@@ -189,7 +189,11 @@ def settings_page():
             *key_rows(proposal.RegionsKey, ["regions"]),
             *key_rows(Plan, own),
             *key_rows(proposal.ProtectionKeys, ["sealing"]),
-            *key_rows(proposal.PrivacyKeys, ["epsilon", "delta", "colluding", "exact"], "privacy."),
+            *key_rows(
+                proposal.PrivacyKeys,
+                ["epsilon", "delta", "colluding", "people", "exact"],
+                "privacy.",
+            ),
         ),
         *section("faults", Faults),
         *(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from feddose.cohort.holding import Cohort
 from feddose.consortium.shared.folders import SiteFolder
-from feddose.consortium.shared.notices import notices
+from feddose.consortium.shared.notices import forecasts, notices
 from feddose.consortium.shared.outbox import by_prefix, intact_plan, names_a_hash
 from feddose.consortium.shared.plan import Plan, open_plan, read_plan
 from feddose.consortium.shared.records import require_new
@@ -32,7 +32,7 @@ from feddose.consortium.site.joining import join, renew, request
 from feddose.consortium.site.policy import read_policy
 from feddose.consortium.site.preview import Preview, current_page, dry_run, write_page
 from feddose.consortium.site.records import Company, SiteRecords
-from feddose.consortium.site.spending import Spending, cap_warnings, size_warnings, spending_on
+from feddose.consortium.site.spending import Spending, cap_warnings, spending_on
 from feddose.core.errors import InputError
 from feddose.core.files import require_writable, write_atomically
 from feddose.core.paths import user_path
@@ -231,9 +231,11 @@ def _described(site: SiteFolder, plan: Plan, cohort: Cohort) -> Preview:
     """Gather all that the page says, which needs no dry run."""
     data = site_data_of(site.membership(), cohort)
     warnings, spending = assess(site, plan)
-    warnings += size_warnings(plan, data.head_count)
     warnings += [warning for task in plan.all_tasks() for warning in task.review(data)]
-    return Preview(plan, len(cohort.people), cohort.minimum_group, [], tuple(warnings), spending)
+    described = Preview(
+        plan, len(cohort.people), cohort.minimum_group, [], tuple(warnings), spending
+    )
+    return replace(described, forecasts=forecasts(plan, data.head_count))
 
 
 def _read_people(site: SiteFolder, plan: Plan, progress: Progress) -> Cohort:

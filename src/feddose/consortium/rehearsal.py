@@ -2,7 +2,7 @@
 
 import socket
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -56,16 +56,18 @@ def rehearse(
     sealed: bool = True,
     transcript: str | Path | None = None,
     progress: Progress = silent,
+    on_plan: Callable[[Plan], None] = lambda plan: None,
 ) -> RunStatus:
     """Train as ``feddose train`` does, with each site in a process of its own, over mutual TLS.
 
     It needs ``epsilon`` or ``exact``, and consents for every site.
     The model goes into the new folder ``out``. Every process and key is gone afterwards.
     The new folder ``transcript`` gets every reply as the lead received it.
+    ``on_plan`` is called with the plan, before any site approves it.
     """
-    # All the arguments but two go to the call that trains, which checks them.
+    # All the arguments but three go to the call that trains, which checks them.
     arguments = dict(locals())
-    del arguments["sealed"], arguments["transcript"]
+    del arguments["sealed"], arguments["transcript"], arguments["on_plan"]
     study, out = user_path(study), user_path(out)
     transcript = None if transcript is None else user_path(transcript)
     if not is_installed(method):
@@ -92,7 +94,8 @@ def rehearse(
         # In a private fit every site contributes, if only its noise.
         if sealed and (contributors >= LEAST_SEALED or guarantee):
             plan = with_sealing(plan, sealing_keys(hub))
-        plan = plan.with_budget(*budget)
+        people = sum(data.head_count for data in cohort.sites()) if guarantee else None
+        on_plan(plan := plan.with_budget(*budget).model_copy(update={"people": people}))
         for data in cohort.sites():
             site = sites[data.name]
             cap = spending_on(SiteRecords(site), plan, read_policy(site)).needed_cap

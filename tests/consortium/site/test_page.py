@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 import pytest
 import tomli_w
 from pydantic import create_model
+from typer.testing import CliRunner
 
 import feddose
 from feddose.analyses.catalogue import OUR_ANALYSES
+from feddose.cli import make_app
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.lead.proposal import with_exposed_sites
 from feddose.consortium.shared.messages import FORMALITIES, Refusal, RunName
-from feddose.consortium.shared.notices import notices
+from feddose.consortium.shared.notices import forecasts, notices
 from feddose.consortium.site.approval import grant
 from feddose.consortium.site.holdings import read_site_cohort
 from feddose.consortium.site.preview import request_rows
@@ -61,6 +63,7 @@ PLANS = {
     "explain": "[tasks.explain]\npermutations = 20",
     "export": '[tasks.export]\nharmonise = true\nmeasure = "logarithm"',
     "associate": '[tasks.associate]\nformula = "diagnosis + age"\nmeasure = "logarithm"',
+    "associate privately": f'[tasks.associate]\nformula = "diagnosis + age"\n{PRIVATE}',
     "states": "[tasks.states]\nstates = 2\npermutations = 20",
     "validate": '[tasks.validate]\nmodel = "model"',
 }
@@ -73,7 +76,7 @@ def consortium(tmp_path_factory, synthetic_study, make_direct):
     feddose.train(
         synthetic_study, direct.root / "model", exact=True, method="static-federated", jobs=1
     )
-    plan = direct.propose("[tasks.train]\n[tasks.states]", approvers=[])
+    plan = direct.propose('[tasks.train]\n[tasks.states]\n[tasks.associate]\nformula = "age"', [])
     return direct, {
         k: read_site_cohort(site.membership(), plan) for k, site in direct.sites.items()
     }
@@ -240,3 +243,56 @@ def test_the_page_of_an_exact_plan_opens_with_the_risk_and_has_the_leads_stateme
         "diagnoses."
     )
     assert "Ethics approval: Committee 2026/114" in words and "are kept: Five years" in words
+
+
+ASSOCIATE = '[tasks.associate]\nformula = "diagnosis + mean_fd"\n[privacy]\nepsilon = 3\n'
+
+
+def words_of(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]+>", "", page.read_text())).split())
+
+
+def test_the_page_of_a_private_regression_names_its_columns_and_what_is_this_sites(direct):
+    direct.propose(ASSOCIATE.replace("diagnosis + ", "age + "), approvers=[])
+    preview = member.preview(direct.sites["site01"].root, direct.plan_file)
+    columns = re.search(r"regions, and their (.+?)\.", words_of(preview.page))[1]
+    assert columns == "scanner vendor, age and head motion"
+    apart = {name for name, _, seen in request_rows(direct.plan) if seen == "this site's"}
+    assert apart == {"AskHeadCount", "AskNoisyColumns", "AskNoisyBatches"}
+
+
+def test_the_lead_and_the_officer_are_told_what_a_plan_costs_and_is_likely_to_give(direct):
+    plan = direct.propose(f"[tasks.train]\n{ASSOCIATE}", approvers=[])
+    [(heading, lines)] = forecasts(plan).items()
+    assert "no head count" in heading and sum("associate:" in each for each in lines) == 3
+
+    plan = direct.propose(f"[tasks.train]\n{ASSOCIATE}people = 900", approvers=[])
+    folder, forecast = direct.sites["site01"].root, plan.mandates["associate"].forecast
+    assert "too few" in forecast(20) and "times as wide" in forecast(900)
+    shown = CliRunner().invoke(
+        make_app(), ["consortium", "preview", str(folder), str(direct.plan_file)]
+    )
+    page = words_of(next(direct.sites["site01"].pages.glob("*.html")))
+    for text in " ".join(shown.output.split()), page:
+        assert forecast(900) in text and forecast(72) in text and "500 people" not in text
+        assert f"epsilon {plan.total_epsilon():.3g}" in text
+    assert "associate is private, at epsilon 3 for each run" in page and direct.spent() == 0
+
+
+def test_the_dry_run_asks_what_a_run_of_all_the_expected_people_would(direct):
+    def replies(people):
+        direct.propose(f"{ASSOCIATE}people = {people}", approvers=[])
+        listed = member.preview(direct.sites["site01"].root, direct.plan_file).replies
+        return sum(each.count for each in listed)
+
+    # Only the larger study's budget bears the edges.
+    assert replies(72) < replies(90_000) == direct.plan.mandates["associate"].rounds
+
+
+@pytest.mark.parametrize(
+    "privacy",
+    ["exact = true\npeople = 900", "epsilon = 3\npeople = 0", "epsilon = 3\npeople = 9.5"],
+)
+def test_a_head_count_that_means_nothing_is_refused(direct, privacy):
+    with pytest.raises(InputError, match="people"):
+        direct.propose(f"[privacy]\n{privacy}", approvers=[])

@@ -1,7 +1,7 @@
 """The commands that propose, approve and run a study."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -40,9 +40,25 @@ if TYPE_CHECKING:
     from feddose.consortium.site.spending import Spending
 
 
-def _print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
+def _print_budget(plan: "Plan", forecasts: Mapping[str, Sequence[str]] | None = None) -> None:
+    """Say what a private plan costs, and is likely to give. A site has its own forecasts."""
+    from feddose.consortium.shared import notices
+
+    if (guarantee := plan.agreement.guarantee) is None:
+        return
+    say(f"The whole plan: epsilon {plan.total_epsilon():.3g}.")
+    say(
+        f"Each fit: epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}, even if "
+        f"{guarantee.colluding} of the sites collude with the lead."
+    )
+    for heading, lines in (forecasts or notices.forecasts(plan)).items():
+        say("\n  ".join([f"{heading}:", *lines]))
+
+
+def _print_plan(
+    plan: "Plan", warnings: Sequence[str], forecasts: Mapping[str, Sequence[str]] | None = None
+) -> None:
     from feddose.consortium.shared.notices import EXACT_RISK, details_of, protection_of
-    from feddose.learning.private.budget import least_people
 
     say(f"Study: {plan.name}\nHash: {plan.digest}\nSites: {', '.join(plan.sites)}")
     statements = {"Purpose": plan.purpose, "Responsible": plan.responsible, "Ends": plan.ends}
@@ -54,13 +70,7 @@ def _print_plan(plan: "Plan", warnings: Sequence[str]) -> None:
         say(f"Task {task}: {fits if mandate.methods else ''}{protection_of(plan, task)}")
     if plan.exact_tasks():
         say(f"This plan is exact. {EXACT_RISK}")
-    if guarantee := plan.agreement.guarantee:
-        say(f"The whole plan: epsilon {plan.total_epsilon():.3g}.")
-        say(
-            f"Each fit: epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}, even if "
-            f"{guarantee.colluding} of the sites collude with the lead. To learn much, it needs "
-            f"some {least_people(guarantee):,} people or more in all."
-        )
+    _print_budget(plan, forecasts)
     bands = ", ".join(plan.agreement.settings.reporting.band_names())
     say(f"Regions: {plan.agreement.regions}\nSeed: {plan.seed}\nAge bands: {bands}")
     for line in details_of(plan):
@@ -116,7 +126,7 @@ def rehearse(
     from feddose.consortium import rehearsal
 
     with run_progress() as progress, noting_warnings(), noting_exclusions() as left_out:
-        done = rehearsal.rehearse(**arguments, progress=progress)
+        done = rehearsal.rehearse(**arguments, progress=progress, on_plan=_print_budget)
     for line in left_out:
         say(line)
     _print_run(done)
@@ -158,7 +168,8 @@ def preview(
 
     with progress_bars() as progress, noting_exclusions() as left_out:
         previewed = member.preview(folder, plan, out=out, progress=progress)
-    _print_plan(previewed.plan, [*previewed.data_warnings, *previewed.warnings])
+    warnings = [*previewed.data_warnings, *previewed.warnings]
+    _print_plan(previewed.plan, warnings, previewed.forecasts)
     usable, minimum = previewed.people, previewed.minimum_group
     say("\n".join([f"Usable people here: {usable}", *left_out, f"Minimum group: {minimum}"]))
     rows = []

@@ -13,7 +13,7 @@ from feddose.analyses.running import table_of, with_public_values
 from feddose.analyses.task import Resolved
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.plan import LEAST_SEALED, Plan, Sealing, Tasks, open_plan
+from feddose.consortium.shared.plan import LEAST_SEALED, HeadCount, Plan, Sealing, Tasks, open_plan
 from feddose.consortium.shared.records import Record, read_toml, require_version, validated
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
@@ -54,6 +54,8 @@ class PrivacyKeys(Table):
     delta: Annotated[float, Field(strict=True)] | None = None
     #: How many sites may tell the lead their noise without breaking the guarantee.
     colluding: Annotated[int, Field(ge=1, strict=True)] = 1
+    #: How many people you expect over all the sites, for the forecast of what each task will give.
+    people: HeadCount | None = None
     #: Asks for exact sums instead, with which the sites trust you and each other as with the data.
     exact: Annotated[bool, Field(strict=True)] = False
 
@@ -174,6 +176,8 @@ def _private_or_exact(plan: Plan, privacy: PrivacyKeys) -> Plan:
     """Apply the choice under ``[privacy]``, which a plan that sends anything must make."""
     if privacy.exact and privacy.epsilon is not None:
         raise InputError("a plan is private or exact, and [privacy] has both. Keep one.")
+    if privacy.people and privacy.epsilon is None:
+        raise InputError("people only forecasts what epsilon will give. Give both, or remove it.")
     plan = plan.with_budget(privacy.epsilon, privacy.delta, privacy.colluding)
     if (exact := plan.exact_tasks()) and not privacy.exact:
         if privacy.epsilon is None:
@@ -182,7 +186,7 @@ def _private_or_exact(plan: Plan, privacy: PrivacyKeys) -> Plan:
             f"{listed(exact)} has no private form, so epsilon cannot cover it. Give it a plan of "
             "its own, with exact = true."
         )
-    return plan.model_copy(update={"exact": privacy.exact})
+    return plan.model_copy(update={"exact": privacy.exact, "people": privacy.people})
 
 
 def require_nobody_named(plan: Plan) -> None:

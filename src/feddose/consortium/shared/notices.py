@@ -8,6 +8,8 @@ from feddose.learning.private.budget import budget_warnings
 EXACT_RISK = (
     "The lead, or another site, could rebuild the participants' brain connectivity and diagnoses."
 )
+#: The head counts that are forecast for a plan that states none.
+_ROUND_SIZES = (100, 500, 2000)
 
 
 def notices(plan: Plan) -> list[str]:
@@ -71,6 +73,26 @@ def protection_of(plan: Plan, task: str) -> str:
     if guarantee is None or not plan.is_private(task):
         return "exact, with no privacy guarantee" if task in plan.exact_tasks() else "sends nothing"
     return f"private, at epsilon {epsilon_of(plan.rho(task), guarantee.delta):.3g} for each run"
+
+
+def forecasts(plan: Plan, own_head_count: int | None = None) -> dict[str, list[str]]:
+    """Say what each private task is likely to give, under a heading for each assumed size.
+
+    A site gives its ``own_head_count``, which is public, and so need not rely on the lead's guess.
+    """
+    assumed: dict[str, tuple[int, ...]] = {"The plan states no head count": _ROUND_SIZES}
+    if plan.people:
+        assumed = {
+            f"If the sites have the {plan.people:,} people that the plan expects": (plan.people,)
+        }
+    if own_head_count:
+        assumed["If every site is as large as this one"] = (own_head_count * len(plan.sites),)
+    tasks = {task: each.forecast for task, each in plan.mandates.items() if each.forecast}
+    return {
+        heading: [f"{task}: {forecast(size)}" for task, forecast in tasks.items() for size in sizes]
+        for heading, sizes in assumed.items()
+        if tasks
+    }
 
 
 def details_of(plan: Plan) -> list[str]:

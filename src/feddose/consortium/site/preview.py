@@ -1,5 +1,6 @@
 """What an officer sees of a plan: a dry run that lists what would leave, and the page to sign."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from feddose.cohort.holding import Cohort, SiteData
 from feddose.cohort.setup import COVARIATES, guarantee_is_weak
 from feddose.consortium.shared.folders import SiteFolder
 from feddose.consortium.shared.messages import FORMALITIES, Introduce
-from feddose.consortium.shared.notices import EXACT_RISK, details_of
+from feddose.consortium.shared.notices import EXACT_RISK, details_of, protection_of
 from feddose.consortium.shared.plan import Plan
 from feddose.consortium.shared.records import Record, read_record
 from feddose.consortium.site.audit import Parcel
@@ -29,6 +30,7 @@ from feddose.core.progress import Progress
 from feddose.core.wire import encode
 from feddose.federation.coordinator import Fault, Federation
 from feddose.federation.describe import Describe, Description
+from feddose.federation.private import HeadCount
 from feddose.federation.request import Among, Request, Withheld
 from feddose.federation.simulation import LocalChannel, Site
 from feddose.federation.summing import summand_of
@@ -70,6 +72,8 @@ class Preview:
     page: Path | None = None
     #: Warnings about the site's own data. They may name people, so the page leaves them out.
     data_warnings: tuple[str, ...] = ()
+    #: What each private task is likely to give, under a heading for each assumed head count.
+    forecasts: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 # The dry run, on this site's data alone. Nothing leaves.
@@ -90,6 +94,8 @@ class _Recorder(LocalChannel):
     mandate: Mandate
     #: By the step and the type of reply.
     seen: dict[tuple[str, str], ReplySummary]
+    #: Over all the sites, as the plan expects it.
+    people: int | None
     #: The errors of the site's own steps, as opposed to those of a lead's use of their totals.
     errors: list[InputError] = field(default_factory=list)
 
@@ -101,6 +107,10 @@ class _Recorder(LocalChannel):
             raise
         if type(request) in self.mandate.request_types:
             self._note(request, reply)
+        if isinstance(reply, HeadCount):
+            # What a private task asks follows from all the sites' sizes.
+            sites = len(reply.by_site)
+            return HeadCount(by_site=np.full(sites, max(reply.people, (self.people or 0) // sites)))
         # One site may hold a single class, which would stop a whole study.
         return reply.model_copy(update={"cases": None}) if type(reply) is Description else reply
 
@@ -113,7 +123,8 @@ class _Recorder(LocalChannel):
         step, kind = request.at.method, reply.wire_name
         method = find_method(step)(scope.agreement) if step in self.mandate.methods else None
         is_fitting = method is not None and type(request) in method.requests()
-        sealed = scope.sealed and request.summed and not (method and is_fitting and method.alone)
+        sealed = scope.sealed and request.summed and not request.keeps_sites_apart
+        sealed &= not (method and is_fitting and method.alone)
         step = step if is_fitting else self.task.name
         summary = ReplySummary(step, kind, _shapes_of(reply), len(encode(leaving)), 0, sealed)
         earlier = self.seen.get((step, kind), summary)
@@ -127,7 +138,9 @@ def dry_run(data: SiteData, plan: Plan, progress: Progress) -> list[ReplySummary
     with one_thread_each(), ThreadPoolExecutor(1) as executor:
         for task in plan.all_tasks():
             mandate = plan.mandates[task.name]
-            recorder = _Recorder({data.name: Site(data)}, executor, task, mandate, seen)
+            recorder = _Recorder(
+                {data.name: Site(data)}, executor, task, mandate, seen, plan.people
+            )
             try:
                 task.preview(
                     Federation(recorder, plan.agreement, "preview", minimum_group=1), progress
@@ -168,18 +181,17 @@ def _fingerprint(plan: Plan, cohort: Cohort) -> str:
 
 def _columns(plan: Plan, cohort: Cohort) -> list[str]:
     """Name the columns of this site's table that enter a sum."""
-    if plan.private_tasks() == plan.tasks.names():
-        # A private task reads no other covariate.
-        settings = plan.agreement.settings
-        motion = [COLUMN_WORDS["mean_fd"]] if settings.analysis.adjust_for else []
-        return [settings.outcome.column or "diagnosis", *motion]
-    named = [COLUMN_WORDS.get(name, name) for name in plan.columns()]
-    if not any(each.methods or Describe in each.request_types for each in plan.mandates.values()):
-        return named
+    mandates, is_number = plan.mandates.values(), plan.agreement.outcome.is_number
+    read = {name for each in mandates for name in each.covariates}
+    has_diagnosis = not is_number and any(each.methods for each in mandates)
+    if any(each.is_exact and (each.methods or Describe in each.request_types) for each in mandates):
+        read, has_diagnosis = {*COVARIATES}, bool(np.isfinite(cohort.people.labels).any())
     recorded = np.array(COVARIATES)[np.isfinite(cohort.people.covariates).any(axis=0)].tolist()
-    covariates = [COLUMN_WORDS.get(name, name.replace("_", " ")) for name in recorded]
-    diagnosis = ["diagnosis"] if np.isfinite(cohort.people.labels).any() else []
-    return list(dict.fromkeys([*diagnosis, *covariates, *named]))
+    covariates = [
+        COLUMN_WORDS.get(each, each.replace("_", " ")) for each in recorded if each in read
+    ]
+    named = [COLUMN_WORDS.get(name, name) for name in plan.columns()]
+    return list(dict.fromkeys([*["diagnosis"] * has_diagnosis, *covariates, *named]))
 
 
 def request_rows(plan: Plan) -> list[tuple[str, str, str]]:
@@ -194,7 +206,8 @@ def request_rows(plan: Plan) -> list[tuple[str, str, str]]:
     def lead_sees(kind: type[Request[Any]]) -> str:
         if not kind.summed:
             return "this site's" if kind.tells_of_one_site() else "nothing of people"
-        return "the total" if plan.sealing and kind not in fitted_alone else "this site's"
+        is_apart = kind.keeps_sites_apart or kind in fitted_alone
+        return "the total" if plan.sealing and not is_apart else "this site's"
 
     formalities = [kind for kind in FORMALITIES if plan.sealing or kind is not Introduce]
     return [
@@ -219,6 +232,7 @@ def _render(folder: SiteFolder, cohort: Cohort, preview: Preview, day: date) -> 
         columns=_columns(plan, cohort),
         series_only=plan.reads_windows(),
         details=details_of(plan),
+        costs={task: protection_of(plan, task) for task in plan.private_tasks()},
         requests=request_rows(plan),
         has_own_results=any(kind.optional for kind in plan.requests().values()),
         exact_risk=EXACT_RISK,

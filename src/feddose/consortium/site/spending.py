@@ -16,7 +16,6 @@ from feddose.federation.noise import epsilon_of, rho_of
 from feddose.federation.private import AskHeadCount, PrivateRequest
 from feddose.federation.request import Request
 from feddose.federation.summing import Summand
-from feddose.learning.private.budget import least_people
 from feddose.learning.private.requests import KeepScores
 
 #: The requests whose replies depend on nobody's data.
@@ -130,15 +129,4 @@ def cap_warnings(spending: Spending | None) -> list[str]:
         f"This plan would take the site to epsilon {spending.after:.3g}, past its cap of "
         f"{spending.cap:g}. Ask the lead for a cheaper plan, or raise the cap by approving with "
         f"--most-epsilon {spending.needed_cap:g}."
-    ]
-
-
-def size_warnings(plan: Plan, head_count: int) -> list[str]:
-    """Warn of a budget that is too small, judged by the one head count that a site knows."""
-    guarantee = plan.agreement.guarantee
-    if guarantee is None or head_count * len(plan.sites) >= least_people(guarantee):
-        return []
-    return [
-        f"If the other sites are no larger than this one, epsilon {guarantee.epsilon:g} is too "
-        f"small to learn much: it needs some {least_people(guarantee):,} people in all."
     ]
