@@ -124,7 +124,9 @@ def summary_of_results(results: Results) -> Iterator[Line]:
         )
     if not results.validation:
         yield "Leak is the AUC with which a model's scores tell who trained it: 0.5 is chance."
-    if results.guarantee:
+    if results.guarantee and results.validation:
+        yield f"The whole folder is {guarantee_in_words(results.guarantee)}."
+    elif results.guarantee:
         yield (
             f"Each fit was {guarantee_in_words(results.guarantee)}. These exact results are not."
         )

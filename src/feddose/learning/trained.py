@@ -236,8 +236,8 @@ def frozen_agreement(trained: Agreement, asked: Settings) -> Agreement:
     """Return the agreement under which a saved model scores another study.
 
     It has the model's atlas and settings, with the new study's selection and groups, and its name
-    for the model's number. A privacy guarantee is of the training people, and says nothing of those
-    scored here.
+    and range for the model's number. A privacy guarantee is of the training people, and says
+    nothing of those scored here.
     """
     saved = trained.settings
     analysis = saved.analysis.model_copy(update={"only": asked.analysis.only, "adjust_for": ()})
@@ -245,6 +245,8 @@ def frozen_agreement(trained: Agreement, asked: Settings) -> Agreement:
     outcome = saved.outcome
     if outcome.column and asked.outcome.column:
         outcome = outcome.model_copy(update={"column": asked.outcome.column})
+    if outcome.column and asked.outcome.range:
+        outcome = outcome.model_copy(update={"range": asked.outcome.range})
     changes = {"analysis": analysis, "reporting": reporting, "outcome": outcome}
     settings = saved.model_copy(update=changes)
     return Agreement(settings=settings, atlas=trained.atlas)

@@ -254,7 +254,8 @@ class Validation(Message):
     """The frozen model that was scored: its digest, and whom it was trained on."""
 
     model: str
-    people: int
+    #: A private validation leaves it out.
+    people: int | None
     case_share: float | None
     sites: tuple[str, ...]
     characteristics: dict[str, Characteristic]
