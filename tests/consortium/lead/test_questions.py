@@ -4,7 +4,7 @@ import pytest
 
 from feddose import InputError, evaluate, simulate, train, validate
 from feddose.analyses.evaluate.chance import SHUFFLED, AskConcordance
-from feddose.analyses.validate.task import ScoreFrozen
+from feddose.analyses.validate.frozen import ScoreFrozen
 from feddose.cohort.splits import Split
 from feddose.consortium import member
 from feddose.consortium.shared.messages import RefusedError

@@ -66,6 +66,7 @@ PLANS = {
     "associate privately": f'[tasks.associate]\nformula = "diagnosis + age"\n{PRIVATE}',
     "states": "[tasks.states]\nstates = 2\npermutations = 20",
     "validate": '[tasks.validate]\nmodel = "model"',
+    "validate privately": f'[tasks.validate]\nmodel = "model"\n{PRIVATE}',
 }
 
 

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from feddose import predict, train
 from feddose.analyses.task import Close
+from feddose.analyses.validate.tallies import ScoreEachAlone
 from feddose.cli import make_app
 from feddose.cohort.splits import Split
 from feddose.consortium import member
@@ -253,3 +254,23 @@ def test_an_epsilon_in_a_sites_own_file_is_not_passed_over(make_direct, tmp_path
     for text in "", PRIVATE:
         with pytest.raises(InputError, match="asks for epsilon 2"):
             direct.propose(text)
+
+
+@pytest.mark.parametrize("model", [{"exact": True, "method": "confounds"}, {"epsilon": 8}])
+def test_a_private_validation_pays_the_plans_epsilon_whatever_the_models_was(direct, model):
+    train(direct.study, direct.root / "model", jobs=1, **model)
+    text = f'[tasks.validate]\nmodel = "model"\n{PRIVATE}'
+    plan = propose(direct, text, settings="", regions=False)
+    assert plan.total_rho() == RHO and plan.agreement.guarantee.epsilon == 3
+    preview = member.preview(direct.sites["site01"].root, direct.plan_file)
+    assert ("<bdi>age</bdi>" in preview.page.read_text()) == ("exact" in model)
+    assert "validate: " in preview.page.read_text() and not preview.warnings
+    run, scoring, _ = direct.stop_at(ScoreEachAlone, "validate")
+    other = scoring.model_copy(update={"model": scoring.model.with_weights(offset=9.0)})
+    assert reply_to(direct, other) == Refusal(reason="method")
+    assert direct.resume(run).status().state == "complete", run.status().reason
+    assert run.status().rounds == plan.rounds("validate") and direct.spent() == pytest.approx(RHO)
+    assert read_results(run.result / "results.json").epsilon_of_results == 3
+    own = direct.sites["site01"].results(run.root.name)
+    assert len(pd.read_table(own / "predictions.tsv")) == 24
+    assert "must approve it again" in direct.run("validate").status().reason

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from feddose.analyses.calls import IS_PATH, Analysis, Call, Subgroups
+from feddose.analyses.calls import IS_PATH, Analysis, PrivateCall, Subgroups
 from feddose.core.flags import MODEL, RENAMED_OUTCOME
 from feddose.core.options import Overrides, Table
 
@@ -18,10 +18,11 @@ class ValidateOptions(Table):
 
 
 # The model comes first, and a type checker orders the bases' fields from the last.
-class ValidateCall(Call, ValidateOptions):
+class ValidateCall(PrivateCall, ValidateOptions):
     """Score a saved model, unchanged, on another study.
 
-    It writes what ``evaluate`` does, and warns where the study differs from the model's own.
+    It writes what ``evaluate`` does, and warns where the study differs from the model's own. With
+    ``epsilon`` it writes only the metrics, and the whole folder is differentially private.
     """
 
     outcome: Annotated[str | None, RENAMED_OUTCOME] = None

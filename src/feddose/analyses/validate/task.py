@@ -1,42 +1,39 @@
-"""The task ``validate``: a finished model, scored unchanged on other people.
+"""The task ``validate``: a finished model, scored unchanged on other people."""
 
-The model stays with the lead until the run, and the plan holds its digest.
-"""
-
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from feddose.analyses.scoring import (
-    require_listed_groups,
     rounds_of_methods,
     summary_of_results,
-    write_predictions,
     write_results,
 )
-from feddose.analyses.task import Home, Mandate, Needs, Resolved, Task
-from feddose.analyses.validate.options import ValidateOptions
+from feddose.analyses.task import Home, Mandate
+from feddose.analyses.validate.frozen import (
+    FrozenTask,
+    ModelToValidate,
+    ScoreFrozen,
+    account_of,
+    model_digest,
+    overlap_warnings,
+)
+from feddose.analyses.validate.private import PrivateValidate
 from feddose.cohort.disclosure import as_printed, require_both_classes
-from feddose.cohort.holding import Cohort, SiteData
+from feddose.cohort.holding import Cohort
 from feddose.cohort.outcome import Scale
-from feddose.cohort.setup import COVARIATES, Agreement, Setup
+from feddose.cohort.setup import COVARIATES, Setup
 from feddose.cohort.splits import Split
 from feddose.cohort.variables import with_groups_spelled_out
 from feddose.core.compute import versions
 from feddose.core.errors import InputError, TooFewPeopleError
-from feddose.core.message import arrays_in, require
 from feddose.core.progress import Progress
 from feddose.core.wording import Caution, Line
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import DESCRIBING, Describe, describe_sites
-from feddose.federation.request import Allowed, Done, Request, RequestTypes
+from feddose.federation.request import RequestTypes
 from feddose.federation.simulation import Simulation
-from feddose.federation.state import Memory
-from feddose.learning.catalogue import find_method, scorer_of
-from feddose.learning.method import Account, Inputs, finite
+from feddose.learning.catalogue import find_method
 from feddose.learning.misfits import misfits, unlike_warnings
 from feddose.learning.scoring.characteristics import NAMES, AskCharacteristics, described, flow_of
 from feddose.learning.scoring.metrics import (
@@ -62,12 +59,10 @@ from feddose.learning.scoring.warnings import (
     smallness_warnings,
 )
 from feddose.learning.setup import outcome_scale
-from feddose.learning.trained import FOLLOWING, Model, frozen_agreement, read_model
+from feddose.learning.trained import Model
 from feddose.study.cells import column_key
 from feddose.study.spec.settings import Settings
 
-#: In place of a fold's name, in the table of predictions.
-FOLD = "all"
 #: For each characteristic: its name in words, its format, and the least gap worth a warning.
 _SHIFTS = {
     "age": ("The mean age", "{:.1f} years", 2.0),
@@ -82,40 +77,6 @@ _LEAST_SHARE_GAP = 0.1
 _OTHER_UNIT = 1000
 
 
-def model_digest(model: Model) -> str:
-    """Hash all that a model holds, however it was stored or sent."""
-    digest = hashlib.sha256()
-    # Plans hold digests in which the set-up is named "frame".
-    arrays = arrays_in({"frame": model.setup, "weights": model.weights})
-    for place, array in sorted(arrays, key=lambda item: repr(item[0])):
-        digest.update(repr((place, array.shape)).encode() + array.astype("<f8").tobytes())
-    setup, weights = model.setup, model.weights
-    digest.update(repr((model.method, setup.modules, weights.slope, weights.offset)).encode())
-    if setup.outcome != Scale():
-        digest.update(repr((setup.outcome, model.facts.get(FOLLOWING))).encode())
-    return digest.hexdigest()
-
-
-class ScoreFrozen(Request[Done]):
-    """The site keeps the logits of all its people. It checks the model against its plan's."""
-
-    reply_type = Done
-    tells = "nothing: the scores stay here"
-    summed = False
-    model: Model
-
-    def check(self, allowed: Allowed) -> None:
-        super().check(allowed)
-        self.model.check(replace(allowed, sites=self.model.setup.sites), self.at.method)
-
-    def answer(self, site: SiteData, memory: Memory) -> Done:
-        method = scorer_of(self.at.method, site.agreement)
-        logits = finite(method.logits(self.model, site.people, site.device))
-        gaps = self.model.corrected_gaps(logits, site.people.truth)
-        memory.keep({"logit": logits, "corrected_gap": gaps})
-        return Done()
-
-
 def _training_people(setup: Setup) -> dict[str, Characteristic]:
     """Describe the training people, as far as a set-up does. A private model's does not."""
     places = {name: COVARIATES.index(name) for name in NAMES}
@@ -128,15 +89,6 @@ def _training_people(setup: Setup) -> dict[str, Characteristic]:
         for name, at in places.items()
         if setup.covariate_mean[at] or setup.covariate_scale[at]
     }
-
-
-def _account(model: Model, agreement: Agreement) -> Account:
-    """Say what the scoring read. The model's card has its training."""
-    if model.method == CONFOUNDS:
-        return find_method(CONFOUNDS)(agreement).account(Inputs.of(model))
-    windows, linear = scorer_of(model.method, agreement).reads_windows, model.weights.edge_filter
-    whole_scan = agreement.settings.model.whole_scan if linear is None else linear[0].any()
-    return Account(whole_scan=bool(whole_scan) or not windows, windows=windows)
 
 
 def _differences(
@@ -205,7 +157,7 @@ def run_validation(
             "No site has its minimum of people, or their outcome is constant. Add people, or lower "
             "[privacy] minimum_group."
         )
-    result = measured.result.model_copy(update={"account": _account(model, agreement)})
+    result = measured.result.model_copy(update={"account": account_of(model, agreement)})
     scoring = scoring_of(outcome)
     scoring.require_judgeable(result.people, result.cases or 0)
     require_both_classes(result.people, result.cases or 0, federation.minimum_group)
@@ -223,11 +175,7 @@ def run_validation(
         characteristics=_training_people(setup),
     )
     warnings = scored_reversals(result, sites, outcome, refitted=False)
-    if overlap := model.trained_at(sites):
-        warnings.append(
-            f"{overlap} A model keeps no list of people, so make sure that none of these trained "
-            "it: their scores would be far too good."
-        )
+    warnings += overlap_warnings(model, sites)
     warnings += _differences(trained, people, result, agreement.settings)
     warnings += site_warnings(sites, federation.dropped)
     warnings += smallness_warnings(result, agreement)
@@ -251,66 +199,19 @@ def run_validation(
     )
 
 
-class ModelToValidate(ValidateOptions):
-    """The options, with what a site must know of a model that it gets only when asked to score."""
-
-    method: str
-    digest: str
-
-
-class Validate(Task[ModelToValidate, Results]):
-    name = "validate"
-
-    @classmethod
-    def resolve(cls, options: ValidateOptions, asked: Settings) -> Resolved[ModelToValidate]:
-        saved = read_model(folder := Path(options.model).resolve())
-        digest = model_digest(saved.model)
-        resolved = ModelToValidate(model=folder, method=saved.model.method, digest=digest)
-        return Resolved(resolved, frozen_agreement(saved.agreement, asked), {"model": digest})
-
-    def check(self) -> None:
-        """Nothing is trained, so a pooled control's model will do in a consortium too."""
-        if self.scope.planned:
-            find_method(self.options.method)
-            require_listed_groups(self.settings)
-        if len(self.scope.planned) > 1:
-            raise InputError("validate takes its settings from its model. Give it its own plan.")
-
-    def needs(self) -> Needs:
-        return Needs(windows=scorer_of(self.options.method, self.agreement).reads_windows)
-
-    @property
-    def _split(self) -> Split:
-        """Hold out everybody."""
-        return Split(seed=self.scope.seed, held_out_sites=tuple(sorted(self.scope.sites)))
+class Validate(FrozenTask):
+    private_form = PrivateValidate
 
     def mandate(self) -> Mandate:
         method, splits = self.options.method, [self._split]
         outcome = self.agreement.outcome
         scoring: RequestTypes = [ScoreFrozen, *tallies(outcome), AskCharacteristics]
         baseline = {SITE_MEAN: tallies(outcome)} if scoring_of(outcome).has_site_mean else {}
-        return Mandate(
-            purpose="measure how well a finished model scores these people",
+        return self._mandate(
             requests={DESCRIBING: [Describe], method: scoring, **baseline},
             allowed=self.scope.allowing(splits, are_all_splits=lambda asked: list(asked) == splits),
-            also_check=self._require_approved_model,
             rounds=rounds_of_methods([method], self.agreement, 1),
-            methods=(method,),
-            details={"Model to validate": self.options.digest},
         )
-
-    def _require_approved_model(self, request: Request[Any]) -> None:
-        if isinstance(request, ScoreFrozen):
-            require(model_digest(request.model) == self.options.digest, "model", "method")
-
-    def _model(self) -> Model:
-        model = read_model(folder := self.scope.path_of(self.options.model)).model
-        if model_digest(model) != self.options.digest:
-            raise InputError(
-                f"{folder} is no longer the model that the sites approved. Put that "
-                "one back, or propose a new plan."
-            )
-        return model
 
     def run(self, federation: Federation, progress: Progress) -> Results:
         split, study, command = self._split, self.scope.study, self.scope.command
@@ -342,8 +243,7 @@ class Validate(Task[ModelToValidate, Results]):
         return results.with_warnings(*warnings, *simulation.cohort.warnings)
 
     def write(self, folder: Path, result: Results, home: Home | None) -> None:
-        if home:
-            write_predictions(folder, result, home, [self.options.method], [(FOLD, self._split)])
+        self._write_predictions(folder, result, home)
         write_results(folder, result)
 
     @staticmethod

@@ -48,7 +48,7 @@ def _print_budget(plan: "Plan", forecasts: Mapping[str, Sequence[str]] | None = 
         return
     say(f"The whole plan: epsilon {plan.total_epsilon():.3g}.")
     say(
-        f"Each fit: epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}, even if "
+        f"Each fit or analysis: epsilon {guarantee.epsilon:g}, delta {guarantee.delta:g}, even if "
         f"{guarantee.colluding} of the sites collude with the lead."
     )
     for heading, lines in (forecasts or notices.forecasts(plan)).items():
@@ -66,8 +66,9 @@ def _print_plan(
         # On one line, so that the lead's words cannot pass for another line of ours.
         say(f"{title}: {' '.join(str(stated or 'not stated').split())}")
     for task, mandate in plan.mandates.items():
-        fits = f"{', '.join(mandate.methods)}; fits of each: {mandate.fits}; "
-        say(f"Task {task}: {fits if mandate.methods else ''}{protection_of(plan, task)}")
+        fits = f"fits of each: {mandate.fits}; " * bool(mandate.fits)
+        methods = f"{', '.join(mandate.methods)}; {fits}" * bool(mandate.methods)
+        say(f"Task {task}: {methods}{protection_of(plan, task)}")
     if plan.exact_tasks():
         say(f"This plan is exact. {EXACT_RISK}")
     _print_budget(plan, forecasts)

@@ -148,7 +148,8 @@ def _agreement(
     for name, task in tasks.items():
         if fixed := task.agreement:
             given = {"regions", *asked.model_fields_set} & tables.keys()
-            if keys := ", ".join(sorted(given - {"reporting", "analysis"})):
+            free = {"reporting", "analysis", *["outcome"] * fixed.outcome.is_number}
+            if keys := ", ".join(sorted(given - free)):
                 raise InputError(f"{path}: the model to {name} fixes {keys}. Remove that.")
             return fixed
     return Agreement(settings=asked, atlas=_atlas(path, tables))

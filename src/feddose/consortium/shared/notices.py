@@ -4,6 +4,7 @@ from feddose.consortium.shared.plan import LEAST_SEALED, Plan
 from feddose.core.wording import some
 from feddose.federation.noise import epsilon_of
 from feddose.learning.private.budget import budget_warnings
+from feddose.study.spec.settings import Settings
 
 EXACT_RISK = (
     "The lead, or another site, could rebuild the participants' brain connectivity and diagnoses."
@@ -16,7 +17,10 @@ def notices(plan: Plan) -> list[str]:
     """List each way in which the lead can get more than the totals of all the plan's sites."""
     lines = _notices_on_sets(plan)
     if guarantee := plan.agreement.guarantee:
-        lines += budget_warnings(guarantee, plan.agreement.settings, None, plan.total_epsilon())
+        # The warning on the settings that a private fit ignores is for a plan that fits one.
+        fits = any(each.methods and each.fits for each in plan.mandates.values())
+        settings = plan.agreement.settings if fits else Settings()
+        lines += budget_warnings(guarantee, settings, None, plan.total_epsilon())
     if plan.exposes:
         lines.append(
             "The lead has an earlier plan for nearly the same sites. One plan's totals less the "

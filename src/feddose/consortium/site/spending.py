@@ -14,7 +14,7 @@ from feddose.core.message import Message
 from feddose.core.wire import encode
 from feddose.federation.noise import epsilon_of, rho_of
 from feddose.federation.private import AskHeadCount, PrivateRequest
-from feddose.federation.request import Request
+from feddose.federation.request import Done, Request
 from feddose.federation.summing import Summand
 from feddose.learning.private.requests import KeepScores
 
@@ -38,7 +38,8 @@ class Account:
         """Refuse what the guarantee does not cover, and a new run that could not be paid for."""
         if not self._is_private:
             return
-        if not isinstance(request, (PrivateRequest, *_FREE_REQUESTS)):
+        says_nothing = request.guards_itself and request.reply_type is Done
+        if not (says_nothing or isinstance(request, (PrivateRequest, *_FREE_REQUESTS))):
             raise RefusedError("form", f"A private task may not ask {request.wire_name}.")
         name = self._name
         has_begun = any(charge.run == name.run for charge in self._ledger.charges.values())
