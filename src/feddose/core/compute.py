@@ -15,7 +15,7 @@ from feddose.core.errors import InputError
 
 #: Raise it when, between two releases, a change alters what is read from a scan or what a cache
 #: entry, a checkpoint or an unfinished run holds.
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 #: In bytes: just under the largest block that glibc will take from its own heap.
 _LARGEST_REUSED = 31 * 2**20
 #: Where Slurm, Grid Engine, PBS, Torque and LSF say what a job was given. Not all enforce it.
