@@ -89,7 +89,7 @@ def sweep(seeds, is_number):
     if not is_number:
         found["held-out probabilities past 1% or 99%"] = np.mean(np.abs(logits) > np.log(99))
         found["held-out probabilities past 10% or 90%"] = np.mean(np.abs(logits) > np.log(9))
-    return {key: round(value, 4) for key, value in found.items()}
+    return {key: np.round(value, 4).item() for key, value in found.items()}
 
 
 if __name__ == "__main__":

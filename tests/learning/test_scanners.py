@@ -49,7 +49,7 @@ def test_the_default_and_combat_do_not_learn_the_scanner(confounded, method):
 def test_the_control_knows_the_scanner_and_the_headline_says_so(confounded):
     assert confounded.confounds.metrics["auc"].value == pytest.approx(0.8, abs=0.05)
     first, second, _ = headline(confounded, "feddose")
-    assert "of one scanner, which is not clearly better than chance" in first
+    assert "within scanners, which is not clearly better than chance" in first
     assert second.startswith("A regression on scanner alone")
     assert second.endswith("that regression, with no scan, is better.")
 

@@ -12,7 +12,7 @@ from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Count
 from feddose.core.errors import TooFewPeopleError
-from feddose.core.message import Arrays, Message
+from feddose.core.message import Array, Arrays, Message
 from feddose.core.wording import counted
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.fixed_point import Quantity, counts
@@ -24,8 +24,9 @@ from feddose.learning.rounds import PEOPLE_TRAINED, RoundMethod, Training, round
 from feddose.learning.trained import UNVALIDATED, Model
 
 _CANDIDATES = 3
-#: Up to this many training people, their scores' spread is held to ``Outcome.widest``.
-_FEW_PEOPLE = 40
+#: Up to this many training people, their scores' spread is held to ``Outcome.widest``, times their
+#: correlation with the target, or at least this share.
+_FEW_PEOPLE, _LEAST_ROOM = 40, 0.5
 
 
 class PrivateWeights(Message):
@@ -83,11 +84,12 @@ class AskTrialScores(TrainingRequest[ScoreMoments]):
         return ScoreMoments.of(self.model.setup.targets(people.truth), scores)
 
 
-def _training_scores(coordinator: Coordinator, model: Model) -> tuple[float, float, float]:
-    """Return the training people's number, and the sum and the deviation of their scores."""
-    gram = coordinator.sum(AskTrialScores(model=model, everyone=True)).gram
-    people, _, summed = gram[0]
-    return people, summed, math.sqrt(max(gram[2, 2] - summed**2 / people, 0) / people)
+def _covariance(gram: Array) -> Array:
+    """Return the covariance of the target and a score (2 x 2), from their ``ScoreMoments``."""
+    means = gram[0, 1:] / gram[0, 0]
+    covariance: Array = gram[1:, 1:] / gram[0, 0] - np.outer(means, means)
+    np.fill_diagonal(covariance, covariance.diagonal().clip(0))
+    return covariance
 
 
 def finished(coordinator: Coordinator, model: Model, gap: float | None) -> Model:
@@ -100,8 +102,11 @@ def finished(coordinator: Coordinator, model: Model, gap: float | None) -> Model
     setup, outcome, weights = model.setup, coordinator.agreement.outcome, model.weights
     if setup.people >= ENOUGH_PEOPLE:
         return model.in_units(gap)
-    spread = _training_scores(coordinator, model)[2]
-    least = outcome.widest / max(spread, outcome.widest)
+    covariance = _covariance(coordinator.sum(AskTrialScores(model=model, everyone=True)).gram)
+    targets, spread = np.sqrt(covariance.diagonal())
+    # Scores that follow their own targets loosely have outliers, and get less room.
+    room = outcome.widest * max(covariance[0, 1] / (targets * spread or 1), _LEAST_ROOM)
+    least = room / max(spread, room)
     kept = float(np.interp(setup.people, (_FEW_PEOPLE, ENOUGH_PEOPLE), (least, 1)))
     centre = outcome.centre(setup.case_share, setup.people)
     offset = centre + kept * (weights.offset - centre)
@@ -122,7 +127,8 @@ class Choice:
 
     def calibrate(self, coordinator: Coordinator, model: Model) -> Model:
         """Set the slope, and the offset by which the mean logit follows the share of cases."""
-        people, summed, deviation = _training_scores(coordinator, model)
+        gram = coordinator.sum(AskTrialScores(model=model, everyone=True)).gram
+        (people, _, summed), deviation = gram[0], math.sqrt(_covariance(gram)[1, 1])
         slope = self.slope or LEAST_SLOPE / max(deviation, LEAST_SLOPE)
         centre = coordinator.agreement.outcome.centre(model.setup.case_share, people, self.gap)
         model = model.with_weights(slope=slope, offset=centre - slope * summed / people)

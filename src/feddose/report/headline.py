@@ -5,7 +5,7 @@ The terminal, the report and the model card all open with these.
 
 from collections.abc import Iterator
 
-from feddose.core.wording import counted
+from feddose.core.wording import counted, listed
 from feddose.learning.scoring.results import CONFOUNDS, SITE_MEAN, Estimate, Results
 from feddose.report.page import number, with_interval
 from feddose.report.shown import has_several_sites
@@ -42,8 +42,8 @@ def _difference(results: Results, method: str, against: str, metric: str) -> Est
 
 def _ordering(results: Results, method: str) -> str:
     result, outcome, settings = results.methods[method], results.outcome, results.settings
-    where = " within sites" * has_several_sites(results)
-    where = " among people of one scanner" if result.further_scanners else where
+    places = ["sites"] * has_several_sites(results) + ["scanners"] * bool(result.further_scanners)
+    where = f" within {listed(places)}" * bool(places)
     within, groups = result.metrics.get(f"within_site_{outcome.metric}"), settings.reporting.groups
     ordering = within if where else result.metrics.get(outcome.metric) or within
     if ordering is None:
