@@ -30,7 +30,7 @@ MEASURE: Literal["logarithm"] = "logarithm"
 MOTION = "mean_fd"
 #: In the order in which they are taken into the formula. Each scanner has an intercept besides.
 COVARIATES = ("age", "sex", MOTION)
-#: The column whose slope is the outcome's in one age band, less that in a site's other bands.
+#: The column whose slope is the outcome's in one age band, less that in a scanner's other bands.
 GAP = "outcome by age band"
 FOLDS = 5
 #: Of each class, for a part of a site to be compared. A variance cannot be told from fewer.
@@ -117,9 +117,9 @@ class Subgroup(Message):
         return group.members if group else np.zeros_like(among)
 
 
-def people_in(site: SiteData, observed: Observations, rows: Array | bool = True) -> Array:
-    """Which of a site's people have one of these ``rows`` in the sums."""
-    return np.isin(np.arange(len(site.people)), observed.visits.person[observed.used & rows])
+def people_in(site: SiteData, observed: Observations) -> Array:
+    """Which of a site's people have a row in the sums."""
+    return np.isin(np.arange(len(site.people)), observed.visits.person[observed.used])
 
 
 def _is_known(people: People, covariate: str) -> bool:
