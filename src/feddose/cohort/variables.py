@@ -66,8 +66,12 @@ def spelled_out(groups: Subgroups, people: People) -> Subgroups:
     if not groups.names():
         numeric = not meaning.declared_factor and None not in map(number, values)
         if (meaning.kind == "number" or numeric) and len(values) > MOST_CODES:
-            cuts = np.nanquantile(column.numbers(), [1 / 3, 2 / 3])
-            thirds = {float(f"{cut:.4g}") for cut in cuts}
+            numbers = column.numbers()
+            cuts = np.nanquantile(numbers, [1 / 3, 2 / 3])
+            # A column far from zero needs more digits than four to tell its thirds apart.
+            far = np.abs(cuts).max() / np.nanstd(numbers)
+            digits = 5 + int(np.log10(far)) if far >= 100 else 4
+            thirds = {float(f"{cut:.{digits}g}") for cut in cuts}
             groups = Subgroups(column=groups.column, cuts=tuple(sorted(thirds)))
         elif 0 < len(values) <= MOST_GROUPS:
             groups = Subgroups(column=groups.column, values=tuple(values))

@@ -137,8 +137,8 @@ def _is_rising(edges: tuple[float, ...]) -> bool:
 
 def band_names(edges: tuple[float, ...]) -> list[str]:
     """Name the bands that rising ``edges`` divide a number into."""
-    between = [f"{low:g} to under {high:g}" for low, high in pairwise(edges)]
-    return [f"under {edges[0]:g}", *between, f"{edges[-1]:g} and over"]
+    between = [f"{low:.15g} to under {high:.15g}" for low, high in pairwise(edges)]
+    return [f"under {edges[0]:.15g}", *between, f"{edges[-1]:.15g} and over"]
 
 
 class Subgroups(BaseModel):
