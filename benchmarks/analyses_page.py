@@ -2,10 +2,12 @@
 
 import association_null
 import association_study
+import dynamics_null
+import export
+import states_null
 import states_power
 import states_speed
 from common import fill
-from export import export_table
 from private_adjustment import private_adjustment_table
 
 if __name__ == "__main__":
@@ -15,7 +17,11 @@ if __name__ == "__main__":
             "association null": association_null.null_table(),
             "association power": association_null.power_table(),
             "association speed": association_study.speed_table(),
-            "harmonisation": export_table(),
+            "dynamics null": dynamics_null.null_table(),
+            "dynamics power": dynamics_null.power_table(),
+            "harmonisation": export.export_table(),
+            "harmonisation null": export.null_table(),
+            "states null": states_null.null_table(),
             "states abide1": states_speed.abide1_table(),
             "states power": states_power.power_table(),
             "states speed": states_speed.speed_table(),

@@ -2,12 +2,12 @@
 
 from common import fill, load, table
 
-from feddose.report.page import measure_words
 from feddose.stats.rows import LEVEL
 
 FAMILIES = {
     "consortium": "Everybody",
-    "motion": "Adjusted for motion",
+    "drift": "Drift",
+    "fluctuation": "Fluctuation",
     "site": "Within sites",
     "age": "Within bands",
     "site difference": "Between sites",
@@ -40,17 +40,15 @@ def findings_text(found):
     rows = [
         [
             pair_name(row),
-            measure_words(row["measure"]),
             f"{row['effect']:+.2f}",
             f"{row['p_value']:.3f}",
             f"{row['agreement']:.0%}",
-            f"{row['motion_adjusted_p']:.3f}",
             row["scope"],
         ]
         for row in found["pairs"]
         if row["p_value"] <= LEVEL
     ]
-    header = ["Pair", "Measure", "Effect (SD)", "p", "Sites agreeing", "p adjusted for motion"]
+    header = ["Pair", "Effect (SD)", "p", "Sites agreeing"]
     return (
         f"{len(rows)} of {len(found['pairs'])} pairs differ. Significant differences between sites "
         f"or between age bands: {found['differences']}. Cases moved "
@@ -64,7 +62,7 @@ def checks_table(studies):
         return f"{check['observed']:.3f} against {max(check['random']):.3f}: {verdict}"
 
     rows = [
-        ["People compared", *(f"{sum(own['compared'].values()):,}" for own in studies)],
+        ["People compared", *(f"{own['used']:,}" for own in studies)],
         ["The least p of any pair", *(f"{own['pairs'][0]['p_value']:.3f}" for own in studies)],
         ["Held-out AUC within sites", *(f"{own['within_site_auc']:.3f}" for own in studies)],
         *([title, *(cell(own["checks"][k]) for own in studies)] for k, title in CHECKS.items()),

@@ -21,6 +21,7 @@ def scan(tr=2.0, **facts):
             ["TE 0.03 s, 90 degrees", "TE 0.015 s, 60 degrees"],
         ),
         ({"scanner_vendor": "SIEMENS Healthineers", "field_strength": 2.89362}, ["", ""]),
+        ({"echo_time": 0.029, "tr": 2.001}, ["TE 0.03 s", "TE 0.029 s"]),
         ({"scanner_vendor": None, "tr": nan}, ["", ""]),
     ],
 )

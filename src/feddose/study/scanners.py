@@ -18,8 +18,8 @@ _NUMBERS = {
     "echo_time": "TE {:g} s",
     "flip_angle": "{:g} degrees",
 }
-#: Numbers that differ by less are one setting. A "3 T" scanner may report 2.89.
-_TOLERANCE = 0.05
+#: Numbers that differ by less are one setting, rounded. A "3 T" scanner may even report 2.89.
+_TOLERANCE, _FIELD_TOLERANCE = 0.01, 0.05
 _FEW_SCANNERS = 4
 
 
@@ -38,22 +38,23 @@ def facts_of(row: Participant, tr: float) -> Facts:
     return {name: value for name, value in facts.items() if value}
 
 
-def _alike(one: str | float, other: str | float) -> bool:
+def _alike(name: str, one: str | float, other: str | float) -> bool:
     if isinstance(one, str) or isinstance(other, str):
         return one == other
-    return math.isclose(one, other, rel_tol=_TOLERANCE)
+    tolerance = _FIELD_TOLERANCE if name == "field_strength" else _TOLERANCE
+    return math.isclose(one, other, rel_tol=tolerance)
 
 
 def may_be_one_scanner(one: Facts, other: Facts) -> bool:
     """Whether they agree in all that both know."""
-    return all(_alike(one[name], other[name]) for name in one.keys() & other.keys())
+    return all(_alike(name, one[name], other[name]) for name in one.keys() & other.keys())
 
 
 def _settings(scans: Sequence[Facts], name: str) -> list[str | None]:
     """Each scan's value of one fact, in words that values which are alike share."""
     words, last = dict[str | float, str](), None
     for value in sorted({scan[name] for scan in scans if name in scan}):
-        is_new = last is None or not _alike(last, value)
+        is_new = last is None or not _alike(name, last, value)
         words[value] = _NUMBERS.get(name, "{}").format(value) if is_new else words[last or ""]
         last = value
     return [words[scan[name]] if name in scan else None for scan in scans]
