@@ -7,8 +7,15 @@ import export
 import states_null
 import states_power
 import states_speed
-from common import fill
+from common import fill, load, table
 from private_adjustment import private_adjustment_table
+
+
+def small_studies_table():
+    saved = load("small_studies").items()
+    rows = [[kind, name, f"{value:.3g}"] for kind, each in saved for name, value in each.items()]
+    return table(["Outcome", "Figure", "Measured"], rows)
+
 
 if __name__ == "__main__":
     fill(
@@ -20,7 +27,7 @@ if __name__ == "__main__":
             "dynamics null": dynamics_null.null_table(),
             "dynamics power": dynamics_null.power_table(),
             "harmonisation": export.export_table(),
-            "harmonisation null": export.null_table(),
+            "small studies": small_studies_table(),
             "states null": states_null.null_table(),
             "states abide1": states_speed.abide1_table(),
             "states power": states_power.power_table(),
