@@ -11,6 +11,8 @@ import pandas as pd
 from statsmodels.regression.linear_model import OLS
 
 FORMULA = "diagnosis*sex + age + mean_fd"
+#: Each is nearly identical to another scan of ABIDE-I.
+COPIES = [50286, 50602]
 TERMS = ["diagnosis", "sex", "age", "mean_fd", "diagnosis:sex"]
 
 
@@ -36,11 +38,13 @@ def fit(y, x):
 
 
 def read_people(folder):
-    return pd.read_csv(folder / "participants.tsv", sep="\t").dropna(subset=TERMS[:-1])
+    people = pd.read_csv(folder / "participants.tsv", sep="\t").dropna(subset=TERMS[:-1])
+    people["scanner"] = people["site"] + people["tr"].astype(str)
+    return people[~people["participant_id"].isin(COPIES)]
 
 
 if __name__ == "__main__":
     people = read_people(folder := Path(sys.argv[1]))
     edges = np.array([fisher_z(folder / name) for name in people["timeseries"]])
-    design = np.column_stack([design_of(people), pd.get_dummies(people["site"])])
+    design = np.column_stack([design_of(people), pd.get_dummies(people["scanner"])])
     np.savez(sys.argv[2], fits=[fit(y, design) for y in edges.T], sample=edges[:, ::200])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from association_peer import FORMULA, TERMS, design_of, read_people
+from association_peer import COPIES, FORMULA, TERMS, design_of, read_people
 from common import HERE, WORK, arguments, hardware, load, process, save, table
 from pymare import Dataset
 from pymare.estimators import DerSimonianLaird
@@ -32,10 +32,10 @@ def ours(study, out, jobs, *options):
     return uncached(out.parent, *words, "--jobs", str(jobs), *options)
 
 
-def at_site(y, x):
+def at_site(y, x, scanners):
     """The estimates and their variances: NaN for a term that the site's people cannot give."""
     known = np.isfinite(y)
-    y, x = y[known], np.column_stack([x, np.ones(len(x))])[known]
+    y, x = y[known], np.column_stack([x, pd.get_dummies(scanners)])[known]
     # Somebody with a leverage of one has no residual, and so nothing that they carry has an error.
     carries = np.diag(x @ np.linalg.pinv(x)) > 1 - 1e-9
     y, x = y[~carries], x[~carries]
@@ -52,7 +52,8 @@ def heterogeneity_gaps(people, sample, columns):
     x, gaps = design_of(people), []
     sites = [(people["site"] == site).to_numpy() for site in people["site"].unique()]
     for y, edge in zip(sample.T, range(0, columns["estimate"].shape[1], 200), strict=True):
-        for term, (b, v) in enumerate(np.array([at_site(y[site], x[site]) for site in sites]).T):
+        alone = [at_site(y[site], x[site], people["scanner"][site]) for site in sites]
+        for term, (b, v) in enumerate(np.array(alone).T):
             data = Dataset(b[np.isfinite(b)], v[np.isfinite(b)])
             meta = DerSimonianLaird(small_sample_correction="wald").fit_dataset(data).summary()
             mean, spread = meta.get_fe_stats(), meta.get_heterogeneity_stats()
@@ -68,9 +69,10 @@ def heterogeneity_gaps(people, sample, columns):
 
 def abide1(options, scratch):
     folder, out = options.data / "abide1", scratch / "out"
-    times = {"ours": ours(folder / "study.toml", out, options.jobs)}
+    once = "--set", f"exclude.participants={[f'{each:07d}' for each in COPIES]}"
+    times = {"ours": ours(folder / "study.toml", out, options.jobs, *once)}
     times["peer"] = uncached(scratch, HERE / "association_peer.py", folder, scratch / "peer.npz")
-    static = ("--set", "model.dynamic=false")
+    static = (*once, "--set", "model.dynamic=false")
     times["static"] = ours(folder / "study.toml", scratch / "static", options.jobs, *static)
     save(NAME, "abide1", times | {"machine": hardware()})
     edges, peer = pd.read_csv(out / "edges.tsv", sep="\t"), np.load(scratch / "peer.npz")
