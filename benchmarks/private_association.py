@@ -27,7 +27,8 @@ DESIGNS = {
     "Three sites of 200": ([200] * 3, 8),
     "Three sites of 200, at a small budget": ([200] * 3, 3),
     "Eight sites of 50": ([50] * 8, 8),
-    "Three sites of 100, with two scanners each and visits": ([100] * 3, 50),
+    "Three sites of 100, with two scanners each and visits": ([100] * 3, 8),
+    "Three sites of 200, at a large budget": ([200] * 3, 50),
 }
 
 

@@ -40,7 +40,7 @@ def sent(studies, monkeypatch, cohort, formula):
     return run, [each for each in asked.values() if isinstance(each, requests.NoisyModelRequest)]
 
 
-@pytest.mark.parametrize(("epsilon", "has_edges"), [(2, False), (60, True)])
+@pytest.mark.parametrize(("epsilon", "has_edges"), [(2, False), (300, True)])
 def test_a_run_spends_its_budget_and_no_more(studies, monkeypatch, epsilon, has_edges):
     cohort = study(studies, [60] * 3, epsilon)
     run, asked = sent(studies, monkeypatch, cohort, studies.FORMULA)

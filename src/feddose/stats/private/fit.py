@@ -18,7 +18,7 @@ from feddose.stats.design import Design, Moments
 from feddose.stats.families.edges import Edges
 from feddose.stats.families.network_pairs import NetworkPairs
 from feddose.stats.fit import Fit
-from feddose.stats.private.budget import OF_DESIGN, OF_RESPONSES, REACH
+from feddose.stats.private.budget import OF_DESIGN, OF_RESPONSES, REACH, REACH_OF_GRAM
 from feddose.stats.private.inference import Scores, tests_of_scores
 from feddose.stats.private.requests import (
     LEAST_DISTANCE,
@@ -50,8 +50,6 @@ _NORMAL_SPREAD = 1.887
 _FAR_OUT = 2.5
 #: About the share of a response's variance that a batch's noisy intercept leaves.
 _LEFT_OF_A_BATCH = 0.1
-#: The design's own products are shortened less, since a skewed column's tail must count.
-_REACH_OF_GRAM = 1.7
 #: A second scanner is a batch if its count is this many deviations of the noise, and people.
 _SURE, _LEAST_BATCH = 4, 8
 
@@ -108,7 +106,7 @@ class NoisyDesign:
         # A small batch's means are so uncertain that its people would add more noise than signal.
         weights = counts / (counts + noise**2 * _LEFT_OF_A_BATCH)
         working = working.model_copy(update={"weights": weights})
-        unit, identity = (_REACH_OF_GRAM * asking.length) ** 2, np.eye(columns)
+        unit, identity = (REACH_OF_GRAM * asking.length) ** 2, np.eye(columns)
         total, noise = asking.sum(
             AskNoisyProducts, working, OF_DESIGN["gram"], unit, mixtures=identity
         )
@@ -317,8 +315,9 @@ class _Residuals:
         sums, weights = asked.read(told), working.weights[:, None]
         # The errors of a batch's two means enter as their product, and so do the covariates'.
         of_batches = (weights**2 * design.sum_errors @ mixtures**2).T @ self._intercept_risks
-        of_gram = design.gram_noise**2 * np.square(mixtures).sum(axis=0)[:, None]
-        others = self._slope_risks.sum(axis=0) - self._slope_risks[columns]
+        # Off its diagonal, the Gram matrix is the mean of two noisy entries.
+        lost = design.gram_noise**2 * (np.square(mixtures).sum(axis=0) + mixtures**2) / 2
+        of_gram = (lost * (targets == 0)).T @ self._slope_risks
         inflation = (working.weights / design.counts) @ design.sum_errors @ (mixtures * targets)
         errors = asked.read(np.full_like(told, error_noise))
         return Scores(
@@ -327,7 +326,7 @@ class _Residuals:
             sums=total.reshape(len(columns), -1),
             measured=sums._replace(slopes=(sums.slopes - inflation) / spreads),
             errors=errors._replace(slopes=np.hypot(errors.slopes, inflation / 2) / spreads),
-            added=noise**2 + of_batches + of_gram * others,
+            added=noise**2 + of_batches + of_gram,
             correlations=inverse[np.ix_(columns, columns)] / np.outer(spreads, spreads),
             people=float(design.counts.sum()),
             parameters=len(design.counts) + len(inverse),
