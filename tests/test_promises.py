@@ -55,7 +55,8 @@ def outputs(folder):
     feddose.validate(model, study, out / "validate")
     feddose.predict(model, study, out / "predict.tsv", shares=out / "shares.tsv")
     feddose.explain(study, out / "explain", permutations=50, **quick)
-    feddose.associate(study, out / "associate", formula="diagnosis + age", permutations=50)
+    both = {"formula": "diagnosis + age", "test": "diagnosis + age"}
+    feddose.associate(study, out / "associate", permutations=50, **both)
     feddose.export(study, out / "export", harmonise=True, exact=True)
     feddose.states(study, out / "states", states=2, permutations=50)
     found = {}

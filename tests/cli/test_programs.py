@@ -13,7 +13,7 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
 def test_the_demo_prints_its_table_and_names_its_report(run_python, tmp_path):
     done = run_python("-m", "feddose", "demo", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert float(re.search(r"feddose +([\d.]+)%", done.stdout)[1]) > 70
+    assert float(re.search(r"feddose classified ([\d.]+)%", done.stdout)[1]) > 70
     assert "Synthetic" in done.stdout
     assert "Evaluating feddose" in done.stderr
     assert (tmp_path / done.stdout.split()[-1]).is_file()
