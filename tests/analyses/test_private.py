@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from feddose import FedDOSEClassifier, evaluate, predict, train
 from feddose.cli import make_app
 from feddose.core.errors import InputError, StudyWarning
-from feddose.learning.private import requests
+from feddose.federation import private
 from feddose.learning.trained import read_model
 from feddose.study.simulate import Scenario, simulate, synthetic_scans
 
@@ -53,9 +53,9 @@ def test_the_folder_depends_on_people_only_through_the_noisy_sums(study, tmp_pat
 
     def fixed(request, site, memory):
         rng = np.random.default_rng(request.at.round)
-        return requests.NoisySum(total=rng.integers(-(2**21), 2**21, request.size(site.agreement)))
+        return private.NoisySum(total=rng.integers(-(2**21), 2**21, request.size(site.agreement)))
 
-    monkeypatch.setattr(requests.PrivateRequest, "answer", fixed)
+    monkeypatch.setattr(private.PrivateRequest, "answer", fixed)
     other = simulate(tmp_path / "other", **SMALL, seed=1, confounding=0.9, tr=1.5)
     lost = [f"synthetic-site03-{number:03d}" for number in range(1, 41)]
     folders = [
@@ -110,7 +110,7 @@ def test_a_method_is_private_with_epsilon_or_refused(study, tmp_path):
     ],
 )
 def test_warnings_come_before_any_budget_is_spent(options, message, study, tmp_path, monkeypatch):
-    monkeypatch.setattr(requests.PrivateRequest, "answer", None)
+    monkeypatch.setattr(private.PrivateRequest, "answer", None)
     with warnings.catch_warnings(action="error"), pytest.raises(StudyWarning, match=message):
         train(study, tmp_path / "out", **options)
 
@@ -135,10 +135,8 @@ def test_the_estimator_takes_epsilon_and_protects_a_group_as_one_person(monkeypa
     estimator, seen = clone(FedDOSEClassifier(tr=2, epsilon=8)), []
     assert estimator.fit(series, y).score(series, y) > 0.75
     assert not np.array_equal(estimator.coef_, clone(estimator).fit(series, y).coef_)
-    summed = requests.bounded_sum
-    monkeypatch.setattr(
-        requests, "bounded_sum", lambda rows: seen.append(len(rows)) or summed(rows)
-    )
+    summed = private.bounded_sum
+    monkeypatch.setattr(private, "bounded_sum", lambda rows: seen.append(len(rows)) or summed(rows))
     estimator.fit(series, y, groups=np.arange(len(y)) // 2)
     assert set(seen) == {len(y) // 2}
     with pytest.raises(InputError, match="a group is one person"):

@@ -39,6 +39,8 @@ class Inputs(Message):
     losses: tuple[str, ...] = ()
     #: Whether any site is known to have several scanners. A model does not say.
     scanners: bool = False
+    #: Whether its filter reaches past the whole scan.
+    windows: bool = False
 
     @classmethod
     def of(cls, model: Model, split: Split | None = None) -> "Inputs":
@@ -48,6 +50,7 @@ class Inputs(Message):
             in_folds=bool(split and split.folds),
             covariates=tuple(name for name, scale in scales if scale),
             losses=tuple(model.history),
+            windows=model.weights.edge_filter is not None and len(model.edge_filter) > 1,
         )
 
     @classmethod
@@ -59,6 +62,7 @@ class Inputs(Message):
             covariates=tuple({name for fit in fits for name in fit.covariates}),
             losses=tuple({name for fit in fits for name in fit.losses}),
             scanners=scanners,
+            windows=any(fit.windows for fit in fits),
         )
 
     def columns(self, wanted: Sequence[str]) -> list[str]:

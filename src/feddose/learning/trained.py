@@ -55,6 +55,8 @@ class Weights(Message):
     edge_filter: Array | None = None
     #: Of a constant and the covariates, in the confounds control.
     coefficients: Array | None = None
+    #: Of a private fit: the noisy mean outcome at each of the guarantee's sites. No score has it.
+    site_means: Array | None = None
     #: The controls' and the cases'.
     prototypes: Array | None = None
     #: A PyTorch network's state, by its own names.

@@ -58,7 +58,8 @@ def write_evaluation_report(folder: Path, results: Results) -> None:
         "headline": headline(results, lead),
     }
     if results.epsilon_of_results is not None:
-        page = render("private_evaluation.html.j2", **opening, charts={})
+        shown = {"methods": shown_methods(results), "metrics": shown_metrics(results)}
+        page = render("private_evaluation.html.j2", **opening, **shown, charts={})
         write_atomically(folder / REPORT, page, private=True)
         return
     with house_style():

@@ -10,7 +10,11 @@ from feddose.study.spec.settings import Settings
 
 
 def has_several_sites(results: Results) -> bool:
-    return len(taking_part(results.sites)) > 1
+    """Private results describe no site, so there it takes a result within sites."""
+    if results.epsilon_of_results is None:
+        return len(taking_part(results.sites)) > 1
+    within = f"within_site_{results.outcome.metric}"
+    return len(results.sites) > 1 and any(each.metrics[within] for each in results.methods.values())
 
 
 def shown_methods(results: Results) -> dict[str, MethodResult]:

@@ -58,7 +58,8 @@ def test_a_run_pays_its_epsilon_once_and_the_ledger_outlasts_plans(direct):
     assert run.status().state == "complete", run.status().reason
     assert direct.spent() == pytest.approx(RHO, rel=1e-12)
     assert {each.wire_name for each in direct.sent(object)} == {
-        *("Greet", "Introduce", "AskHeadCount", "AskMean", "AskCentre", "AskDescent", "Close")
+        *("Greet", "Introduce", "AskHeadCount", "AskMean", "AskCentre", "AskDescent", "Close"),
+        *("AskSiteOutcomes", "AskPairMean", "AskPairSigns"),
     }
     assert "differentially private" in (run.result / "MODEL_CARD.md").read_text()
     assert len(predict(run.result, direct.study, jobs=1).scores) == 72
@@ -191,7 +192,7 @@ def test_a_private_evaluation_pays_for_its_folds_and_its_tally(direct, tmp_path)
     assert all(each.at.split.blind for each in direct.sent(AskMean))
     results = read_results(run.result / "results.json")
     assert results.epsilon_of_results == pytest.approx(epsilon_of(cost, 1e-5))
-    assert not results.confounds.people and not any(s.people for s in results.sites.values())
+    assert results.confounds.metrics["auc"] and not any(s.people for s in results.sites.values())
     tables = [each.results(run.root.name) / "predictions.tsv" for each in direct.sites.values()]
     table = pd.concat(pd.read_csv(each, sep="\t") for each in tables)
     scores = results.methods["feddose-private"]

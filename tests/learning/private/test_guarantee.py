@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from inspect import isabstract
 
 import numpy as np
 import pytest
@@ -25,8 +26,9 @@ from feddose.federation.state import Address, Memory, MemoryStore
 from feddose.federation.summing import Total, summand_of
 from feddose.learning.catalogue import filter_scores, find_method
 from feddose.learning.private import budget as recipe
-from feddose.learning.private import fit
+from feddose.learning.private import dynamics, fit, sites
 from feddose.learning.private.budget import under_guarantee
+from feddose.learning.private.dynamics import AskPairMean, AskPairSigns
 from feddose.learning.private.motion import (
     AskAdjustedDescent,
     AskMotionDescent,
@@ -34,8 +36,22 @@ from feddose.learning.private.motion import (
     AskMotionTrend,
     Trend,
 )
-from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores, View
-from feddose.learning.scoring.noisy import AskNoisyTally
+from feddose.learning.private.pairs import DynamicBlock, PairMeasures
+from feddose.learning.private.requests import (
+    AskCentre,
+    AskDescent,
+    AskFollowing,
+    AskMean,
+    KeepScores,
+    View,
+)
+from feddose.learning.private.sites import AskSiteOutcomes
+from feddose.learning.scoring.noisy import AskNoisyErrors, AskNoisyTally
+from feddose.learning.scoring.noisy_controls import (
+    AskConfoundMeans,
+    AskConfoundSlopes,
+    AskControlTally,
+)
 from feddose.study.records import Atlas, Exclusion
 
 REGIONS, EDGES, RANK, CORE = 12, 78, 3, 6
@@ -67,12 +83,22 @@ def exact_sums(site, people, model, view, weights, length):
     """Every private request's sum before its noise."""
     site, store = replace(site, people=People(tuple(people))), MemoryStore()
     trend = Trend(scale=Scale(deviation=length), level=length, slope=-length)
+    means, ones = length * np.array([0.3, -1, 2]), np.full(3, float(length))
+    measures = PairMeasures(modules=(0, 1) * 6, centre=np.full((3, 3), float(view.centre[0])))
+    block = DynamicBlock(measures=measures, gains=length * np.eye(3))
+    wide, longer = view.model_copy(update={"dynamics": block}), np.append(weights, ones)
     requests = [
+        AskSiteOutcomes(at=at()),
+        AskSiteOutcomes(at=at(), scale=trend.scale),
+        AskPairMean(at=at(), measures=measures, length=length, step=0),
+        AskPairSigns(at=at(), measures=measures, scale=Scale(), site_means=means),
+        AskDescent(at=at(), step=0, weights=longer, view=wide, site_means=means),
         AskMean(at=at(), length=length),
         AskCentre(at=at(round_=1), view=view, length=length),
-        AskDescent(at=at(round_=2), step=0, weights=weights, view=view),
-        AskDescent(at=at(round_=3), step=1, weights=-weights),
-        AskAdjustedDescent(at=at(round_=4), step=0, weights=weights, view=view),
+        AskDescent(at=at(round_=2), step=0, weights=weights, view=view, site_means=means),
+        AskDescent(at=at(round_=3), step=1, weights=-weights, site_means=means),
+        AskFollowing(at=at(round_=3), weights=weights, own=length, site_means=means),
+        AskAdjustedDescent(at=at(round_=4), step=0, weights=weights, view=view, site_means=means),
         AskMotionTrend(at=at(round_=5), scale=trend.scale),
         AskMotionDescent(at=at(round_=6), step=0, weights=weights, trend=trend),
         AskMotionOverlap(at=at(round_=7), heads=np.array([weights, -weights]), trend=trend),
@@ -81,8 +107,22 @@ def exact_sums(site, people, model, view, weights, length):
     for split in FOLDS:
         scoring = KeepScores(at=at(split, 9), model=model)
         assert scoring.answer(site, Memory(store, scoring.at)) == Done()
-    tally = AskNoisyTally(at=at(Split(seed=0)), splits=FOLDS)
-    return [*sums, (AskNoisyTally, tally.exact(site, Memory(store, tally.at)))]
+    whole = {"at": at(Split(seed=0)), "splits": FOLDS}
+    centred = whole | {"centre": ones, "scale": Scale(), "site_means": means}
+    control = {"intercepts": np.outer(ones, means), "slopes": np.outer(means, ones), "shifts": ones}
+    tallies = [
+        AskNoisyTally(**whole),
+        AskConfoundMeans(**whole),
+        AskConfoundSlopes(**centred),
+        AskControlTally(**centred, **control),
+    ]
+    return [*sums, *((type(each), each.exact(site, Memory(store, each.at))) for each in tallies)]
+
+
+def kinds_of(base):
+    """The requests of ``learning`` that can be made, however deep they lie under ``base``."""
+    below = {kind for each in base.__subclasses__() for kind in {each, *kinds_of(each)}}
+    return {k for k in below if k.__module__.startswith("feddose.learning.") and not isabstract(k)}
 
 
 @given(
@@ -111,7 +151,7 @@ def test_one_person_moves_no_sum_past_its_bound(
         factor=drawn(sent[1], REGIONS, RANK),
         centre=drawn(sent[0], CORE),
     )
-    lead = model.with_weights(edge_filter=drawn(sent[2], 1, EDGES)), view, drawn(sent[2], CORE + 1)
+    lead = model.with_weights(edge_filter=drawn(sent[2], 3, EDGES)), view, drawn(sent[2], CORE + 1)
     rest = site.people.members[:others]
     both, without, of_one = (
         exact_sums(site, people, *lead, sent[1] or 1)
@@ -120,9 +160,8 @@ def test_one_person_moves_no_sum_past_its_bound(
     for (_, first), (_, second), (_, alone) in zip(both, without, of_one, strict=True):
         assert np.linalg.norm(first - second) <= UNIT
         assert np.array_equal(first - second, alone), "the others' rows must not move"
-    assert {kind for kind, _ in both} - {AskAdjustedDescent} == {
-        k for k in PrivateRequest.__subclasses__() if k.__module__.startswith("feddose.learning.")
-    }
+    # A number's own tally is in test_number.py.
+    assert {kind for kind, _ in both} == kinds_of(PrivateRequest) - {AskNoisyErrors}
 
 
 def lines_run(call):
@@ -221,7 +260,8 @@ def test_a_fit_spends_its_budget_and_each_total_has_the_noise_that_this_demands(
         released.append((total / deviation, deviation))
         return total, deviation
 
-    monkeypatch.setattr(fit, "release", release)
+    for module in fit, sites, dynamics:
+        monkeypatch.setattr(module, "release", release)
     monkeypatch.setattr(
         PrivateRequest, "exact", lambda self, site, _: np.zeros(self.size(site.agreement), int)
     )

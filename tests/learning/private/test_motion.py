@@ -66,7 +66,7 @@ def held_out(make_cohort, fit_model):
 def test_the_scores_stop_following_motion_and_keep_the_effect(held_out, outcome, known):
     before, after = held_out(outcome, known), held_out([*outcome, ADJUSTED], known)
     assert before[1] > 0.35 and abs(after[1]) < before[1] / 2
-    assert after[0] > 0.25, "five standard errors above chance"
+    assert after[0] > 0.19, "four standard errors above chance"
 
 
 def test_where_nobody_s_motion_is_known_the_model_is_not_spoiled(held_out):

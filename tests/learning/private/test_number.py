@@ -16,9 +16,20 @@ from feddose.federation.private import PRIVATE
 from feddose.federation.simulation import simulate_consortium
 from feddose.federation.state import Address, Memory, MemoryStore
 from feddose.learning.private.budget import under_guarantee
-from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores, View
+from feddose.learning.private.dynamics import AskPairSigns
+from feddose.learning.private.pairs import PairMeasures
+from feddose.learning.private.requests import (
+    AskCentre,
+    AskDescent,
+    AskFollowing,
+    AskMean,
+    KeepScores,
+    View,
+)
+from feddose.learning.private.sites import AskSiteOutcomes
 from feddose.learning.scoring.metrics import predictions_of
 from feddose.learning.scoring.noisy import AskNoisyErrors
+from feddose.learning.scoring.noisy_controls import AskConfoundSlopes, AskControlTally
 from feddose.learning.scoring.results import Protocol
 
 FOLDS = tuple(Split(seed=0, folds=2, fold=fold, blind=True) for fold in range(2))
@@ -47,12 +58,21 @@ def exact_sums(site, people, model, scale):
 
     for scoring in (KeepScores(at=at(split, 9), model=model) for split in FOLDS):
         scoring.answer(site, Memory(store, scoring.at))
-    everybody = Split(seed=0)
+    everybody, ones = Split(seed=0), np.ones(3)
+    by_site = {"scale": scale, "site_means": ones / 2}
+    centred = by_site | {"at": at(everybody, 3), "splits": FOLDS, "centre": ones}
+    control = {"intercepts": np.ones((2, 3)), "slopes": np.ones((2, 3)), "shifts": ones}
+    measures = PairMeasures(modules=(0, 1) * 6, centre=np.zeros((3, 3)))
     requests = [
         AskMean(at=at(everybody, 0), length=1),
         AskCentre(at=at(everybody, 1), view=view, length=1, middle=scale.mean),
-        AskDescent(at=at(everybody, 2), step=0, weights=np.ones(7), view=view, scale=scale),
+        AskDescent(at=at(everybody, 2), step=0, weights=np.ones(7), view=view, **by_site),
         AskNoisyErrors(at=at(everybody, 3), splits=FOLDS, scale=scale),
+        AskSiteOutcomes(at=at(everybody, 3), scale=scale),
+        AskPairSigns(at=at(everybody, 3), measures=measures, **by_site),
+        AskFollowing(at=at(everybody, 3), weights=np.ones(7), own=1, site_means=ones),
+        AskConfoundSlopes(**centred),
+        AskControlTally(**centred, **control),
     ]
     return [each.exact(site, Memory(store, each.at)) for each in requests]
 

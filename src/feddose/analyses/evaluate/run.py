@@ -10,7 +10,6 @@ import numpy as np
 from feddose.analyses.evaluate.chance import permutation_test
 from feddose.cohort.disclosure import require_both_classes
 from feddose.cohort.holding import SiteData
-from feddose.cohort.outcome import Scale
 from feddose.cohort.splits import Split
 from feddose.core.compute import versions
 from feddose.core.errors import TooFewPeopleError
@@ -32,9 +31,11 @@ from feddose.learning.scoring.metrics import (
     scoring_of,
     tally_metrics,
 )
+from feddose.learning.scoring.noisy_controls import Intercepts, difference, measure_controls
 from feddose.learning.scoring.results import (
     CONFOUNDS,
     SITE_MEAN,
+    Comparison,
     CurvePoint,
     FitRecord,
     Leakage,
@@ -253,28 +254,43 @@ def run_private_evaluation(
     in_all: float = 0,
     progress: Progress = silent,
 ) -> Results:
-    """Evaluate with every metric under the guarantee: on blind folds, and from one noisy tally.
+    """Evaluate with every metric under the guarantee: on blind folds, and from noisy tallies.
 
-    It has no descriptions of sites, no confounds control, and no metrics by site or group.
+    It has no descriptions of sites, and no metrics by site or group.
     ``in_all`` is the epsilon of the plan that it is part of.
     """
     agreement, guarantee = federation.agreement, guarantee_in(federation.agreement)
     whole = federation.coordinator(PRIVATE, Split(seed=protocol.seed))
-    people, splits = whole.sum(AskHeadCount()).people, protocol.private_splits(whole.sites)
-    method, fits = find_method(PRIVATE)(agreement), []
+    heads, splits = whole.sum(AskHeadCount()), protocol.private_splits(whole.sites)
+    method, people, fits, models = find_method(PRIVATE)(agreement), heads.people, [], []
     rounds = method.expected_rounds(len(guarantee.sites))
     for done, (fold, split) in enumerate(splits):
         with federation.reporting(progress, f"Evaluating {PRIVATE}", rounds, done, len(splits)):
             record, model = fit_fold(federation, PRIVATE, fold, split)
-            fits.append(record)
-    held_out, scale = tuple(split for _, split in splits), model.setup.outcome if model else Scale()
-    noisy = scoring_of(agreement.outcome).measure_privately(whole, held_out, people, scale)
-    blank = blank_result(fits, agreement.outcome)
+        assert model
+        fits.append(record)
+        models.append(Intercepts.of(model))
+    held_out, outcome = tuple(split for _, split in splits), agreement.outcome
+    noisy = scoring_of(outcome).measure_privately(whole, held_out, people, models[-1].scale)
+    controlled, blank = (
+        measure_controls(whole, held_out, models, heads.by_site),
+        blank_result((), outcome),
+    )
+    ours, theirs = noisy.stated(noisy.metrics | controlled.method), noisy.stated(controlled.control)
     fields = {
         "people": people,
-        "metrics": blank.metrics | noisy.metrics,
+        "metrics": blank.metrics | ours,
+        "fits": tuple(fits),
         "leakage": Leakage.of(histograms.auc(noisy.membership).clip(0, 1)),
     }
+    control = {"people": people, "metrics": blank.metrics | theirs, "account": controlled.account}
+    comparisons = tuple(
+        Comparison(
+            method=PRIVATE, against=CONFOUNDS, metric=metric, difference=gap[0], p_value=gap[1]
+        )
+        for metric in scoring_of(outcome).compared
+        if (gap := difference(ours.get(metric), theirs.get(metric)))
+    )
     rho = protocol.cost_in_fits(len(guarantee.sites)) * fit_rho(guarantee)
     epsilon = epsilon_of(rho, guarantee.delta)
     warnings = budget_warnings(guarantee, agreement.settings, people, max(in_all, epsilon))
@@ -285,8 +301,8 @@ def run_private_evaluation(
         regions=agreement.regions,
         sites=dict.fromkeys(guarantee.sites, Description()),
         methods={PRIVATE: _with_account(blank.model_copy(update=fields), method)},
-        confounds=blank_result((), agreement.outcome),
-        comparisons=(),
+        confounds=blank.model_copy(update=control),
+        comparisons=comparisons,
         warnings=(*warnings, *noisy.warnings),
         dropped_sites={},
         versions=versions(),

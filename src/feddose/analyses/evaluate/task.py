@@ -36,18 +36,21 @@ from feddose.core.progress import Progress
 from feddose.core.wording import Line, counted
 from feddose.federation.coordinator import Federation
 from feddose.federation.describe import DESCRIBING, Describe
-from feddose.federation.private import fit_rho
+from feddose.federation.private import fit_rho, guarantee_in
 from feddose.federation.request import RequestTypes
 from feddose.federation.simulation import Simulation
 from feddose.learning.catalogue import find_method
 from feddose.learning.private.budget import (
     cohort_warnings,
+    fit_forecast,
     private_forms,
     require_private_forms,
     under_guarantee,
 )
 from feddose.learning.scoring.characteristics import AskCharacteristics
 from feddose.learning.scoring.metrics import scoring_of, tallies
+from feddose.learning.scoring.noisy import noise_in_auc
+from feddose.learning.scoring.noisy_controls import CONFOUND_COLUMNS, CONTROL_REQUESTS
 from feddose.learning.scoring.results import CONFOUNDS, SITE_MEAN, Protocol, Results, leading
 from feddose.learning.setup import AskSpread, AskTrainingCount
 
@@ -106,8 +109,19 @@ class Evaluate(Task[EvaluateOptions, Results]):
             # Each fit has a record, with its losses and the bytes that each site sent.
             result_numbers=len(methods) * self._fits() * (1000 + 30 * sites),
             details={"Cross-validation": f"{how}, {counted(self.protocol.repeats, 'repeat')}"},
+            covariates=CONFOUND_COLUMNS if guarantee else (),
+            forecast=self._forecast if guarantee else None,
             notices=notices,
         )
+
+    def _forecast(self, head_count: int) -> str:
+        guarantee = guarantee_in(self.agreement)
+        parts = self.protocol.folds if self.by_folds else max(len(self.scope.sites), 2)
+        forecast = fit_forecast(guarantee, head_count, 1 - 1 / parts)
+        if self.agreement.outcome.is_number:
+            return forecast
+        noise = min(max(noise_in_auc(guarantee, head_count), 0.001), 0.5)
+        return f"{forecast} Noise alone will leave its AUC uncertain by about {noise:.1g} each way."
 
     def _most_held_out(self) -> int:
         return 0 if self.by_folds else len(self.scope.sites) if self.options.hold_out_by else 1
@@ -123,7 +137,8 @@ class Evaluate(Task[EvaluateOptions, Results]):
         scoring = scoring_of(outcome)
         for name in self._methods():
             method = find_method(name)(self.agreement)
-            tallying = [scoring.noisy_request] if self.agreement.guarantee else tallies(outcome)
+            noisy: RequestTypes = [scoring.noisy_request, *CONTROL_REQUESTS]
+            tallying = noisy if self.agreement.guarantee else tallies(outcome)
             requests[name] = [*method.requests(), method.scoring, *tallying]
         if self.agreement.guarantee:
             return requests
@@ -155,8 +170,9 @@ class Evaluate(Task[EvaluateOptions, Results]):
         reporting, fits = self.settings.reporting, self._fits()
         fit = find_method(leading(self.protocol.methods))(self.agreement).expected_rounds(1)
         if self.agreement.guarantee:
-            # A site that is held out only scores. The head count and the tally are the other two.
-            return fits * fit - (not self.by_folds) * self.protocol.repeats * (fit - 1) + 2
+            # A site that is held out only scores. The head count and the tallies are the rest.
+            spared = (not self.by_folds) * self.protocol.repeats * (fit - 1)
+            return fits * fit - spared + 2 + len(CONTROL_REQUESTS)
         curve = reporting.learning_curve * len(QUARTERS) * (fits * (fit + 2) + OTHER_ROUNDS)
         fitting = rounds_of_methods(self._methods(), self.agreement, fits)
         return fitting + curve + -(-reporting.permutations // BATCH) * (2 * fits + 2)

@@ -24,6 +24,7 @@ from feddose.core.paths import expanded, user_path
 from feddose.core.progress import Progress, silent
 from feddose.core.wording import at, counted
 from feddose.learning.catalogue import scorer_of
+from feddose.learning.method import Inputs
 from feddose.learning.misfits import UNLIKE, misfits, unlike_warnings
 from feddose.learning.trained import Model, SavedModel, read_model
 from feddose.study.checks.findings import note_warnings
@@ -35,6 +36,7 @@ from feddose.study.scans.reading import ScanReader, read_scan_file, unusable_sca
 from feddose.study.scans.scan import seconds
 from feddose.study.spec.schema import Exclude, Kind, Scans
 
+_WITHOUT_WINDOWS = f"{UNLIKE}: it is a matrix, which lacks the dynamics that the model reads"
 BASELINE = ("(baseline)", "(baseline)")
 
 
@@ -152,10 +154,12 @@ class TrainedModel:
         parts = self._shares(people) if shares else [None] * len(people)
         outcome = self._method.outcome
         values = outcome.expected(self._method.logits(self._model, people, self._device)).tolist()
-        scores = []
+        scores, reads_windows = [], Inputs.of(self._model).windows
         for place, person in enumerate(people.members):
             unlike = misfits(self._model.setup, people.take(np.array([place])))
             note = f"{UNLIKE}: {'; '.join(unlike)}" if unlike else None
+            if reads_windows and not (note or person.features.has_windows):
+                note = _WITHOUT_WINDOWS
             name = person.participant.participant_id
             score = Score(name, None, note, parts[place])
             scores.append(replace(score, **{outcome.heading: values[place]}))

@@ -130,6 +130,8 @@ def _private_card(saved: SavedModel, study: str, results: Results | None, in_all
         agreement=saved.agreement,
         results=results,
         headline=headline(results, model.method) if results else [],
+        metrics=shown_metrics(results) if results else [],
+        control=shown_methods(results).get(CONFOUNDS) if results else None,
         account=_account(saved),
         replacing=epsilon_of_replacing(rho, guarantee.delta),
         with_results=with_results,

@@ -35,6 +35,7 @@ from feddose.learning.catalogue import find_method, require_trainable, train_on_
 from feddose.learning.private.budget import (
     budget_warnings,
     cohort_warnings,
+    fit_forecast,
     private_forms,
     require_private_forms,
     under_guarantee,
@@ -111,6 +112,7 @@ class Train(Task[TrainOptions, Trained]):
             rounds=private_rounds if guarantee else exact_rounds,
             rho=fit_rho(guarantee) if guarantee else None,
             methods=(self.method,),
+            forecast=partial(fit_forecast, guarantee) if guarantee else None,
             notices=notices_of_methods([self.method]),
         )
 

@@ -43,7 +43,7 @@ from feddose.learning.private.budget import (
     require_private_forms,
     under_guarantee,
 )
-from feddose.learning.private.requests import bounds_in
+from feddose.learning.private.sites import bounds_in
 from feddose.learning.scoring.metrics import blank_result
 from feddose.learning.scoring.results import (
     CONFOUNDS,

@@ -24,7 +24,7 @@ from feddose.federation.private import PrivateRequest, guarantee_in
 from feddose.federation.request import Done
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import scorer_of
-from feddose.learning.private.requests import bounds_in
+from feddose.learning.private.sites import bounds_in
 from feddose.learning.scoring.histograms import bin_of
 
 #: The rough tally's share of rho. The other has the rest.

@@ -22,9 +22,10 @@ from feddose.learning.catalogue import filter_scores
 from feddose.learning.factors import AskCoreEnergy, AskMoments, layout_of, start_factors
 from feddose.learning.head.fit import AskShareTrend, AskSiteSpread, fit_head
 from feddose.learning.head.linear import AskGradients, AskValidation
-from feddose.learning.method import Inputs, Method, register_method
+from feddose.learning.method import Account, Inputs, Method, register_method
 from feddose.learning.model.network import DISEASE, Batch, FedDOSENetwork, class_sums, loss_weights
 from feddose.learning.private.budget import STEPS
+from feddose.learning.private.dynamics import AskPairMean, AskPairSigns
 from feddose.learning.private.fit import fit_privately
 from feddose.learning.private.motion import (
     AskAdjustedDescent,
@@ -32,7 +33,14 @@ from feddose.learning.private.motion import (
     AskMotionOverlap,
     AskMotionTrend,
 )
-from feddose.learning.private.requests import AskCentre, AskDescent, AskMean, KeepScores
+from feddose.learning.private.requests import (
+    AskCentre,
+    AskDescent,
+    AskFollowing,
+    AskMean,
+    KeepScores,
+)
+from feddose.learning.private.sites import AskSiteOutcomes
 from feddose.learning.rounds import Learner, RoundMethod, Shapes, TrainEpoch, Training, Update
 from feddose.learning.setup import measure_setup
 from feddose.learning.tensors import loaded, to_array, weights_of
@@ -325,7 +333,10 @@ class FedDOSEPaper(FedDOSE):
 
 @register_method
 class PrivateFedDOSE(Method):
-    """FedDOSE under differential privacy: the whole scan's Tucker core, and a linear head on it."""
+    """FedDOSE under differential privacy: a linear head on the whole scan's Tucker core.
+
+    It reads a few dynamic measures too where they help, but a matrix always serves.
+    """
 
     name = PRIVATE
     channels = 1
@@ -333,20 +344,38 @@ class PrivateFedDOSE(Method):
     scoring = KeepScores
 
     def requests(self) -> RequestTypes:
-        first: RequestTypes = [AskHeadCount, AskMean, AskCentre]
+        first: RequestTypes = [AskHeadCount, AskMean, AskCentre, AskSiteOutcomes]
+        first += [AskPairMean, AskPairSigns] if self.settings.model.dynamic else []
+        first += [AskFollowing] * self.outcome.is_number
         if self.settings.analysis.adjust_for:
             return [*first, AskAdjustedDescent, AskMotionTrend, AskMotionDescent, AskMotionOverlap]
         return [*first, AskDescent]
 
     def expected_rounds(self, sites: int) -> int:
-        return STEPS + 4 + (STEPS + 2) * bool(self.settings.analysis.adjust_for)
+        further = 3 * self.settings.model.dynamic + self.outcome.is_number
+        return STEPS + 5 + further + (STEPS + 2) * bool(self.settings.analysis.adjust_for)
+
+    def account(self, inputs: Inputs) -> Account:
+        return super().account(inputs).model_copy(update={"windows": inputs.windows})
 
     def describe(self, inputs: Inputs) -> list[str]:
-        guarantee = guarantee_in(self.agreement)
+        guarantee, groups = guarantee_in(self.agreement), self.settings.reporting.groups
+        dynamics = (
+            "It also read those network pairs' means and drifts over the windows that went with "
+            "the outcome beyond the noise."
+            if inputs.windows
+            else "It looked at network pairs' means and drifts over any windows, and kept none."
+        )
+        intercepts = (
+            f"Each site had an intercept, from its noisy {self.outcome.mean_in_words(groups)}, "
+            "which is no part of the scores."
+        )
         return [
             f"{self.name} projected the whole scan's connectivity on the leading eigenvectors of "
             f"its mean, and fitted a {self.outcome.regression} to that in {STEPS} steps of "
             "gradient descent.",
+            *[dynamics] * self.settings.model.dynamic,
+            *[intercepts] * (inputs.sites > 1),
             "Its means and gradients were sums of bounded contributions with discrete Gaussian "
             "noise, which made each model differentially private with epsilon "
             f"{guarantee.epsilon:g} and delta {guarantee.delta:g}.",

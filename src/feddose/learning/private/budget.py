@@ -30,6 +30,8 @@ Choose whether the model is private or exact. Nothing was done.
 In Python, or under [privacy] in the study file, the names are epsilon and exact."""
 #: With fewer sites there is no secure aggregation, so each adds all the noise.
 _LEAST_SHARING = 3
+#: Those of the tables ``model`` and ``training`` that a private fit follows.
+_KEPT_SETTINGS = ("modules", "dynamic")
 
 #: The steps of Nesterov's gradient descent, and its momentum.
 STEPS = 24
@@ -39,14 +41,22 @@ _INFLUENCE = (1 - MOMENTUM ** np.arange(STEPS, 0, -1)) / (1 - MOMENTUM)
 
 #: The shares of a fit's rho. No request and no head count can change them.
 MEAN_SHARE = 0.2
-CENTRE_SHARE = 0.05
+CENTRE_SHARE = 0.04
+SITES_SHARE = 0.03
+#: For a number this comes out of the sites' share, and is asked before a step of the descent.
+FOLLOWING_SHARE, FOLLOWING_STEP = 0.008, 8
+#: These find the dynamic measures. A model without dynamics leaves them unspent.
+PAIR_MEAN_SHARES, PAIR_SIGNS_SHARE = (0.005, 0.01), 0.035
+_BEFORE_STEPS = MEAN_SHARE + CENTRE_SHARE + SITES_SHARE + sum(PAIR_MEAN_SHARES) + PAIR_SIGNS_SHARE
 #: In proportion to influence, the steps leave the least noise in the weights.
 STEP_SHARES: tuple[float, ...] = tuple(
-    ((1 - MEAN_SHARE - CENTRE_SHARE) * _INFLUENCE / _INFLUENCE.sum()).tolist()
+    ((1 - _BEFORE_STEPS) * _INFLUENCE / _INFLUENCE.sum()).tolist()
 )
 
-#: What a private evaluation's tally costs, as a share of one fit's rho.
-TALLY_SHARE = 0.5
+#: As shares of one fit's rho, a private evaluation pays for its tally, for the two sums of its
+#: control on the confounds, and for the tallies of that control and within sites.
+TALLY_SHARE, CONFOUND_SHARES, CONTROLS_SHARE = 0.2, (0.01, 0.05), 0.24
+MEASURING_SHARE = math.fsum([TALLY_SHARE, *CONFOUND_SHARES, CONTROLS_SHARE])
 
 #: A fit that adjusts for motion divides the steps' shares between two heads and two small sums.
 MOTION_PART, _SMALL_PART = 0.3, 0.02
@@ -57,9 +67,19 @@ MOTION_FACTOR = 1.5
 
 #: Under this strength, fits on ABIDE-I were little better than guessing.
 LEAST_STRENGTH = 40
-MOST_RANK = 72
+#: At this one, they kept about half of the exact model's lead over chance.
+_HALF_KEPT = 85
+#: A higher rank gained nothing at any budget, and time and memory grow with its square.
+MOST_RANK = 130
 _LEAST_CANDIDATES = 20
 _MOST_REACH = 1400.0
+#: The strength from which the sample of people limits a fit more than the noise does.
+_AMPLE_STRENGTH = 2000
+
+
+def influence_ahead(step: int) -> float:
+    """Return how much all the earlier gradients count in the weights that a step is sent."""
+    return float(_INFLUENCE[-step - 1 : -1].sum())
 
 
 def strength(people: float, rho: float, sites: int, shares: int) -> float:
@@ -79,8 +99,10 @@ class Recipe:
 
     @classmethod
     def of(cls, strength: float, regions: int, outcome: Outcome = BINARY) -> "Recipe":
-        rank = min(round(5 + strength / 22), MOST_RANK, regions)
-        reach = min(strength * outcome.private_reach, _MOST_REACH)
+        rank = min(round(5 + min(strength / 22, 1.7 * math.sqrt(strength))), MOST_RANK, regions)
+        # The reach is one over a penalty, and the penalties for noise and for the sample add up.
+        reach = strength * outcome.private_reach / (1 + strength / _AMPLE_STRENGTH)
+        reach = min(reach, _MOST_REACH)
         return cls(rank, min(max(rank, _LEAST_CANDIDATES), regions), reach / _INFLUENCE.sum())
 
     @property
@@ -199,6 +221,22 @@ def least_people(guarantee: Guarantee) -> int:
     return math.ceil(LEAST_STRENGTH / fit_strength(guarantee, 1, Split(seed=0)))
 
 
+def fit_forecast(guarantee: Guarantee, head_count: int, training_share: float = 1) -> str:
+    """Say what a fit is likely to give, by a curve through ABIDE-I's results at each strength."""
+    people, epsilon = counted(head_count, "person", "people"), guarantee.epsilon
+    if head_count < (least := math.ceil(least_people(guarantee) / training_share)):
+        return (
+            f"With {people}, epsilon {epsilon:g} is too small to learn much: the model will be "
+            f"mostly noise. It needs some {least:,} people."
+        )
+    fitted = fit_strength(guarantee, head_count * training_share, Split(seed=0))
+    kept = 5 * round(20 / (1 + (_HALF_KEPT / fitted) ** 0.7))
+    return (
+        f"With {people}, the model is likely to keep about {kept}% of an exact one's lead over "
+        "chance, if the signal is like that of autism in ABIDE-I."
+    )
+
+
 def guarantee_warnings(guarantee: Guarantee, people: float | None, in_all: float = 0) -> list[str]:
     """Warn of a guarantee that means little. The arguments are as for ``budget_warnings``."""
     warnings, epsilon, delta = [], guarantee.epsilon, guarantee.delta
@@ -235,7 +273,7 @@ def budget_warnings(
         f"{table}.{key}"
         for table in ("model", "training")
         for key, value in getattr(settings, table)
-        if value != getattr(getattr(Settings(), table), key) and key != "modules"
+        if value != getattr(getattr(Settings(), table), key) and key not in _KEPT_SETTINGS
     ]
     if ignored:
         warnings.append(

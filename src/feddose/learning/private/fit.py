@@ -14,6 +14,7 @@ from feddose.core.message import Array
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.private import PRIVATE, AskHeadCount, PrivateRequest, guarantee_in, release
 from feddose.learning.private.budget import (
+    FOLLOWING_STEP,
     MOMENTUM,
     MOTION_FACTOR,
     MOTION_PART,
@@ -21,7 +22,9 @@ from feddose.learning.private.budget import (
     STEPS,
     Recipe,
     fit_strength,
+    influence_ahead,
 )
+from feddose.learning.private.dynamics import find_dynamics
 from feddose.learning.private.motion import (
     AskAdjustedDescent,
     AskMotionDescent,
@@ -33,14 +36,15 @@ from feddose.learning.private.requests import (
     INTERCEPT,
     AskCentre,
     AskDescent,
+    AskFollowing,
     AskMean,
     NoisyMean,
     View,
-    bounds_in,
     lift,
     project,
     spread_reach,
 )
+from feddose.learning.private.sites import bounds_in, find_site_means
 from feddose.learning.trained import Model, Weights
 from feddose.study.records import Atlas
 
@@ -50,6 +54,8 @@ _LEAST_SIGNAL = 0.01
 _UNMEASURED_SPREAD = 1e6
 #: A total under this many deviations of its noise is not divided by.
 _SURE = 2
+#: The fact that says which share of the sites' mean numbers a model was left to explain.
+BETWEEN_SITES = "share of the sites' means"
 
 
 def _likenesses(atlas: Atlas) -> list[Array]:
@@ -105,25 +111,30 @@ def _mean(coordinator: Coordinator, request: AskMean | AskCentre, people: float)
 
 @dataclass(frozen=True)
 class NoisyStart:
-    """What the two means give the head."""
+    """What the sums before the descent give the head."""
 
     view: View
     recipe: Recipe
     #: The length of a typical core.
     length: float
     people: float
-    case_share: float
     scale: Scale
+    #: The mean target of everybody, and of each of the guarantee's sites.
+    usual: float
+    site_means: Array
+    #: Each region's network, and the networks' names.
+    modules: tuple[tuple[int, ...], tuple[str, ...]]
 
 
-def find_features(coordinator: Coordinator, head_count: float) -> NoisyStart:
+def find_features(coordinator: Coordinator, head_counts: Array) -> NoisyStart:
     """Find the spatial factor: the leading eigenvectors of the mean scan, measured twice.
 
-    The guesses at lengths only centre the ranges in which lengths are measured.
+    ``head_counts`` are those who would train at each site, if nobody were excluded. The guesses at
+    lengths only centre the ranges in which lengths are measured.
     """
     agreement, regions = coordinator.agreement, coordinator.agreement.regions
     guess = -0.85 * math.log(agreement.settings.connectivity.whole_scan_shrinkage) * regions**0.5
-    whole = _mean(coordinator, AskMean(length=guess), head_count)
+    whole = _mean(coordinator, AskMean(length=guess), max(head_counts.sum(), 1))
     split = coordinator.address.split
     strength = fit_strength(guarantee_in(agreement), whole.people, split)
     recipe = Recipe.of(strength, regions, agreement.outcome)
@@ -148,13 +159,19 @@ def find_features(coordinator: Coordinator, head_count: float) -> NoisyStart:
     length = (
         core.length * (recipe.rank / recipe.candidates) ** 0.7 * float(recipe.taper.mean()) ** 1.5
     )
-    if middle is None:
-        return NoisyStart(view, recipe, length, whole.people, whole.case_share, Scale())
-    # From the mean distance to the standard deviation, as for a normal distribution.
-    deviation = math.sqrt(math.pi / 2) * core.case_share * spread_reach(agreement)
-    return NoisyStart(
-        view, recipe, length, whole.people, 0, Scale(mean=middle, deviation=deviation)
-    )
+    scale = Scale()
+    if middle is not None:
+        # From the mean distance to the standard deviation, as for a normal distribution.
+        deviation = math.sqrt(math.pi / 2) * core.case_share * spread_reach(agreement)
+        scale = Scale(mean=middle, deviation=deviation)
+    usual, site_means = find_site_means(coordinator, head_counts, scale)
+    modules = find_modules(agreement, first.mean, split.seed)
+    if agreement.settings.model.dynamic:
+        block, length = find_dynamics(
+            coordinator, modules[0], whole.people, length, scale, site_means
+        )
+        view = view.model_copy(update={"dynamics": block})
+    return NoisyStart(view, recipe, length, whole.people, scale, usual, site_means, modules)
 
 
 def _nesterov(
@@ -164,7 +181,7 @@ def _nesterov(
     asking: Callable[[int, Array], PrivateRequest],
 ) -> Array:
     """Descend from zero. The fixed number of steps takes the place of a penalty."""
-    weights = velocity = np.zeros(len(features.view.centre) + 1)
+    weights = velocity = np.zeros(features.view.size + 1)
     for step in range(STEPS):
         request = asking(step, (weights + MOMENTUM * velocity).astype(np.float32))
         velocity = MOMENTUM * velocity + rate / features.people * release(coordinator, request)[0]
@@ -172,21 +189,42 @@ def _nesterov(
     return weights
 
 
+def _following(coordinator: Coordinator, features: NoisyStart, weights: Array, own: float) -> float:
+    """Return the r within sites of these weights, or zero where chance could give it."""
+    request = AskFollowing(weights=weights, own=own, site_means=features.site_means)
+    (signed, whole), noise = release(coordinator, request)
+    whole = max(whole, _SURE * noise)
+    # As in cross-validation, a chance likeness of two people counts twice.
+    chance = _SURE**2 * ((noise / whole) ** 2 + math.pi / features.people)
+    r = min(signed / whole, 1)
+    return float(r - chance / r) if r > math.sqrt(chance) else 0.0
+
+
 def descend(
     coordinator: Coordinator, features: NoisyStart, kind: type[AskDescent] = AskDescent
-) -> Array:
-    """Fit the outcome's head, and return its weights with the intercept last."""
+) -> tuple[Array, float]:
+    """Fit the outcome's head. Return its weights with the intercept last, and ``_following``.
+
+    Where scans tell a number within sites, a site of higher values should score higher too. So
+    from ``FOLLOWING_STEP`` on, the head is left that share of the sites' means to explain.
+    """
+    outcome, following = coordinator.agreement.outcome, 0.0
+    rate = features.recipe.step_size * outcome.error_bound
 
     def asking(step: int, weights: Array) -> AskDescent:
+        nonlocal following
+        if outcome.is_number and step == FOLLOWING_STEP:
+            own = rate / features.people * influence_ahead(step)
+            following = _following(coordinator, features, weights, own)
         view = None if step else features.view
-        return kind(step=step, weights=weights, view=view, scale=features.scale)
+        means = features.site_means - following * (features.site_means - features.usual)
+        return kind(step=step, weights=weights, view=view, scale=features.scale, site_means=means)
 
-    rate = features.recipe.step_size * coordinator.agreement.outcome.error_bound
-    return _nesterov(coordinator, features, rate, asking)
+    return _nesterov(coordinator, features, rate, asking), following
 
 
 def _motion_trend(coordinator: Coordinator, features: NoisyStart) -> Trend:
-    cases, scale = features.case_share, Scale()
+    cases, scale = min(max(features.usual, 0.01), 0.99), Scale()
     if not coordinator.agreement.outcome.is_number:
         scale = Scale(mean=cases, deviation=math.sqrt(cases * (1 - cases)))
     total, noise = release(coordinator, AskMotionTrend(scale=scale))
@@ -194,13 +232,14 @@ def _motion_trend(coordinator: Coordinator, features: NoisyStart) -> Trend:
     return Trend(scale=scale, level=level, slope=slope)
 
 
-def descend_without_motion(coordinator: Coordinator, features: NoisyStart) -> Array:
+def descend_without_motion(coordinator: Coordinator, features: NoisyStart) -> tuple[Array, float]:
     """Fit the outcome's head, less as much of a head of motion as leaves it unrelated to motion."""
     agreement = coordinator.agreement
     strength = fit_strength(guarantee_in(agreement), features.people, coordinator.address.split)
     of_outcome = Recipe.of(strength * math.sqrt(OUTCOME_PART), agreement.regions, agreement.outcome)
     of_motion = Recipe.of(strength * math.sqrt(MOTION_PART), agreement.regions, CONTINUOUS)
-    weights = descend(coordinator, replace(features, recipe=of_outcome), AskAdjustedDescent)
+    for_outcome = replace(features, recipe=of_outcome)
+    weights, following = descend(coordinator, for_outcome, AskAdjustedDescent)
     trend = _motion_trend(coordinator, features)
     moved = _nesterov(
         coordinator,
@@ -214,8 +253,7 @@ def descend_without_motion(coordinator: Coordinator, features: NoisyStart) -> Ar
     (shared, whole), noise = release(coordinator, overlap)
     # Their ratio, but near zero where the scans tell too little of motion to rise above the noise.
     ratio = shared * max(whole, 0) / (whole**2 + (_SURE * noise) ** 2)
-    adjusted: Array = weights - MOTION_FACTOR * ratio * moved
-    return adjusted
+    return weights - MOTION_FACTOR * ratio * moved, following
 
 
 def _setup(coordinator: Coordinator, features: NoisyStart, head_count: float) -> Setup:
@@ -223,11 +261,12 @@ def _setup(coordinator: Coordinator, features: NoisyStart, head_count: float) ->
     agreement = coordinator.agreement
     split, channels = coordinator.address.split, agreement.feature_shape[0]
     mean = np.zeros(agreement.feature_shape, dtype=np.float32)
-    mean[0] = features.view.mean
-    modules, names = find_modules(agreement, mean[0], split.seed)
+    if block := features.view.dynamics:
+        mean[: len(block.gains)] = block.measures.lift(block.measures.centre)
+    mean[0], (modules, names) = features.view.mean, features.modules
     return Setup(
         people=max(round(head_count), 1),
-        case_share=features.case_share,
+        case_share=0 if agreement.outcome.is_number else features.usual,
         sites=tuple(guarantee_in(agreement).summed(split)),
         mean=mean,
         scale=np.full(channels, 1 / features.length, dtype=np.float32),
@@ -248,18 +287,26 @@ def fit_privately(coordinator: Coordinator) -> Model:
     Training scales each core to unit length. The model divides all by a typical length, and so
     stays linear in the edges.
     """
-    folds = coordinator.address.split.folds
-    head_count = max(coordinator.sum(AskHeadCount()).people * (1 - 1 / folds if folds else 1), 1)
-    features = find_features(coordinator, head_count)
-    adjusts, view = coordinator.agreement.settings.analysis.adjust_for, features.view
-    weights = (descend_without_motion if adjusts else descend)(coordinator, features)
-    core = weights[:-1] * math.sqrt(1 - INTERCEPT**2)
+    agreement, split = coordinator.agreement, coordinator.address.split
+    training_share = 1 - 1 / split.folds if split.folds else 1
+    head_counts = training_share * coordinator.sum(AskHeadCount()).by_site
+    features = find_features(coordinator, head_counts)
+    fit = descend_without_motion if agreement.settings.analysis.adjust_for else descend
+    (weights, following), view = fit(coordinator, features), features.view
+    core, of_block = np.split(weights[:-1] * math.sqrt(1 - INTERCEPT**2), [view.centre.size])
+    edge_filter = lift(core, view.factor)[None].astype(np.float32)
+    if view.dynamics:
+        edge_filter = np.vstack([edge_filter, view.dynamics.lift(of_block)[1:]])
+    # The head was fitted at even odds, or to distances from the sites' means.
+    usual = agreement.outcome.centre(features.usual, features.people)
+    facts = {"rank": features.recipe.rank, "dynamic measures": len(of_block)}
     return Model(
         method=PRIVATE,
-        setup=_setup(coordinator, features, head_count),
+        setup=_setup(coordinator, features, head_counts.sum()),
         weights=Weights(
-            edge_filter=lift(core, view.factor)[None].astype(np.float32),
-            offset=INTERCEPT * weights[-1] - core @ view.centre / features.length,
+            edge_filter=edge_filter,
+            offset=usual + INTERCEPT * weights[-1] - core @ view.centre / features.length,
+            site_means=features.scale.mean + features.scale.deviation * features.site_means,
         ),
-        facts={"rank": features.recipe.rank},
+        facts=facts | ({BETWEEN_SITES: following} if agreement.outcome.is_number else {}),
     ).in_units()

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import CONTINUOUS, Scale
+from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.private import PrivateRequest, require_floats
@@ -33,6 +34,11 @@ _REACH = 2
 _TREND_UNIT, _OVERLAP_UNIT = 3, 4
 
 
+def motion_of(people: People) -> Array:
+    """Return head motion on its public scale, with NaN where it is not known."""
+    return np.log(people.covariate("mean_fd") / _USUAL) / _SPREAD
+
+
 class AskAdjustedDescent(AskDescent):
     """As ``AskDescent``, on less of the budget. The site also keeps what motion's requests read."""
 
@@ -41,7 +47,7 @@ class AskAdjustedDescent(AskDescent):
         return OUTCOME_PART * super().share
 
     def state(self, site: SiteData, values: Array) -> Arrays:
-        motion = np.log(self.training(site).covariate("mean_fd") / _USUAL) / _SPREAD
+        motion = motion_of(self.training(site))
         linear = np.hstack([values, np.ones((len(values), 1), values.dtype)])
         return super().state(site, values) | {
             "linear": linear,

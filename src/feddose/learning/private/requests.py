@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from feddose.cohort.holding import SiteData
-from feddose.cohort.outcome import Outcome, Scale
+from feddose.cohort.outcome import CONTINUOUS, Outcome, Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
 from feddose.connectivity.edges import edges_of
@@ -17,7 +17,16 @@ from feddose.federation.private import PRIVATE, PrivateRequest, require_floats
 from feddose.federation.request import Allowed, Done
 from feddose.federation.state import Memory
 from feddose.learning.method import ScoreHeldOut
-from feddose.learning.private.budget import CENTRE_SHARE, MEAN_SHARE, MOST_RANK, STEP_SHARES, STEPS
+from feddose.learning.private.budget import (
+    CENTRE_SHARE,
+    FOLLOWING_SHARE,
+    MEAN_SHARE,
+    MOST_RANK,
+    STEP_SHARES,
+    STEPS,
+)
+from feddose.learning.private.pairs import DynamicBlock, centred_channels
+from feddose.learning.private.sites import bounds_in, require_by_site, shrunk, within_site
 
 #: The constant beside a person's core of unit length, which gives the model its intercept.
 INTERCEPT = 0.15
@@ -32,13 +41,11 @@ MEASURES = 3
 _LOG_RANGE = 1.5
 
 
-def centred_edges(people: People, mean: Array) -> Iterator[tuple[Array, Array]]:
-    """Yield whole scans less ``mean``, zero on the diagonal and in empty regions, with outcomes."""
-    for _, chunk in people.chunks(len(mean)):
-        present = np.array([each.features.present_regions for each in chunk.members])
-        edges, values = edges_of(present.shape[1]), chunk.read(1)[0][:, 0] - mean
-        counted = present[:, edges.rows] & present[:, edges.columns] & (edges.rows != edges.columns)
-        yield np.where(counted, values, np.float32(0)), chunk.truth
+def centred_edges(people: People, mean: Array) -> Iterator[tuple[People, Array]]:
+    """Yield people with their whole scans less ``mean``, zero on the diagonal and where empty."""
+    edges = edges_of(math.isqrt(2 * len(mean)))
+    for chunk, values in centred_channels(people, mean[None]):
+        yield chunk, np.where(edges.rows != edges.columns, values[:, 0], np.float32(0))
 
 
 def project(values: Array, factor: Array) -> Array:
@@ -86,17 +93,12 @@ class NoisyMean(NamedTuple):
         # Head counts are taken before exclusions, so far fewer people may really take part.
         fewer = controls + cases < expected_people - 2 * count_noise
         people = max(controls + cases, count_noise, 1) if fewer else expected_people
-        excess = _shrunk((cases - controls) / people, count_noise / people)
-        ratio = _shrunk(total[-1] / _LENGTH / people, noise / _LENGTH / people)
+        excess = shrunk((cases - controls) / people, count_noise / people)
+        ratio = shrunk(total[-1] / _LENGTH / people, noise / _LENGTH / people)
         length = guess * math.exp(_LOG_RANGE * ratio)
         scale = length / people / _DIRECTION
         case_share = min(max((1 + excess) / 2, 0.01), 0.99)
         return cls(total[:-MEASURES] * scale, noise * scale, length, float(people), case_share)
-
-
-def _shrunk(value: float, noise: float) -> float:
-    """Return the best guess at a number between -1 and 1, usually within a third of zero."""
-    return float(np.clip(value / (1 + (3 * noise) ** 2), -1, 1))
 
 
 def with_intercept(cores: Array) -> Array:
@@ -112,14 +114,6 @@ def descent_rows(inputs: Array, targets: Array, weights: Array, outcome: Outcome
     return rows
 
 
-def bounds_in(agreement: Agreement) -> tuple[float, float]:
-    """Return the public range of the outcome, to which each person's value is clipped."""
-    bounds = agreement.outcome.bounds(agreement.settings)
-    require(bounds, "lack of a range", "method")
-    assert bounds
-    return bounds
-
-
 def spread_reach(agreement: Agreement) -> float:
     """Return how far a person's distance from a number's mean counts."""
     low, high = bounds_in(agreement)
@@ -132,6 +126,12 @@ class View(Message):
     mean: Array
     factor: Array
     centre: Array
+    #: What follows the core, if the model reads any dynamics.
+    dynamics: DynamicBlock | None = None
+
+    @property
+    def size(self) -> int:
+        return self.centre.size + (len(self.dynamics.chosen) if self.dynamics else 0)
 
     def check(self, agreement: Agreement) -> None:
         rank = self.factor.shape[-1] if self.factor.ndim else 0
@@ -139,12 +139,18 @@ class View(Message):
         require_floats(self.mean, agreement.feature_shape[1])
         require_floats(self.factor, agreement.regions, rank)
         require_floats(self.centre, rank * (rank + 1) // 2)
+        if self.dynamics:
+            self.dynamics.check(agreement)
 
     def cores(self, people: People) -> Iterator[tuple[Array, Array]]:
         """Yield a few people's cores at a time, with their outcomes."""
-        mean, factor, centre = (value.astype(np.float32) for _, value in self)
-        for values, labels in centred_edges(people, mean):
-            yield project(values, factor) - centre, labels
+        mean, factor, centre = (a.astype(np.float32) for a in (self.mean, self.factor, self.centre))
+        for chunk, values in centred_edges(people, mean):
+            cores = project(values, factor) - centre
+            yield (
+                np.hstack([cores, self.dynamics.of(chunk)]) if self.dynamics else cores,
+                chunk.truth,
+            )
 
 
 class AskMean(PrivateRequest):
@@ -165,8 +171,9 @@ class AskMean(PrivateRequest):
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
         origin = np.zeros(site.agreement.feature_shape[1], dtype=np.float32)
         low, high = bounds_in(site.agreement)
-        for values, truth in centred_edges(self.training(site), origin):
-            yield mean_rows(values, (truth.clip(low, high) - low) / (high - low), self.length)
+        for people, values in centred_edges(self.training(site), origin):
+            places = (people.truth.clip(low, high) - low) / (high - low)
+            yield mean_rows(values, places, self.length)
 
 
 class AskCentre(PrivateRequest):
@@ -185,7 +192,7 @@ class AskCentre(PrivateRequest):
         return CENTRE_SHARE
 
     def size(self, agreement: Agreement) -> int:
-        return self.view.centre.size + MEASURES
+        return self.view.size + MEASURES
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
@@ -208,6 +215,8 @@ class AskDescent(PrivateRequest):
     #: Sent with the first step. The site keeps its people's cores for the others.
     view: View | None = None
     scale: Scale = Scale()
+    #: The mean target that is set aside at each site.
+    site_means: Array
 
     @property
     def share(self) -> float:
@@ -218,7 +227,8 @@ class AskDescent(PrivateRequest):
 
     def check(self, allowed: Allowed) -> None:
         super().check(allowed)
-        require_floats(self.weights, self.view.centre.size + 1 if self.view else self.weights.size)
+        require_floats(self.weights, self.view.size + 1 if self.view else self.weights.size)
+        require_by_site(self.site_means, allowed.agreement)
         if self.view:
             self.view.check(allowed.agreement)
 
@@ -229,13 +239,52 @@ class AskDescent(PrivateRequest):
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
         if self.view:
-            people, nobody = self.training(site), np.zeros((0, self.view.centre.size), np.float32)
+            people, nobody = self.training(site), np.zeros((0, self.view.size), np.float32)
             values = np.vstack([nobody, *(values for values, _ in self.view.cores(people))])
             memory.keep(state := self.state(site, values))
         else:
             state = memory.recall()
-        require("inputs" in state and state["inputs"].shape[1:] == self.weights.shape, "weights")
-        yield descent_rows(state["inputs"], state["labels"], self.weights, site.agreement.outcome)
+        inputs, outcome = _inputs_in(state, self.weights), site.agreement.outcome
+        targets, weights = within_site(site, state["labels"], self.site_means)
+        yield weights[:, None] * descent_rows(inputs, targets, self.weights, outcome)
+
+
+def _inputs_in(state: Arrays, weights: Array) -> Array:
+    require("inputs" in state and state["inputs"].shape[1:] == weights.shape, "weights")
+    return state["inputs"]
+
+
+class AskFollowing(PrivateRequest):
+    """A number's distance from its site's mean, signed by the score, and without a sign.
+
+    A person's own part in the weights is taken from their score, or noise would seem to follow.
+    """
+
+    tells = "how the predictions so far follow the outcome within the site, with noise"
+    weights: Array
+    #: The most by which a person's own rows have moved their score.
+    own: float
+    site_means: Array
+
+    @property
+    def share(self) -> float:
+        return FOLLOWING_SHARE
+
+    def size(self, agreement: Agreement) -> int:
+        return 2
+
+    def check(self, allowed: Allowed) -> None:
+        super().check(allowed)
+        require_floats(self.weights, self.weights.size)
+        require_by_site(self.site_means, allowed.agreement)
+
+    def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
+        inputs = _inputs_in(state := memory.recall(), self.weights)
+        targets, _ = within_site(site, state["labels"], self.site_means)
+        pulls = descent_rows(np.ones((len(inputs), 1)), targets, np.zeros(1), CONTINUOUS)[:, 0]
+        scores = np.einsum("ij,j->i", inputs, self.weights) - self.own * pulls
+        distances = targets.clip(-1, 1) / math.sqrt(2)
+        yield np.column_stack([distances * np.sign(scores), np.abs(distances)])
 
 
 class KeepScores(ScoreHeldOut):
@@ -245,16 +294,18 @@ class KeepScores(ScoreHeldOut):
         super().check(allowed)
         require(self.at.method == PRIVATE, "method", "method")
         linear, setup = self.model.weights.edge_filter, self.model.setup
-        require(linear is not None and len(linear) == 1, "filter")
+        require(linear is not None and len(linear), "filter")
         arrays = linear, setup.mean, setup.scale
         require(all(a is not None and a.dtype.kind == "f" for a in arrays), "filter")
 
     def _logits(self, people: People) -> Array:
-        """A private model has no weight on the diagonal, and no unseen edges."""
-        setup, weights = self.model.setup, self.model.weights
-        linear = self.model.edge_filter[0].astype(np.float64) * setup.scale[0]
-        chunks = centred_edges(people, setup.mean[0])
-        scores = [np.einsum("ij,j->i", values.astype(np.float64), linear) for values, _ in chunks]
+        """A private model has no unseen edges."""
+        setup, weights, used = self.model.setup, self.model.weights, len(self.model.edge_filter)
+        linear = (self.model.edge_filter.astype(np.float64) * setup.scale[:used, None]).ravel()
+        scores = [
+            np.einsum("ij,j->i", values.reshape(len(values), -1).astype(np.float64), linear)
+            for _, values in centred_channels(people, setup.mean[:used])
+        ]
         logits: Array = weights.slope * np.concatenate([np.zeros(0), *scores]) + weights.offset
         return logits
 

@@ -1,4 +1,4 @@
-"""The one noisy tally of a private evaluation, and the metrics that can be read from it."""
+"""The main tally of a private evaluation, and the metrics that can be read from it."""
 
 import math
 from collections.abc import Iterator
@@ -9,15 +9,15 @@ import numpy as np
 from feddose.cohort.holding import SiteData
 from feddose.cohort.outcome import Scale
 from feddose.cohort.people import People
-from feddose.cohort.setup import Agreement
+from feddose.cohort.setup import Agreement, Guarantee
 from feddose.cohort.splits import Split
 from feddose.core.compute import generator
 from feddose.core.message import Array, require
 from feddose.federation.private import PrivateRequest
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
-from feddose.learning.private.budget import TALLY_SHARE
-from feddose.learning.private.requests import bounds_in
+from feddose.learning.private.budget import TALLY_SHARE, fit_strength
+from feddose.learning.private.sites import bounds_in
 from feddose.learning.scoring import histograms, moments
 from feddose.learning.scoring.results import (
     Estimate,
@@ -25,7 +25,7 @@ from feddose.learning.scoring.results import (
 
 #: Few bins of the log odds, since each gets noise. Zero is an edge.
 _EDGES = np.array([-1.8, -1.1, -0.7, -0.4, -0.18, 0, 0.18, 0.4, 0.7, 1.1, 1.8])
-_BINS = len(_EDGES) + 1
+BINS = len(_EDGES) + 1
 #: The parts of a row's length for a person's held-out scores, and for those in training.
 _HELD, _TRAINED = math.sqrt(0.7), math.sqrt(0.3)
 #: Somebody with a family's id gives this part of a row, out of ``_TRAINED``, to say so.
@@ -33,8 +33,8 @@ _RELATED = _TRAINED / math.sqrt(2)
 #: Their count is believed from this many deviations of its noise. Under that, they add far less to
 #: a metric's variance than the noise does.
 _SURELY_RELATED = 4
-_POWERS = 7
-_EACH_POWER = _HELD / math.sqrt(_POWERS)
+POWERS = 7
+_EACH_POWER = _HELD / math.sqrt(POWERS)
 _DRAWS = 1000
 #: The people of a simulated sample. A larger study's error is scaled from theirs.
 _MOST_SIMULATED = 200
@@ -46,15 +46,34 @@ class NoisyMetrics(NamedTuple):
     metrics: dict[str, Estimate | None]
     #: (2 x bins): the held-out and the training people's signed scores, for membership inference.
     membership: Array
-    warnings: tuple[str, ...] = ()
+    has_families: bool
+
+    def stated(self, metrics: dict[str, Estimate | None]) -> dict[str, Estimate | None]:
+        """Withhold the intervals of a study with families, as no row may tell who are relatives."""
+        values = {name: each and Estimate(value=each.value) for name, each in metrics.items()}
+        return values if self.has_families else metrics
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            "The metrics have no intervals. The study has families, whom a private evaluation "
+            "cannot resample together, and intervals that took them for strangers would be too "
+            "narrow. For intervals, keep one person of each family and name no family column."
+        ] * self.has_families
 
 
 def _shares_of_bins(logits: Array) -> Array:
     """Return each person's share of scores in each bin, from logits (fits x people) or NaN."""
     bins = (logits[..., None] >= _EDGES).sum(axis=-1, keepdims=True)
-    counts = ((bins == np.arange(_BINS)) & np.isfinite(logits)[..., None]).sum(axis=0)
+    counts = ((bins == np.arange(BINS)) & np.isfinite(logits)[..., None]).sum(axis=0)
     shares: Array = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     return shares
+
+
+def class_bins(labels: Array, logits: Array) -> Array:
+    """Return ``_shares_of_bins`` in the controls' half of a row, or in the cases'."""
+    by_bin = _shares_of_bins(logits)
+    return np.hstack([by_bin * (1 - labels[:, None]), by_bin * labels[:, None]])
 
 
 def _with_families(people: People, membership: Array) -> Array:
@@ -66,33 +85,13 @@ def _with_families(people: People, membership: Array) -> Array:
 def _measured(
     metrics: dict[str, Estimate | None], membership: Array, related: float, noise: float
 ) -> NoisyMetrics:
-    """Withhold the intervals of a study with families, as no row may tell who is whose relative."""
-    if related < _SURELY_RELATED * noise:
-        return NoisyMetrics(metrics, membership)
-    values = {name: each and Estimate(value=each.value) for name, each in metrics.items()}
-    warning = (
-        "The metrics have no intervals. The study has families, whom a private evaluation cannot "
-        "resample together, and intervals that took them for strangers would be too narrow. For "
-        "intervals, keep one person of each family and name no family column."
-    )
-    return NoisyMetrics(values, membership, (warning,))
+    return NoisyMetrics(metrics, membership, has_families=bool(related >= _SURELY_RELATED * noise))
 
 
-class AskNoisyTally(PrivateRequest):
-    """The controls' held-out scores, the cases', and training scores signed by the true class.
+class EvaluationRequest(PrivateRequest):
+    """A sum over everybody, once all of an evaluation's fits have scored their people."""
 
-    The last entry counts the people who have a family's id.
-    """
-
-    tells = "counts of cases and of controls by their score, and of people in families, with noise"
     splits: tuple[Split, ...]
-
-    @property
-    def share(self) -> float:
-        return TALLY_SHARE
-
-    def size(self, agreement: Agreement) -> int:
-        return 3 * _BINS + 1
 
     def check(self, allowed: Allowed) -> None:
         require(self.at.split == Split(seed=allowed.seed), "split", "split")
@@ -105,13 +104,26 @@ class AskNoisyTally(PrivateRequest):
         names = "logit", "trained_logit"
         return np.array([[state.get(name, unscored) for state in states] for name in names])
 
+
+class AskNoisyTally(EvaluationRequest):
+    """The controls' held-out scores, the cases', and training scores signed by the true class.
+
+    The last entry counts the people who have a family's id.
+    """
+
+    tells = "counts of cases and of controls by their score, and of people in families, with noise"
+
+    @property
+    def share(self) -> float:
+        return TALLY_SHARE
+
+    def size(self, agreement: Agreement) -> int:
+        return 3 * BINS + 1
+
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
-        labels, (held, trained) = site.people.labels[:, None], self.logits(site, memory)
-        by_bin = _HELD * _shares_of_bins(held)
-        signed = _TRAINED * _shares_of_bins(trained * (2 * labels.T - 1))
-        yield np.hstack(
-            [by_bin * (1 - labels), by_bin * labels, _with_families(site.people, signed)]
-        )
+        labels, (held, trained) = site.people.labels, self.logits(site, memory)
+        signed = _TRAINED * _shares_of_bins(trained * (2 * labels - 1))
+        yield np.hstack([_HELD * class_bins(labels, held), _with_families(site.people, signed)])
 
 
 def _powers(true: Array, predicted: Array) -> Array:
@@ -120,6 +132,14 @@ def _powers(true: Array, predicted: Array) -> Array:
     # Stretched to the same range, these get less of the noise.
     stretched = [2 * each - 1 for each in (error, true**2, predicted**2, error**2)]
     return np.stack([np.ones_like(true), true, predicted, *stretched], axis=-1)
+
+
+def mean_powers(true: Array, predicted: Array) -> Array:
+    """Return each person's mean ``_powers``, from predictions (fits x people) or NaN."""
+    scored = np.isfinite(predicted)[..., None]
+    powers = _powers(*np.broadcast_arrays(true.clip(-1, 1), predicted.clip(-1, 1)))
+    means: Array = np.where(scored, powers, 0).sum(axis=0) / np.maximum(scored.sum(axis=0), 1)
+    return means
 
 
 def _moments(powers: Array) -> Array:
@@ -140,19 +160,25 @@ class AskNoisyErrors(AskNoisyTally):
     scale: Scale
 
     def size(self, agreement: Agreement) -> int:
-        return _POWERS + 2 * _BINS + 1
+        return POWERS + 2 * BINS + 1
 
     def rows(self, site: SiteData, memory: Memory) -> Iterator[Array]:
         (low, high), truth = bounds_in(site.agreement), site.people.truth
         held, trained = self.logits(site, memory)
-        true, predicted = (((2 * v - low - high) / (high - low)).clip(-1, 1) for v in (truth, held))
-        scored = np.isfinite(held)[..., None]
-        powers = np.where(scored, _powers(*np.broadcast_arrays(true, predicted)), 0)
-        powers = powers.sum(axis=0) / np.maximum(scored.sum(axis=0), 1)
+        powers = mean_powers(*((2 * each - low - high) / (high - low) for each in (truth, held)))
         signs = np.where(truth > self.scale.mean, 1, -1)
         by_bin = (_shares_of_bins(signs * self.scale.standard(each)) for each in (held, trained))
         membership = _TRAINED / math.sqrt(2) * np.hstack([*by_bin])
         yield np.hstack([_EACH_POWER * powers, _with_families(site.people, membership)])
+
+
+def noise_in_auc(guarantee: Guarantee, head_count: int) -> float:
+    """Return about how far the noise widens an AUC's interval each way, for equal classes."""
+    sure = (
+        fit_strength(guarantee, max(head_count, 1), Split(seed=0)) * math.sqrt(TALLY_SHARE) * _HELD
+    )
+    # A count moves the AUC by its rank less the mean rank, over the people of its class.
+    return 1.96 * 2 * math.sqrt(2 * BINS / 12) / sure
 
 
 def _estimate(metric: str, counts: Array, resampled: Array) -> Estimate | None:
@@ -166,31 +192,45 @@ def _estimate(metric: str, counts: Array, resampled: Array) -> Estimate | None:
     return Estimate(value=value, low=low, high=high)
 
 
+def classification(counts: Array, noise: float, people: int) -> dict[str, Estimate | None]:
+    """Measure a noisy sum of ``class_bins``. The intervals allow for the sample and the noise."""
+    rng, likely = generator(0, "noisy tally"), np.maximum(counts, 1e-9)
+    tallied = int(np.clip(counts.sum(), 1, max(people, 1)))
+    resampled = rng.multinomial(tallied, likely / likely.sum(), _DRAWS).reshape(-1, 2, BINS)
+    noisy = resampled + rng.normal(0, noise, resampled.shape)
+    return {metric: _estimate(metric, counts.reshape(2, -1), noisy) for metric in _METRICS}
+
+
 def diagnosis_metrics(total: Array, noise: float, people: int) -> NoisyMetrics:
-    """Measure a noisy ``AskNoisyTally``. The intervals allow for the sample and for the noise."""
-    counts, trained = total[: 2 * _BINS].reshape(2, -1) / _HELD, total[2 * _BINS : -1]
-    rng, likely = generator(0, "noisy tally"), np.maximum(counts, 1e-9).ravel()
-    tallied = int(np.clip(counts.sum(), 1, people))
-    resampled = rng.multinomial(tallied, likely / likely.sum(), _DRAWS).reshape(-1, *counts.shape)
-    noisy = resampled + rng.normal(0, noise / _HELD, resampled.shape)
-    metrics = {metric: _estimate(metric, counts, noisy) for metric in _METRICS}
-    return _measured(metrics, np.stack([counts[0, ::-1] + counts[1], trained]), total[-1], noise)
+    """Measure a noisy ``AskNoisyTally``."""
+    counts, trained = total[: 2 * BINS] / _HELD, total[2 * BINS : -1]
+    metrics, signed = (
+        classification(counts, noise / _HELD, people),
+        counts[:BINS][::-1] + counts[BINS:],
+    )
+    return _measured(metrics, np.stack([signed, trained]), total[-1], noise)
 
 
 def number_metrics(total: Array, noise: float, unit: float) -> NoisyMetrics:
-    """Measure a noisy ``AskNoisyErrors``. ``unit`` is half the width of the outcome's range.
+    """Measure a noisy ``AskNoisyErrors``. ``unit`` is half the width of the outcome's range."""
+    metrics = regression(total[:POWERS] / _EACH_POWER, noise / _EACH_POWER, unit)
+    return _measured(metrics, total[POWERS:-1].reshape(2, -1), total[-1], noise)
+
+
+def regression(powers: Array, noise: float, unit: float) -> dict[str, Estimate | None]:
+    """Measure a noisy sum of ``mean_powers``, of values that were divided by ``unit``.
 
     The intervals allow for the noise, and for samples drawn from the normal distribution that has
     the tally's moments.
     """
-    powers, rng = total[:_POWERS] / _EACH_POWER, generator(0, "noisy tally")
+    rng = generator(0, "noisy tally")
     people, sums = max(powers[0], 1), _moments(powers)
     means, size = sums[1:3] / people, min(math.ceil(people), _MOST_SIMULATED)
     variances, axes = np.linalg.eigh(sums[[[4, 6], [6, 5]]] / people - np.outer(means, means))
     samples = means + rng.normal(size=(_DRAWS, size, 2)) * np.sqrt(variances.clip(0)) @ axes.T
     drawn = _powers(*np.moveaxis(samples.clip(-1, 1), -1, 0)).mean(axis=1)
     errors = (drawn - drawn.mean(axis=0)) * math.sqrt(size * people)
-    draws = _moments(powers + errors + rng.normal(0, noise / _EACH_POWER, errors.shape))
+    draws = _moments(powers + errors + rng.normal(0, noise, errors.shape))
     metrics: dict[str, Estimate | None] = {}
     for name, limits in _NUMBER_METRICS.items():
         value, resampled = (getattr(moments, name)(each) for each in (sums, draws))
@@ -199,4 +239,4 @@ def number_metrics(total: Array, noise: float, unit: float) -> NoisyMetrics:
             ends = np.clip([value, *np.nanquantile(resampled, [0.025, 0.975])], *limits)
             value, low, high = ends * (unit if name.endswith("error") else 1)
             metrics[name] = Estimate(value=value, low=low, high=high)
-    return _measured(metrics, total[_POWERS:-1].reshape(2, -1), total[-1], noise)
+    return metrics

@@ -18,7 +18,7 @@ from feddose.core.message import Array
 from feddose.core.wording import counted
 from feddose.federation.coordinator import Coordinator
 from feddose.federation.private import release
-from feddose.learning.private.requests import bounds_in
+from feddose.learning.private.sites import bounds_in
 from feddose.learning.scoring import histograms, moments
 from feddose.learning.scoring.base import (
     LEAST_CLASS,

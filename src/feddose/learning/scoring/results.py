@@ -19,7 +19,7 @@ from feddose.core.paths import user_path
 from feddose.federation.describe import Description, shareable_sites
 from feddose.learning.catalogue import find_method
 from feddose.learning.method import Account, Inputs
-from feddose.learning.private.budget import TALLY_SHARE
+from feddose.learning.private.budget import MEASURING_SHARE
 from feddose.study.cells import usual_spellings
 from feddose.study.spec.settings import Settings
 
@@ -94,7 +94,7 @@ class Protocol(Message):
     def cost_in_fits(self, sites: int) -> float:
         """Return what a private evaluation costs a person, who is held out once in each repeat."""
         parts = self.folds if self.protocol == "kfold" else sites
-        return self.repeats * (parts - 1) + TALLY_SHARE
+        return self.repeats * (parts - 1) + MEASURING_SHARE
 
 
 class Estimate(Message):
