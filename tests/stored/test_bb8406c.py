@@ -82,6 +82,14 @@ def test_a_model_predicts_what_it_did(name):
     assert (guarantee and guarantee.epsilon) == (3 if name == "private-model" else None)
 
 
+def test_a_model_whose_checksum_was_taken_out_is_refused():
+    stored = json.loads((path := Path("exact-model/model.json")).read_text())
+    del stored["sha256"]
+    path.write_text(json.dumps(stored))
+    with pytest.raises(feddose.InputError, match="has no checksum"):
+        read_model(path.parent)
+
+
 def test_a_sites_records_open_whole(holds):
     policy = tomllib.loads(SITE.policy.read_text())
     # That rule is now always in force, and so is a cap.

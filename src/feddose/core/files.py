@@ -21,7 +21,7 @@ from pydantic import BaseModel, ValidationError
 
 from feddose.core.errors import DamagedFileError, InputError, UnwritableError
 from feddose.core.locks import holding
-from feddose.core.migrations import predates_checksums
+from feddose.core.migrations import was_saved_with_checksum
 
 MISSING = "n/a"
 CHECKSUM = "sha256"
@@ -158,7 +158,7 @@ def read_object(path: Path, what: str, *, is_result: bool = False) -> dict[str, 
         raise InputError(f"{path} cannot be read: {error.strerror}. Name {what}.") from None
     if not isinstance(content, dict):
         raise _not_readable(path, what, "its JSON")
-    if is_result and CHECKSUM not in content and not predates_checksums(content):
+    if CHECKSUM not in content and was_saved_with_checksum(content, is_result=is_result):
         raise DamagedFileError(
             f"{path} has no checksum, so it was edited, or is not {what}. Copy it again, or "
             "restore it from a backup."

@@ -46,10 +46,11 @@ def address_as_hashed(address: Mapping[str, Any]) -> dict[str, Any]:
     return _without_defaults(address, _LATER_ADDRESS_FIELDS)
 
 
-def predates_checksums(result: Mapping[str, Any]) -> bool:
-    """Return whether a result says that release 0.1.0 wrote it, which gave it no checksum."""
-    versions = result.get("versions")
-    return isinstance(versions, dict) and versions.get("feddose") == "0.1.0"
+def was_saved_with_checksum(content: Mapping[str, Any], *, is_result: bool) -> bool:
+    """Return whether a result or a model shows that it is of a later release than 0.1.0."""
+    versions = content.get("versions")
+    is_of_first = isinstance(versions, dict) and versions.get("feddose") == "0.1.0"
+    return (is_result and not is_of_first) or "weights_sha256" in content
 
 
 def current_model_file(stored: Mapping[str, Any]) -> dict[str, Any]:
