@@ -24,7 +24,7 @@ from feddose.federation.private import PrivateRequest, guarantee_in
 from feddose.federation.request import Done
 from feddose.federation.state import Memory
 from feddose.learning.catalogue import scorer_of
-from feddose.learning.private.sites import bounds_in
+from feddose.learning.private.sites import bounds_in, place_of
 from feddose.learning.scoring.histograms import bin_of
 
 #: The rough tally's share of rho. The other has the rest.
@@ -108,7 +108,7 @@ class AskNoisyScoreCounts(FrozenTally):
     def entries(self, site: SiteData, logits: Array) -> Array:
         if self.is_rough:
             return np.asarray(bin_of(logits, ROUGH_BINS)[:, None] == np.arange(ROUGH_BINS))
-        group = 2 * guarantee_in(site.agreement).sites.index(site.name) + site.people.labels
+        group = 2 * place_of(site) + site.people.labels
         places = group * (len(self.edges) + 1) + (logits[:, None] >= self.edges).sum(axis=1)
         return np.asarray(places[:, None] == np.arange(self.size(site.agreement)))
 

@@ -13,7 +13,14 @@ from feddose.analyses.running import table_of, with_public_values
 from feddose.analyses.task import Resolved
 from feddose.cohort.setup import Agreement
 from feddose.consortium.shared.folders import LeadFolder
-from feddose.consortium.shared.plan import LEAST_SEALED, HeadCount, Plan, Sealing, Tasks, open_plan
+from feddose.consortium.shared.plan import (
+    LEAST_SEALED,
+    ExpectedPeople,
+    Plan,
+    Sealing,
+    Tasks,
+    open_plan,
+)
 from feddose.consortium.shared.records import Record, read_toml, require_version, validated
 from feddose.core.errors import InputError
 from feddose.core.files import write_atomically
@@ -55,7 +62,7 @@ class PrivacyKeys(Table):
     #: How many sites may tell the lead their noise without breaking the guarantee.
     colluding: Annotated[int, Field(ge=1, strict=True)] = 1
     #: How many people you expect over all the sites, for the forecast of what each task will give.
-    people: HeadCount | None = None
+    people: ExpectedPeople | None = None
     #: Asks for exact sums instead, with which the sites trust you and each other as with the data.
     exact: Annotated[bool, Field(strict=True)] = False
 

@@ -41,7 +41,7 @@ LEAST_SEALED = 3
 OUTDATED = "is from an earlier release, and no longer runs. The lead must propose the plan again."
 
 _Statement = Annotated[str, StringConstraints(strip_whitespace=True)]
-HeadCount = Annotated[int, Field(ge=1, le=10**9, strict=True)]
+ExpectedPeople = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 
 
 class Tasks(RootModel[dict[str, Any]]):
@@ -142,8 +142,8 @@ class Plan(Record):
     ethics: Annotated[_Statement, Field(max_length=500)] = ""
     #: How long the lead keeps the results, in words. It goes on the page to sign.
     retention: Annotated[_Statement, Field(max_length=500)] = ""
-    #: The head count over all the sites that the lead expects. Only the forecasts read it.
-    people: HeadCount | None = None
+    #: The head count over all the sites that the lead expects. No run reads it.
+    people: ExpectedPeople | None = None
 
     @field_validator("ends", mode="before")
     @classmethod
