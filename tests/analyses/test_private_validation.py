@@ -25,6 +25,7 @@ from feddose.federation.noise import UNIT, rho_of
 from feddose.federation.private import PRIVATE, NoisySum, PrivateRequest
 from feddose.federation.request import Done
 from feddose.federation.state import Address, Memory, MemoryStore
+from feddose.learning import catalogue
 from feddose.learning.private.budget import under_guarantee
 
 pytestmark = pytest.mark.filterwarnings("ignore::feddose.core.errors.StudyWarning")
@@ -172,11 +173,14 @@ def exact_sums(site, people, model, requests):
 @pytest.mark.parametrize("method", ["static-federated", "fedavg"])
 @pytest.mark.parametrize("outcome", [None, "score"])
 def test_one_extreme_person_moves_no_sum_past_its_bound_and_no_other_row(
-    make_cohort, fit_model, method, outcome
+    make_cohort, fit_model, monkeypatch, method, outcome
 ):
     settings = [*QUICK, *["outcome.column=score", RANGE] * bool(outcome)]
     cohort = make_cohort(settings, outcome=outcome, regions=12, people_per_site=12, volumes=80)
     fitted, site = fit_model(cohort, method), under_guarantee(cohort, 3, 1e-5).sites()[1]
+    # As a plug-in's might, the linear scores now follow everybody who is scored with them.
+    plain = catalogue.filter_scores
+    monkeypatch.setattr(catalogue, "filter_scores", lambda *of: plain(*of) + plain(*of).mean())
     requests = [(AskNoisyScoreCounts, {}), (AskNoisyScoreCounts, {"edges": (1e300, 0, -0.01)})]
     if outcome:
         requests = [(AskNoisyErrorSums, {}), (AskNoisyErrorSums, {"mean": -1e300})]

@@ -41,6 +41,11 @@ def test_a_leads_file_states_levels_and_bounds_for_its_tasks(direct):
     assert "Levels of sex: M, F" in page
 
 
+def test_the_default_cap_allows_five_folds_a_model_and_a_regression_at_epsilon_3(direct):
+    plan = direct.propose(f"{PLAN}[tasks.evaluate]\n[tasks.train]", approvers=["site01"])
+    assert plan.total_rho() == pytest.approx(6.5 * RHO) and plan.total_epsilon() < 10
+
+
 def test_a_site_refuses_another_formula_other_bounds_and_other_responses(direct):
     other = direct.propose(PLAN.replace("age + sex", "sex + age"), []).task("associate").bounded
     direct.propose(PLAN)

@@ -48,7 +48,7 @@ from feddose.consortium.site.holdings import read_site_cohort
 from feddose.consortium.site.records import Ledger, SiteRecords
 from feddose.core.errors import FederationError, InputError
 from feddose.core.progress import silent
-from feddose.federation.noise import rho_of
+from feddose.federation.noise import epsilon_of, rho_of
 from feddose.learning.scoring.results import read_results
 from feddose.study.simulate import simulate
 
@@ -56,6 +56,7 @@ SITES = ("../x", "Köln", "Leuven")
 MARKER = "PLANTED-7f3a"
 PLUGIN = Path(__file__).parent / "plugin"
 PATIENCE = 180
+OTHER_TASKS = ("evaluate", "associate")
 SETTINGS = "[training]\nrounds = 10\nhead_rounds = 3\n"
 
 
@@ -420,8 +421,9 @@ def test_a_sealed_run_whose_site_and_server_are_killed_resumes_to_the_same_bits(
 
 
 @pytest.mark.long
-def test_a_private_run_that_is_killed_at_random_points_pays_its_epsilon_once(cluster):
-    plan = cluster.propose("private", "[faults]\ntimeout = 10\n[privacy]\nepsilon = 3")
+def test_a_private_plan_pays_what_its_page_says_though_a_run_is_killed_at_random_points(cluster):
+    tasks = '[tasks.evaluate]\nfolds = 2\n[tasks.train]\n[tasks.associate]\nformula = "age + sex"'
+    plan = cluster.propose("private", f"{tasks}\n[faults]\ntimeout = 10\n[privacy]\nepsilon = 3")
     hub, out, rng = cluster.hub.root, cluster.root / "private model", random.Random(0)
 
     def kill(victim):
@@ -460,5 +462,20 @@ def test_a_private_run_that_is_killed_at_random_points_pays_its_epsilon_once(clu
         card = folder.results(status.run) / "model" / "MODEL_CARD.md"
         until(card.exists)  # A private run's last reply does not wait for it.
         assert card.read_text() == (out / "MODEL_CARD.md").read_text()
+
+    evaluated, associated = (lead.run(hub, plan, each, cluster.root / each) for each in OTHER_TASKS)
+    assert evaluated.rounds == read_plan(plan).rounds("evaluate")
+    # So few people's budget bears no edges, so their rounds are not asked.
+    assert associated.rounds < read_plan(plan).rounds("associate")
+    assert read_results(cluster.root / "evaluate" / "results.json").epsilon_of_results > 3
+    assert len(pd.read_table(cluster.root / "associate" / "network_pairs.tsv"))
+    for name, folder in cluster.sites.items():
+        page = [each["page"] for each in cluster.entries(name) if each["event"] == "approved"][-1]
+        signed = (folder.pages / f"{page['sha256'][:16]}.html").read_text()
+        spent = SiteRecords(folder).read(Ledger).spent()
+        assert spent == pytest.approx(read_plan(plan).total_rho(), rel=1e-9)
+        assert f"<b>epsilon {epsilon_of(spent, 1e-5):.3g}</b> in all" in signed
+        assert "its cap, which is 10." in signed
+        until((folder.results(associated.run) / "network_pairs.tsv").exists)
         member.verify_log(folder.root)
     assert marked_files(cluster.hub.root) == []

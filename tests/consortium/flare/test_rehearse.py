@@ -18,8 +18,11 @@ import psutil
 from safetensors import safe_open
 from safetensors.numpy import load_file
 from scipy.stats import chisquare
+from typer.testing import CliRunner
 
 from feddose import train
+from feddose.cli import make_app
+from feddose.consortium import rehearsal
 from feddose.study.simulate import simulate
 
 PATIENCE = 400
@@ -128,3 +131,14 @@ def test_ctrl_c_leaves_no_process_no_key_and_no_model(tmp_path):
     assert len(seen) >= 6
     assert not any((tmp_path / "scratch").glob("feddose-*"))
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.long
+def test_a_private_rehearsal_gives_its_cost_and_forecast_before_any_site_approves(
+    study, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(rehearsal, "grant", None)
+    words = ["consortium", "rehearse", str(study), "--epsilon", "3", "--out", str(tmp_path / "m")]
+    printed = " ".join(CliRunner().invoke(make_app(), words).output.split())
+    assert "The whole plan: epsilon 3." in printed
+    assert "the 60 people that the plan expects: train: " in printed
