@@ -7,6 +7,7 @@ on from what is saved: delete benchmarks/results/privacy.json to start afresh.
 import time
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +15,7 @@ from common import DEVELOPMENT_SEED, WORK, arguments, cohort_of, hardware, load,
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from feddose.cohort.holding import synthetic_cohort
 from feddose.cohort.splits import Split
 from feddose.core.compute import generator, one_thread_each
 from feddose.federation import noise
@@ -21,10 +23,17 @@ from feddose.federation.private import PRIVATE, fit_rho
 from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method, train_on_everyone
 from feddose.learning.private import fit
-from feddose.learning.private.budget import CENTRE_SHARE, MEAN_SHARE, under_guarantee
+from feddose.learning.private.budget import STEP_SHARES, under_guarantee
+from feddose.study.simulate import Scenario
 
 DELTA, FOLDS, DRAWS = 1e-5, 5, 5
-EPSILONS = (1, 3, 8)
+EPSILONS, OF_PEER = (3, 8, 50), (3, 8)
+#: Synthetic studies of 600 people at four sites, which are fitted at epsilon 8.
+SCENARIOS = {
+    "scanner": {"effect": 0, "confounding": 0.7},
+    "drift": {"effect": 0.7, "effect_kind": "drift"},
+    "switching": {"effect": 0.7, "effect_kind": "switching"},
+}
 DEVELOPMENT = range(DEVELOPMENT_SEED, DEVELOPMENT_SEED + 3)
 
 
@@ -80,7 +89,7 @@ def one_draw(cohort, name, epsilon, draw):
         ):
             model = method.fit(simulation.federation.coordinator(PRIVATE, split))
         logits.append(method.logits(model, cohort.people))
-        if name == "abide1" and epsilon in EPSILONS:
+        if name == "abide1" and epsilon in OF_PEER:
             cores = cores_of(descend.call_args.args[1], cohort.people)
             np.save(cores_file(epsilon, draw, split.fold), cores)
     return figures(cohort.people, np.array(logits), held) | {"rank": model.facts["rank"]}
@@ -92,6 +101,11 @@ def accuracy(cohort, name, epsilons=EPSILONS):
             saved(
                 f"{name} {epsilon} {draw}", lambda e=epsilon, d=draw: one_draw(cohort, name, e, d)
             )
+
+
+def synthetic():
+    for name, planted in SCENARIOS.items():
+        accuracy(synthetic_cohort(Scenario(people_per_site=150, **planted)), name, (8,))
 
 
 def alone(cohort):
@@ -122,7 +136,7 @@ def dpsgd_logits(cohort, cores, held, epsilon, setting, seed):
     import privacy_dpsgd as dpsgd
 
     guarantee = under_guarantee(cohort, epsilon, DELTA).agreement.guarantee
-    spent = (MEAN_SHARE + CENTRE_SHARE) * fit_rho(guarantee)
+    spent = (1 - sum(STEP_SHARES)) * fit_rho(guarantee)
     multiplier = dpsgd.noise_multiplier(epsilon, DELTA, spent, *setting[:2])
     labels = cohort.people.labels
     return dpsgd.scores(cores, labels, ~held, dpsgd.Setting(*setting), multiplier, seed)
@@ -139,7 +153,8 @@ def try_settings(cohort, epsilon, seed):
     for split, own in zip(splits, held, strict=True):
         with seeded_noise(epsilon, seed, split.fold), simulate_consortium(private) as simulation:
             coordinator = simulation.federation.coordinator(PRIVATE, split)
-            cores = cores_of(fit.find_features(coordinator, (~own).sum()), cohort.people)
+            counts = np.array([(~own & on).sum() for on in cohort.people.by_site().values()])
+            cores = cores_of(fit.find_features(coordinator, counts), cohort.people)
         draw = seed * FOLDS + split.fold
         logits.append([dpsgd_logits(cohort, cores, own, epsilon, s, draw) for s in grid(epsilon)])
     by_setting = (np.array(logits) * held[:, None]).sum(axis=0)
@@ -202,10 +217,10 @@ def attacks(cohort):
             "others right": right[~members].mean(),
         }
 
-    private = []
-    for draw in range(DRAWS):
-        with seeded_noise("attack", draw):
-            private.append(against(under_guarantee(cohort, 3, DELTA), PRIVATE))
+    private = {str(epsilon): [] for epsilon in EPSILONS}
+    for epsilon, draw in product(EPSILONS, range(DRAWS)):
+        with seeded_noise("attack", epsilon, draw):
+            private[str(epsilon)].append(against(under_guarantee(cohort, epsilon, DELTA), PRIVATE))
     return {
         "members": int(members.sum()),
         "known": int(known.sum()),
@@ -235,10 +250,11 @@ def main():
     cohort = cache(lambda name="abide1": cohort_of(given.data, name, given.jobs))
     parts = {
         "abide1": lambda: accuracy(cohort(), "abide1"),
+        "synthetic": synthetic,
         "attacks": lambda: saved("attacks", lambda: attacks(cohort())),
         "time": lambda: saved("time", lambda: processor_seconds(cohort())),
         "alone": lambda: saved("alone abide1", lambda: alone(cohort())),
-        "opacus": lambda: [saved(f"opacus {e}", lambda e=e: opacus(cohort(), e)) for e in EPSILONS],
+        "opacus": lambda: [saved(f"opacus {e}", lambda e=e: opacus(cohort(), e)) for e in OF_PEER],
         "adhd200": lambda: (
             accuracy(cohort("adhd200"), "adhd200"),
             saved("alone adhd200", lambda: alone(cohort("adhd200"))),
