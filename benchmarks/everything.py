@@ -39,6 +39,7 @@ UNTIMED = [
     "dynamics_null.py",
     "small_studies.py",
     "private_association.py DATA --jobs 1",
+    "rebuilding.py DATA train associate validate --jobs 1",
     "chance.py",
     "alignment.py",
     "biomarker_study.py DATA --jobs 1",
@@ -60,6 +61,7 @@ PAGES = [
     "analyses_page.py",
     "outcome.py DATA page",
     "privacy.py DATA page",
+    "rebuilding.py DATA page",
     "tuning.py DATA",
     "alignment.py",
 ]

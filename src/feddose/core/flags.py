@@ -45,7 +45,7 @@ OUTCOME = Option(
 )
 RENAMED_OUTCOME = Option("This study's name for the model's number.", "COLUMN", sets=OUTCOME.sets)
 EPSILON = Option(
-    "Train with differential privacy. Lower is safer, and 1 to 8 is usual.",
+    "Use differential privacy. Lower is safer, and 1 to 8 is usual.",
     "E",
     sets="privacy.epsilon",
 )

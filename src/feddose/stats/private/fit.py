@@ -50,8 +50,9 @@ _NORMAL_SPREAD = 1.887
 _FAR_OUT = 2.5
 #: About the share of a response's variance that a batch's noisy intercept leaves.
 _LEFT_OF_A_BATCH = 0.1
-#: A second scanner is a batch if its count is this many deviations of the noise, and people.
-_SURE, _LEAST_BATCH = 4, 8
+#: A second scanner is a batch if its count is so many deviations of the noise, or the lesser number
+#: if the study surely has its kind, and so many people.
+_SURE, _LIKELY, _LEAST_BATCH = 4, 2.3, 5
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,8 @@ def _batches(cells: Array, noise: float, heads: Array) -> tuple[Array, Array, Ar
     A site's commonest kind of scanner takes in all that cannot be told from nobody.
     """
     cells = cells.reshape(len(heads), KINDS)
-    is_apart = cells > max(_SURE * noise, _LEAST_BATCH)
+    is_in_use = cells.sum(axis=0) > _SURE * noise * math.sqrt(len(heads))
+    is_apart = cells > np.maximum(np.where(is_in_use, _LIKELY, _SURE) * noise, _LEAST_BATCH)
     is_apart[np.arange(len(heads)), cells.argmax(axis=1)] = True
     places = np.cumsum(is_apart).reshape(cells.shape) - 1
     commonest = places[np.arange(len(heads)), cells.argmax(axis=1), None]
