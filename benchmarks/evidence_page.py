@@ -4,8 +4,8 @@ import numpy as np
 from common import RESULTS, fill, load, table
 from evidence import EVALUATIONS
 
-from feddose import read_results
 from feddose.core.files import write_atomically
+from feddose.learning.scoring.results import Results
 
 COLLECTIONS = {"abide1": "ABIDE-I", "adhd200": "ADHD-200"}
 TITLES = {
@@ -45,7 +45,7 @@ def cell(estimate, metric, sign=""):
 
 
 def results_of(name):
-    return read_results(RESULTS / f"{name}.json")
+    return Results.model_validate_json((RESULTS / f"{name}.json").read_text())
 
 
 def leak(result):

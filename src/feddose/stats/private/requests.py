@@ -228,7 +228,7 @@ class AskNoisyProducts(WorkingRequest):
         require_floats(self.mixtures, columns, count // columns)
 
     def size(self, agreement: Agreement) -> int:
-        return self.mixtures.shape[1] * self.working.width(agreement) + 1
+        return len(self.mixtures.T) * self.working.width(agreement) + 1
 
     def mixed(self, chunk: _Chunk) -> Array:
         return np.asarray(_times(chunk.x, self.mixtures) * self.working.weights[chunk.batch, None])
@@ -266,7 +266,7 @@ class AskNoisyVariances(AskNoisyProducts):
         require_floats(self.targets, *self.mixtures.shape)
 
     def size(self, agreement: Agreement) -> int:
-        return self.mixtures.shape[1] * (self.working.width(agreement) + len(ErrorSums._fields) - 1)
+        return len(self.mixtures.T) * (self.working.width(agreement) + len(ErrorSums._fields) - 1)
 
     def units(self, responses: int) -> ErrorSums:
         """What each part is divided by, so that hardly any row is shortened."""
