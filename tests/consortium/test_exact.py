@@ -208,7 +208,7 @@ def test_a_default_site_answers_nothing_of_it_even_if_the_plan_claims_an_epsilon
     direct, _, task = ran
     unflagged = direct.plan.model_copy(update={"exact": False})
     plans = [direct.plan.model_copy(update={"seed": 0, "name": "again"}), unflagged]
-    if task not in ("train", "evaluate", "validate"):
+    if task not in ("train", "evaluate", "validate", "associate"):
         tasks = type(unflagged.tasks)(unflagged.tasks.root | {"train": {}})
         plans.append(unflagged.model_copy(update={"tasks": tasks}).with_budget(3, None))
     folder = direct.sites["site01"]
@@ -224,7 +224,10 @@ def test_a_default_site_answers_nothing_of_it_even_if_the_plan_claims_an_epsilon
 def test_a_default_site_answers_none_of_its_requests_under_a_plan_that_it_did_approve(ran):
     direct, _, _ = ran
     exact, file = direct.plan, direct.plan_file
-    tasks = "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n[tasks.export]\n[privacy]\nepsilon = 3"
+    tasks = (
+        "[tasks.train]\n[tasks.evaluate]\nfolds = 2\n[tasks.export]\n"
+        '[tasks.associate]\nformula = "diagnosis"\n[privacy]\nepsilon = 3'
+    )
     private = direct.propose(tasks, ["site01"])
     direct.plan, direct.plan_file = exact, file
     replies = answers(direct, private, private.tasks.names(), (None, PRIVATE))

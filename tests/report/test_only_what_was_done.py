@@ -107,7 +107,7 @@ def words(folder):
             "window|Tucker|Site accuracy|--method local|folds",
         ),
         ("still", "Only people with sex=F|on site, age and head motion", "window|temporal|Sex:"),
-        ("private", "epsilon 8|Gaussian noise", "window|--permutations|--learning|--method"),
+        ("private", "epsilon 8|Gaussian noise|drifts over", "--permutations|--learning|--method"),
         ("age", "linear regression on site, sex and head motion|site-mean", "window|logistic"),
         ("score", "predicted score with r", r"[Ss]ites?\b(?!-mean)|window|confounds"),
         ("matrices", "To adjust for mean_fd|over each whole scan", "window|time series|--adjust"),
