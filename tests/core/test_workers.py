@@ -19,14 +19,14 @@ from feddose.core import workers
 
 workers._PROCESSES_FROM = 0
 print("begun", flush=True)
-found = []
-work = lambda n: (time.sleep({wait} * (n > 39)), n, os.getpid())
+found, parent = [], os.getpid()
+work = lambda n: (time.sleep({wait} * (n > 39 and os.getpid() != parent)), n, os.getpid())
 for each in workers.in_order(work, range(64), 2):
     found.append(each)
     if len(found) == 40:
         print("in processes", flush=True)
 assert [n for _, n, _ in found] == list(range(64))
-assert found[0][2] == os.getpid() != found[-1][2]
+assert found[0][2] == parent != found[32][2]
 """
 
 
@@ -46,6 +46,19 @@ def test_slow_work_moves_to_processes_and_keeps_its_order(tmp_path):
     process = started(tmp_path, 0)
     assert process.communicate() == ("begun\nin processes\n", "")
     assert process.returncode == 0
+
+
+def test_outcomes_do_not_pile_up_behind_a_worker_that_is_slow(monkeypatch):
+    monkeypatch.setattr("feddose.core.workers._PROCESSES_FROM", 0)
+    parent, done_here, ahead = os.getpid(), [], []
+
+    def work(item):
+        done_here.append(item) if os.getpid() == parent else time.sleep(0.01)
+        return item
+
+    for item in in_order(work, range(600), 2):
+        ahead.append(max(done_here) - item)
+    assert item == 599 and 16 < max(ahead) <= 128
 
 
 def test_quick_work_starts_no_process():

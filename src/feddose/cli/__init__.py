@@ -1,5 +1,6 @@
 """The command line: parse, call the library, print. Commands import the library late."""
 
+import atexit
 import gc
 import sys
 from contextlib import suppress
@@ -64,8 +65,10 @@ def make_app(asked: str | None = None) -> typer.Typer:
 
 def main() -> None:
     """Run a command. A user's mistake exits 2, and a run that could not finish exits 1."""
-    # The libraries make a million objects as they load, which are not worth searching for cycles.
+    # The libraries make a million objects as they load. They are not worth searching for cycles,
+    # least of all at the end, where that takes a second.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     first = next((word for word in sys.argv[1:] if word != "--"), "")
     try:
         with terminations_as_exits(), plain_output():

@@ -116,6 +116,14 @@ def _full_precision() -> Iterator[None]:
         yield
 
 
+def reuse_memory() -> None:
+    """Free a block so large that glibc reuses the memory of all smaller ones from then on.
+
+    Until then every array of a scan comes fresh from the system, which costs a fifth of the time.
+    """
+    np.empty(_LARGEST_REUSED, np.uint8)
+
+
 @contextmanager
 def one_thread_each() -> Iterator[None]:
     """Keep each numerical call on its caller's thread, and in full precision.
@@ -125,9 +133,7 @@ def one_thread_each() -> Iterator[None]:
     """
     from threadpoolctl import threadpool_limits
 
-    # Once glibc has freed a block this large, it reuses the memory of smaller ones. Until then
-    # every chunk of scans comes fresh from the system, which costs a fifth of a fit's time.
-    np.empty(_LARGEST_REUSED, np.uint8)
+    reuse_memory()
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -15,6 +15,8 @@ from contextlib import ExitStack, contextmanager
 from statistics import median_low
 from typing import Any, Generic, TypeVar
 
+from feddose.core.compute import reuse_memory
+
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -24,8 +26,10 @@ _PROCESSES_FROM = 3.0
 _PACED_BATCHES = 8
 #: The items in one message to a worker.
 _CHUNK = 8
-#: The chunks that wait for each worker. More would only hold outcomes in memory.
-_CHUNKS_AHEAD = 4
+#: The chunks that a worker is given at once, so that it has the next while it hands one in.
+_CHUNKS_EACH = 2
+#: For each core, the chunks that may be ahead of the next in order. They are held in memory.
+_CHUNKS_AHEAD = 8
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 #: In a worker, its one job.
 _work: Callable[[Any], Any]
@@ -46,6 +50,7 @@ def _watch_parent(parent: int) -> None:
 def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
+    reuse_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_watch_parent, args=[parent], daemon=True).start()
 
@@ -118,12 +123,17 @@ def in_order(
 def _from_pool(
     work: Callable[[Item], Outcome], items: Sequence[Item], jobs: int
 ) -> Iterator[Outcome]:
-    chunks = [items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK)]
-    with workers(work, min(jobs, len(chunks))) as pool:
-        waiting = deque[Future[list[Outcome]]]()
-        for chunk in chunks:
-            waiting.append(pool.submit(chunk))
-            if len(waiting) > _CHUNKS_AHEAD * jobs:
-                yield from waiting.popleft().result()
-        while waiting:
-            yield from waiting.popleft().result()
+    """This process is one of the ``jobs``, so it has work while the others start."""
+    chunks = deque(items[first : first + _CHUNK] for first in range(0, len(items), _CHUNK))
+    others, begun = min(jobs - 1, len(chunks)), deque[Future[list[Outcome]]]()
+    with workers(work, others) as pool:
+        while chunks:
+            if begun and (begun[0].done() or len(begun) >= _CHUNKS_AHEAD * jobs):
+                yield from begun.popleft().result()
+            elif sum(not each.done() for each in begun) < _CHUNKS_EACH * others:
+                begun.append(pool.submit(chunks.popleft()))
+            else:
+                begun.append(here := Future[list[Outcome]]())
+                here.set_result([work(item) for item in chunks.popleft()])
+        while begun:
+            yield from begun.popleft().result()
