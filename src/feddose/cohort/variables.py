@@ -121,13 +121,18 @@ def varies(values: Array) -> bool:
     return len(np.unique(values[np.isfinite(values)])) > 1
 
 
-def centred_ranks(values: Array) -> Array:
-    """Return ranks between -1/2 and 1/2: zero where missing, and for all if none differ."""
+def ranks_of(values: Array) -> Array:
+    """Rank along the last axis, from 1. Ties share their mean rank."""
     from scipy.stats import rankdata  # Late, since it takes a second to import.
 
+    return np.asarray(rankdata(values, axis=-1))
+
+
+def centred_ranks(values: Array) -> Array:
+    """Return ranks between -1/2 and 1/2: zero where missing, and for all if none differ."""
     ranks, known = np.zeros(len(values)), np.isfinite(values)
     if varies(values):
-        ranks[known] = (rankdata(values[known]) - 0.5) / known.sum() - 0.5
+        ranks[known] = (ranks_of(values[known]) - 0.5) / known.sum() - 0.5
     return ranks
 
 

@@ -208,14 +208,6 @@ class Scoring(ABC):
         """Return the slope of predicted on true, where that is what corrects a gap."""
 
 
-def ranks_of(values: Array) -> Array:
-    """Rank along the last axis, from 1. Ties share their mean rank."""
-    from scipy.stats import rankdata  # Late, since it takes a second to import.
-
-    ranks: Array = rankdata(values, axis=-1)
-    return ranks
-
-
 def widening(series: Array, variance: float, *, refitted: bool, chance: float = 0.5) -> float:
     """Return the factor for a method's intervals.
 

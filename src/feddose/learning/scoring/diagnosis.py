@@ -12,7 +12,7 @@ from feddose.cohort.outcome import BINARY, Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Setup
 from feddose.cohort.splits import Split, design_effect
-from feddose.cohort.variables import centred_ranks
+from feddose.cohort.variables import centred_ranks, ranks_of
 from feddose.core.compute import generator
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import Array
@@ -28,7 +28,6 @@ from feddose.learning.scoring.base import (
     PrintedMetric,
     RankPairs,
     Scoring,
-    ranks_of,
     widened,
     widening,
 )

@@ -12,7 +12,7 @@ from feddose.cohort.outcome import CONTINUOUS, Scale
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement, Setup
 from feddose.cohort.splits import Split
-from feddose.cohort.variables import centred_ranks, unexplained
+from feddose.cohort.variables import centred_ranks, ranks_of, unexplained
 from feddose.core.errors import InputError, TooFewPeopleError
 from feddose.core.message import Array
 from feddose.core.wording import counted
@@ -29,7 +29,6 @@ from feddose.learning.scoring.base import (
     PrintedMetric,
     RankPairs,
     Scoring,
-    ranks_of,
     widened,
     widening,
 )

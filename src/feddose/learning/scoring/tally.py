@@ -82,6 +82,15 @@ def membership(
     return tally
 
 
+def _bootstrap(site: SiteData, seed: int) -> Array:
+    """Every method has the same draws, so that differences between methods are paired."""
+    if (key := (_bootstrap, seed)) not in site.derived:
+        rng = generator(seed, "resample", site.name, site.secret)
+        draws = resampled_counts(site.people, DRAWS, rng)
+        site.derived[key] = np.vstack([np.ones(len(site.people)), draws])
+    return np.asarray(site.derived[key])
+
+
 @dataclass(frozen=True)
 class Scored:
     """A site's people, each scored once in every repeat, and the site's bootstrap of them."""
@@ -104,10 +113,7 @@ class Scored:
         scores = global_scores if np.isfinite(global_scores).any() else site_scores
         if not site.is_large_enough or not np.isfinite(scores).all():
             return None
-        # The draws ignore the method, so that differences between methods are paired.
-        rng = generator(splits[0].seed, "resample", site.name, site.secret)
-        weights = np.vstack([np.ones(len(site.people)), resampled_counts(site.people, DRAWS, rng)])
-        return cls(site.people, scores, site_scores, gaps, weights)
+        return cls(site.people, scores, site_scores, gaps, _bootstrap(site, splits[0].seed))
 
     @property
     def truth(self) -> Array:
