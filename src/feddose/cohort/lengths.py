@@ -14,7 +14,7 @@ import numpy as np
 
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People, Person
-from feddose.connectivity.cache import CachedSeries, CachedSummary
+from feddose.connectivity.cache import CachedSummary, derived_of_series
 from feddose.connectivity.edges import Floats
 from feddose.connectivity.summary import NEARLY_ALL, Features, MeanOfRuns, logarithm_of_stretches
 from feddose.core.message import Array, Arrays
@@ -113,7 +113,5 @@ def _in_stretches(run: Features, volumes: int, shrinkage: float) -> _InStretches
     def describe(scan: Scan) -> Arrays:
         return {"edges": logarithm_of_stretches(scan, volumes, shrinkage)}
 
-    if isinstance(run, CachedSummary):
-        context = "stretches", volumes
-        return _InStretches((run,), partial(CachedSeries(run.path).windows, describe, context))
-    return _InStretches((run,), cache(lambda: describe(*run.series())))
+    logarithm = partial(derived_of_series, run, "stretches", volumes, describe)
+    return _InStretches((run,), logarithm if isinstance(run, CachedSummary) else cache(logarithm))

@@ -1,8 +1,8 @@
 """What is cached of a scan's connectivity, under a name made of its content and the settings.
 
-A scan has up to five entries, which differ in their suffix. Its summary and its Fisher z are bare
-single-precision numbers, since every round of a fit reads a part of them. Its series, what an
-analysis makes of its windows, and its graph measures are named fields.
+A scan's entries differ in their suffix. Its summary and its Fisher z are bare single-precision
+numbers, since every round of a fit reads a part of them. Its series, and what an analysis derives
+from the scan, are named fields.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,6 @@ from feddose.core.cache import (
 )
 from feddose.core.compute import code_version
 from feddose.core.errors import InputError
-from feddose.core.files import writing
 from feddose.core.message import Array, Arrays
 from feddose.study.records import Scan
 from feddose.study.spec.settings import ConnectivitySettings
@@ -38,10 +37,10 @@ from feddose.study.spec.settings import ConnectivitySettings
 #: What can be kept of a scan. Each kind has a file of its own, and is computed only if asked for.
 EntryKind: TypeAlias = Literal["logarithms", "correlations", "series"]
 DEFAULT_ENTRIES: tuple[EntryKind, ...] = ("logarithms",)
+#: What a run may add to them, after the scans have been read.
+DerivedKind: TypeAlias = Literal["changes", "graph", "stretches", "windows"]
 
 _SUMMARY, _FISHER_Z, _SERIES = ".f32", ".z32", ".series"
-#: A run writes these, after the scans have been read.
-WINDOWS, _GRAPH = ".windows", ".graph"
 #: A GPU rounds otherwise, so its summaries are kept apart from the CPU's.
 _GPU_SUMMARY = ".f32-cuda"
 #: Part of every name, by which checkpoints and approvals know a scan. Raise it when the summary's
@@ -71,7 +70,8 @@ class CachedSummary:
     def files(self) -> list[Path]:
         """The scan's entries in the cache, and those that a run may yet add."""
         read = map(self.path.with_suffix, (_SUMMARY, _GPU_SUMMARY, _FISHER_Z, _SERIES))
-        return [*filter(Path.exists, read), *map(self.path.with_suffix, (WINDOWS, _GRAPH))]
+        added = (self.path.with_suffix(f".{kind}") for kind in get_args(DerivedKind))
+        return [*filter(Path.exists, read), *added]
 
     def read(self, channels: int) -> tuple[Floats, float]:
         numbers = read_numbers(
@@ -84,54 +84,48 @@ class CachedSummary:
         return read_numbers(self.path.with_suffix(_FISHER_Z), first, last - first)
 
     def series(self) -> tuple[Scan, ...]:
-        return (CachedSeries(self.path).scan(),) if self.has_windows else ()
-
-
-@dataclass(frozen=True)
-class CachedSeries:
-    """A scan's standardised series, read from the cache. ``path`` is its ``CachedSummary``'s."""
-
-    path: Path
-
-    def scan(self) -> Scan:
+        if not self.has_windows:
+            return ()
         if (fields := read_fields(path := self.path.with_suffix(_SERIES), quietly=True)) is None:
             raise lost_in_mid_run(path)
-        return Scan(series=fields.pop("series").astype(float), **fields)
-
-    def windows(self, describe: Callable[[Scan], Arrays], context: object) -> Arrays:
-        """Return what ``describe`` makes of the scan, and cache it for the latest ``context``."""
-        path, stamp = self.path.with_suffix(WINDOWS), _stamp(context)
-        if (arrays := read_fields(path, stamp)) is None:
-            arrays = {name: np.asarray(array) for name, array in describe(self.scan()).items()}
-            with writing(path):
-                write_fields(path, arrays, stamp)
-        return arrays
+        return (Scan(series=fields.pop("series").astype(float), **fields),)
 
 
-def _stamp(context: object) -> str:
-    return hashlib.sha256(repr((code_version(), context)).encode()).hexdigest()
+def derived_of_each(
+    people: Sequence[Features],
+    kind: DerivedKind,
+    context: object,
+    make: Callable[[Array], Iterable[Arrays]],
+) -> list[dict[str, Array]]:
+    """Return what is derived of each, and ``make`` it only for the places that the cache lacks.
 
-
-def cached_graph_measures(
-    people: Sequence[Features], measure: Callable[[Array], Iterable[Array]], context: object
-) -> list[Array]:
-    """Return each person's row, and ``measure`` only those at the places that the cache lacks.
-
-    It keeps the latest ``context``'s rows of single scans. A mean of runs is measured each time.
+    ``context`` stands for all else that it depends on, and only the latest is kept. So is only
+    what is of a single cached scan: a mean of runs is made each time.
     """
     entries = {
-        at: (each.path.with_suffix(_GRAPH), _stamp((context, each.path.suffix)))
+        at: (each.path.with_suffix(f".{kind}"), _stamp(context, each.path.suffix))
         for at, each in enumerate(people)
         if isinstance(each, CachedSummary)
     }
-    rows = {at: kept["row"] for at, entry in entries.items() if (kept := read_fields(*entry))}
-    lacking = [at for at in range(len(people)) if at not in rows]
-    for at, row in zip(lacking, measure(np.array(lacking)) if lacking else (), strict=True):
-        rows[at] = row
+    found = {at: kept for at, entry in entries.items() if (kept := read_fields(*entry)) is not None}
+    lacking = [at for at in range(len(people)) if at not in found]
+    for at, arrays in zip(lacking, make(np.array(lacking)) if lacking else (), strict=True):
+        found[at] = dict(arrays)
         if at in entries:
             with suppress(OSError):  # A cache that is full, or only to be read, costs only time.
-                write_fields(entries[at][0], {"row": row}, entries[at][1])
-    return [rows[at] for at in range(len(people))]
+                write_fields(entries[at][0], found[at], entries[at][1])
+    return [found[at] for at in range(len(people))]
+
+
+def derived_of_series(
+    run: Features, kind: DerivedKind, context: object, make: Callable[[Scan], Arrays]
+) -> dict[str, Array]:
+    """Return what ``make`` derives from one run's series, which is read only if it must be."""
+    return derived_of_each([run], kind, context, lambda _: map(make, run.series()))[0]
+
+
+def _stamp(*context: object) -> str:
+    return hashlib.sha256(repr((code_version(), context)).encode()).hexdigest()
 
 
 def _series_fields(scan: Scan) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from sklearn.cluster import KMeans
 from feddose.analyses.states.report import write_states
 from feddose.analyses.states.requests import EVERYONE, STATES
 from feddose.analyses.states.search import Search, draw_starts, elbows, lloyd
-from feddose.analyses.states.windows import runs_of
 from feddose.cohort.splits import Split
 from feddose.federation.simulation import simulate_consortium
 from feddose.study.simulate import Scenario
@@ -24,7 +23,7 @@ def pooled(cohort):
     """By plain NumPy: every window's correlations, its centred pairs, and its weight."""
     matrices, weights, sites = [], [], []
     for person in cohort.people.members:
-        scan = runs_of(person)[0].scan()
+        scan = person.features.series()[0]
         width = round(60 / scan.tr)
         starts = range(0, len(scan.series) - width + 1, round(10 / scan.tr))
         matrices += [np.corrcoef(scan.series[at : at + width].T) for at in starts]

@@ -12,7 +12,7 @@ from feddose.analyses.states.windows import describe_windows
 from feddose.cohort.holding import SiteData, atlas_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
-from feddose.connectivity.cache import WINDOWS, CachedSeries, FeatureCache
+from feddose.connectivity.cache import FeatureCache, derived_of_series
 from feddose.study.records import Participant, UsableScan
 from feddose.study.scans.scan import scan_from_array
 from feddose.study.spec.settings import ConnectivitySettings, Settings
@@ -32,7 +32,7 @@ def cached(scan, folder):
 def test_a_window_is_its_mean_fisher_z_over_the_volumes_and_regions_that_it_has(tmp_path):
     networks, series = np.array([2, 0, 1, 0, 2, 2, 3, 0, 1]), 1e4 + noise(120, 9)
     series[:, 2], series[[3, 50, 51]] = 7, 0
-    scan = CachedSeries(cached(scan_from_array(series, tr=2), tmp_path).path).scan()
+    (scan,) = cached(scan_from_array(series, tr=2), tmp_path).series()
     found = describe_windows(scan, SETTINGS, tuple(networks), 0)["pairs"]
     assert len(found) == 19
     for at, own in enumerate(found):
@@ -134,10 +134,10 @@ def test_cached_windows_are_used_only_while_they_are_whole_and_of_the_same_quest
             calls.append(context)
             return {"first": scan.series[0]}
 
-        return CachedSeries(summary.path).windows(describe, context)["first"].tolist()
+        return derived_of_series(summary, "windows", context, describe)["first"].tolist()
 
     assert windows(1) == windows(1) == windows(2)
-    (path := summary.path.with_suffix(WINDOWS)).write_bytes(path.read_bytes()[:-1])
+    (path := summary.path.with_suffix(".windows")).write_bytes(path.read_bytes()[:-1])
     assert windows(2) == windows(2)
     assert calls == [1, 2, 2]
     assert set(tmp_path.iterdir()) < set(summary.files)

@@ -17,7 +17,6 @@ from feddose.cohort.networks import pairs_of
 from feddose.cohort.setup import Agreement
 from feddose.cohort.splits import families_of
 from feddose.cohort.variables import centred_ranks
-from feddose.connectivity.cache import CachedSeries
 from feddose.core.compute import generator
 from feddose.core.message import Array, Arrays, Message, require
 from feddose.federation.fixed_point import Quantity, counts
@@ -287,7 +286,7 @@ class AskStateMatrices(WindowRequest[StateMatrices]):
         people = np.zeros((self.states, regions, regions), np.int32)
         for _, scans in groupby(windows.scans, lambda each: each.participant.participant_id):
             visited = np.zeros(people.shape, bool)
-            for scan in (CachedSeries(each.result.path).scan() for each in scans):
+            for scan in (scan for each in scans for scan in each.result.series()):
                 width, _, starts = places(scan, site.agreement.settings.connectivity)
                 rows, first = slice(first, first + len(starts)), first + len(starts)
                 edges = np.outer(scan.present_regions, scan.present_regions)

@@ -14,7 +14,7 @@ from feddose.cohort.holding import SiteData
 from feddose.cohort.networks import pairs_of
 from feddose.cohort.people import Person
 from feddose.cohort.visits import Visits
-from feddose.connectivity.cache import CachedSeries
+from feddose.connectivity.cache import derived_of_series
 from feddose.connectivity.edges import CPU
 from feddose.connectivity.logarithm import unit_columns
 from feddose.core.cache import Spill
@@ -136,10 +136,6 @@ def describe_windows(
 _BYTES_IN_MEMORY = 2**20
 
 
-def runs_of(person: Person) -> list[CachedSeries]:
-    return [CachedSeries(scan.result.path) for scan in person.scans]
-
-
 def scan_key(scan: UsableScan[Any]) -> int:
     """A number by which a site's state names a scan, in whichever row a model puts it."""
     name = repr((scan.participant.participant_id, scan.session, scan.result.key))
@@ -148,7 +144,8 @@ def scan_key(scan: UsableScan[Any]) -> int:
 
 def too_short(person: Person, settings: ConnectivitySettings) -> list[bool]:
     """Whether each of the person's runs is too short for brain states."""
-    return [not len(places(run.scan(), settings)[2]) for run in runs_of(person)]
+    scans = (scan for each in person.scans for scan in each.result.series())
+    return [not len(places(scan, settings)[2]) for scan in scans]
 
 
 def long_enough(site: SiteData) -> Array:
@@ -180,8 +177,8 @@ class SiteWindows:
         runs, row_of_scan, means = [], [], np.full((len(visits.rows), pairs), np.nan)
         for at, row in enumerate(visits.rows.members):
             of_row = []
-            for scan, series in zip(row.scans, runs_of(row), strict=True):
-                if run := dict(series.windows(describe, (networks, seed))):
+            for scan in row.scans:
+                if run := derived_of_series(scan.result, "windows", (networks, seed), describe):
                     of_row.append(run.pop("pairs"))
                     self.scans.append(scan)
                     runs.append(run)

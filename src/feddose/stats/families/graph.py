@@ -13,9 +13,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from feddose.cohort.holding import SiteData
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
-from feddose.connectivity.cache import cached_graph_measures
+from feddose.connectivity.cache import derived_of_each
 from feddose.connectivity.edges import edges_of
-from feddose.core.message import Array
+from feddose.core.message import Array, Arrays
 from feddose.federation.state import Memory
 from feddose.stats.families import Connectome, NetworkFamily
 from feddose.stats.families.edges import EdgeTable
@@ -142,11 +142,13 @@ class Graph(NetworkFamily):
         return np.asarray(site.derived[key])
 
     def _rows(self, people: People) -> list[Array]:
-        return cached_graph_measures(
-            [each.features for each in people.members],
-            lambda at: graph_measures(EdgeTable(people, self.measure)[at, :], self.networks),
-            (self.measure, self.networks),
-        )
+        def measured(at: Array) -> Iterator[Arrays]:
+            edges = EdgeTable(people, self.measure)[at, :]
+            return ({"row": row} for row in graph_measures(edges, self.networks))
+
+        features = [each.features for each in people.members]
+        found = derived_of_each(features, "graph", (self.measure, self.networks), measured)
+        return [each["row"] for each in found]
 
 
 FAMILY = Graph

@@ -11,16 +11,18 @@ from feddose.cohort.lengths import shortest_lengths
 from feddose.cohort.networks import Pairs, pairs_of
 from feddose.cohort.people import People
 from feddose.cohort.setup import Agreement
-from feddose.connectivity.cache import EntryKind
+from feddose.connectivity.cache import EntryKind, derived_of_series
 from feddose.connectivity.dynamics import drift_and_fluctuation, known_mean
 from feddose.connectivity.edges import edges_of
-from feddose.core.message import Array, require
+from feddose.connectivity.summary import Features
+from feddose.core.message import Array, Arrays, require
 from feddose.federation.request import Allowed
 from feddose.federation.state import Memory
 from feddose.stats.families import Connectome, NetworkFamily
 from feddose.stats.families.edges import EdgeTable
 from feddose.stats.least_squares import ratio
 from feddose.stats.rows import Row
+from feddose.study.records import Scan
 
 #: The first two are static, and the others dynamic. The first three are also an edge's channels.
 MEASURES = ("strength", "windowed strength", "drift", "fluctuation")
@@ -112,15 +114,18 @@ class NetworkPairs(NetworkFamily):
 
     def _changes(self, people: People, window: float) -> Iterator[Array]:
         """Each person's drift and fluctuation (2 * pairs), as means over runs. A matrix has NaN."""
-        networks = np.array(self.networks)
         lengths = shortest_lengths(people) if self.comparable else {}
         for person in people.members:
-            runs = [
-                drift_and_fluctuation(scan, networks, round(window / scan.tr), lengths.get(id(run)))
-                for run in (each.result for each in person.scans)
-                for scan in run.series()
-            ]
-            yield known_mean(np.reshape(runs, (-1, 2 * len(self.pairs))))
+            runs = [each.result for each in person.scans if each.result.has_windows]
+            changes = [self._changes_in(run, window, lengths.get(id(run))) for run in runs]
+            yield known_mean(np.reshape(changes, (-1, 2 * len(self.pairs))))
+
+    def _changes_in(self, run: Features, window: float, length: int | None) -> Array:
+        def measured(scan: Scan) -> Arrays:
+            networks, width = np.array(self.networks), round(window / scan.tr)
+            return {"both": drift_and_fluctuation(scan, networks, width, length)}
+
+        return derived_of_series(run, "changes", (self.networks, window, length), measured)["both"]
 
     def _measured(self, people: People, agreement: Agreement) -> Array:
         measures, window = self.measures(agreement), agreement.settings.connectivity.window
