@@ -57,6 +57,7 @@ UNTIMED = [
     "shortcuts.py DATA --jobs 1",
     "export.py DATA --jobs 1",
     "unlike.py DATA --jobs 1",
+    "visits.py DATA --jobs 1",
 ]
 #: With every result saved, these only write their pages.
 PAGES = [

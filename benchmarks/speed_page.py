@@ -58,11 +58,9 @@ def study_rows(saved):
     ]
     yield ["The same, asked again", cost(runs["cached"]), "", ""]
     plain = sum(run["seconds"] for run in ours) / len(ours)
-    if ridge := runs.get("ridge"):
-        name = (
-            f"NumPy's correlations and scikit-learn's ridge, on those folds: AUC {ridge['auc']:.3f}"
-        )
-        yield [name, cost(ridge), f"`evaluate` takes {plain / ridge['seconds']:.1f}x the time", ""]
+    ridge = runs["ridge"]
+    name = f"NumPy's correlations and scikit-learn's ridge, on those folds: AUC {ridge['auc']:.3f}"
+    yield [name, cost(ridge), f"`evaluate` takes {plain / ridge['seconds']:.1f}x the time", ""]
     yield against("`evaluate --permutations 200`", runs["permutations"], plain, 10)
     yield against("Leave-one-site-out, 20 fits", runs["unseen"], plain, 2.5)
     for command, (first, second) in saved["again"].items():
