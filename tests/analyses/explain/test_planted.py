@@ -81,6 +81,12 @@ def test_a_confounded_scanner_effect_is_not_reported_as_disease(confounded):
     assert any("site01, site05" in warning for warning in found.warnings)
 
 
+def test_the_report_tells_those_compared_from_those_in_the_regression(confounded, tmp_path):
+    write_explanation(tmp_path, confounded[1])
+    cohort = (tmp_path / "report.html").read_text().split("The people in the regression")[1]
+    assert "The effects compare 120 people" in cohort and "<td>200</td>" in cohort
+
+
 def test_the_model_rests_on_the_planted_effect(confounded):
     passed = [name for name, check in confounded[1].checks.items() if check.passed]
     assert passed == ["edge deletion", "pair deletion", "random weights"]

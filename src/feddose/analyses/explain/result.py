@@ -130,7 +130,7 @@ class Explanation(Result):
     network_names: tuple[str, ...]
     networks: tuple[int, ...]
     sites: dict[str, Description]
-    #: The people in the effects. Older files lack it.
+    #: The people in the regression, also at sites that are not compared. Older files lack it.
     sample: Sample | None = None
     #: The people of each site that has both classes, and so a part in the effects.
     compared: dict[str, int]
