@@ -1,5 +1,6 @@
 """Tune every baseline and the paper's method with one budget, on a development fold of ABIDE-I."""
 
+import sys
 from functools import cache
 
 import numpy as np
@@ -23,6 +24,7 @@ from feddose.federation.simulation import simulate_consortium
 from feddose.learning.catalogue import find_method
 from feddose.learning.rounds import Training
 from feddose.learning.setup import measure_setup
+from feddose.study.spec.settings import PaperSettings
 
 PAPER = "feddose-paper"
 #: One fold of three keeps the whole search to a quarter of an hour. Name more to average them.
@@ -114,15 +116,11 @@ def scorer(data, jobs):
     return score
 
 
-def cost(trial):
-    """Sending a round's weights takes about as long as an epoch."""
-    return trial["rounds"] * (1 + trial["local_epochs"])
-
-
-def choose(scored):
-    """Of the trials that tie with the best, the cheapest, and of those the first tried."""
-    best = max(auc for _, auc in scored)
-    return min((each for each in scored if each[1] >= best - TIE), key=lambda each: cost(each[0]))
+def default_of(method, keys):
+    """The method's own settings, as a trial."""
+    if method == PAPER:
+        return {key: getattr(PaperSettings(), key.removeprefix("paper.")) for key in keys}
+    return {key: getattr(find_method(method), f"default_{key}") for key in keys}
 
 
 def search(method, score):
@@ -144,12 +142,15 @@ def in_words(change):
 def fill_pages(searches):
     rows = []
     for method, scored in searches.items():
-        (trial, auc), aucs = choose(scored), [auc for _, auc in scored]
+        trial, aucs = default_of(method, scored[0][0]), [auc for _, auc in scored]
+        auc = aucs[[each for each, _ in scored].index(trial)]
+        if auc < max(aucs) - TIE:
+            sys.exit(f"The default of {method} is not among the best: {scored}")
         chosen = [trial.get(key, "") for key in ("learning_rate", "strength", "rounds")]
         figures = f"{aucs[0]:.3f}", f"{auc:.3f}", f"{min(aucs):.3f} to {max(aucs):.3f}"
         rows.append([f"`{method}`", *chosen, trial["local_epochs"], *figures])
     header = ["Method", "Learning rate", "Strength", "Most rounds", "Local epochs"]
-    fill({"tuning": table([*header, "AUC at start", "Chosen", "All"], rows)})
+    fill({"tuning": table([*header, "AUC at start", "Default", "All"], rows)})
     start = searches[PAPER][0][0]
     aucs = {
         in_words({k: v for k, v in trial.items() if start.get(k) != v}) or "None": f"{auc:.3f}"
@@ -163,6 +164,6 @@ if __name__ == "__main__":
     score = scorer(options.data, options.jobs)
     searches = {method: search(method, score) for method in options.parts}
     for method, scored in searches.items():
-        print(method, *choose(scored))
+        print(method, *max(scored, key=lambda each: each[1]))
     if searches.keys() == STARTS.keys():
         fill_pages(searches)

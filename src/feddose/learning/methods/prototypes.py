@@ -146,7 +146,7 @@ class FedTGP(FedProto):
 
     name = "fedtgp"
     source = "FedTGP (Zhang et al., 2024a)"
-    default_learning_rate = 0.01
+    default_learning_rate = 0.03
     default_strength = 10.0
     default_rounds = 12
     default_local_epochs = 1
