@@ -28,7 +28,7 @@ TIMED = [
 #: A process for each core, the longest first. No two save to one file.
 UNTIMED = [
     "evidence.py DATA abide1-kfold --jobs 1",
-    "privacy.py DATA abide1 attacks alone opacus adhd200 --jobs 1",
+    "privacy.py DATA abide1 synthetic attacks alone opacus adhd200 --jobs 1",
     "evidence.py DATA abide1-unseen --jobs 1",
     "ablations.py DATA abide1 --jobs 1",
     "tuning.py DATA --jobs 1",

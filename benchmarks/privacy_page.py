@@ -29,8 +29,6 @@ def series(draws, key):
 
 
 def cell(draws, key):
-    if not draws:
-        return ""
     values = series(draws, key)
     return f"{values.mean():.3f}" + (f" ± {values.std(ddof=1):.3f}" if len(values) > 1 else "")
 
@@ -63,9 +61,7 @@ def figure(ours, ordinary):
 
 def write_page(saved):
     def draws(name, epsilon):
-        """A cell is left empty until all its draws are made."""
-        made = [saved.get(f"{name} {epsilon} {draw}") for draw in range(DRAWS)]
-        return made if all(made) else []
+        return [saved[f"{name} {epsilon} {draw}"] for draw in range(DRAWS)]
 
     def row(title, name, key, alone=False):
         columns = [*(draws(name, epsilon) for epsilon in EPSILONS), exact(name)]
