@@ -120,8 +120,11 @@ def derived_of_each(
 def derived_of_series(
     run: Features, kind: DerivedKind, context: object, make: Callable[[Scan], Arrays]
 ) -> dict[str, Array]:
-    """Return what ``make`` derives from one run's series, which is read only if it must be."""
-    return derived_of_each([run], kind, context, lambda _: map(make, run.series()))[0]
+    """Return what ``make`` derives from one run's series, or nothing for a run without one.
+
+    The series is read only if it must be.
+    """
+    return derived_of_each([run], kind, context, lambda _: [*map(make, run.series())] or [{}])[0]
 
 
 def _stamp(*context: object) -> str:

@@ -117,15 +117,16 @@ class NetworkPairs(NetworkFamily):
         lengths = shortest_lengths(people) if self.comparable else {}
         for person in people.members:
             runs = [each.result for each in person.scans if each.result.has_windows]
-            changes = [self._changes_in(run, window, lengths.get(id(run))) for run in runs]
+            found = (self._changes_in(run, window, lengths.get(id(run))) for run in runs)
+            changes = [each["both"] for each in found if each]
             yield known_mean(np.reshape(changes, (-1, 2 * len(self.pairs))))
 
-    def _changes_in(self, run: Features, window: float, length: int | None) -> Array:
+    def _changes_in(self, run: Features, window: float, length: int | None) -> Arrays:
         def measured(scan: Scan) -> Arrays:
             networks, width = np.array(self.networks), round(window / scan.tr)
             return {"both": drift_and_fluctuation(scan, networks, width, length)}
 
-        return derived_of_series(run, "changes", (self.networks, window, length), measured)["both"]
+        return derived_of_series(run, "changes", (self.networks, window, length), measured)
 
     def _measured(self, people: People, agreement: Agreement) -> Array:
         measures, window = self.measures(agreement), agreement.settings.connectivity.window
