@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 from common import DEVELOPMENT_SEED, WORK, arguments, cohort_of, hardware, load, save
+from privacy_page import DELTA, DRAWS, EPSILONS, OF_PEER, write_page
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -26,8 +27,7 @@ from feddose.learning.private import fit
 from feddose.learning.private.budget import STEP_SHARES, under_guarantee
 from feddose.study.simulate import Scenario
 
-DELTA, FOLDS, DRAWS = 1e-5, 5, 5
-EPSILONS, OF_PEER = (3, 8, 50), (3, 8)
+FOLDS = 5
 #: Synthetic studies of 600 people at four sites, which are fitted at epsilon 8.
 SCENARIOS = {
     "scanner": {"effect": 0, "confounding": 0.7},
@@ -242,11 +242,6 @@ def processor_seconds(cohort):
 
 
 def main():
-    def page():
-        from privacy_page import write_page
-
-        write_page(load("privacy"))
-
     cohort = cache(lambda name="abide1": cohort_of(given.data, name, given.jobs))
     parts = {
         "abide1": lambda: accuracy(cohort(), "abide1"),
@@ -259,7 +254,7 @@ def main():
             accuracy(cohort("adhd200"), "adhd200"),
             saved("alone adhd200", lambda: alone(cohort("adhd200"))),
         ),
-        "page": page,
+        "page": lambda: write_page(load("privacy")),
     }
     given = arguments(__doc__, parts)
     WORK.mkdir(exist_ok=True)

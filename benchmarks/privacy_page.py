@@ -8,6 +8,8 @@ from feddose.federation.noise import epsilon_of, epsilon_of_replacing, rho_of
 from feddose.report.drawing import BLUE, GREY, Chart, canvas, house_style
 
 EPSILONS, DRAWS, DELTA = (3, 8, 50), 5, 1e-5
+#: The budgets at which Opacus is run too.
+OF_PEER = (3, 8)
 SCENARIOS = {
     "scanner": "The scanner goes with the diagnosis, and there is no effect",
     "drift": "The effect lies only in a drift",
@@ -71,8 +73,9 @@ def write_page(saved):
     ours = [draws("abide1", epsilon) for epsilon in EPSILONS]
     attacks, seconds = saved["attacks"], saved["time"]
     header = [f"ε = {epsilon}" for epsilon in EPSILONS]
-    peer = (saved.get(f"opacus {epsilon}") for epsilon in EPSILONS)
-    of_peer = [cell(each["draws"], "within") if each else "" for each in peer]
+    of_peer = [
+        cell(saved[f"opacus {e}"]["draws"], "within") if e in OF_PEER else "" for e in EPSILONS
+    ]
     accuracy = [
         ["ABIDE-I: rank", *(int(each[0]["rank"]) for each in ours), "", ""],
         row("ABIDE-I: AUC", "abide1", "auc"),

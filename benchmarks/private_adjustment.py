@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 from common import arguments, cohort_of, load, save, table, with_settings
-from privacy import DELTA, folds_of, seeded_noise
+from privacy import folds_of, seeded_noise
+from privacy_page import DELTA
 from sklearn.metrics import roc_auc_score
 
 from feddose.federation.private import PRIVATE
